@@ -1,0 +1,1 @@
+"""Compiles TileLang programs to Triton."""

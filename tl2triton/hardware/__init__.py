@@ -1,0 +1,1 @@
+"""Device queries, the table of architectures, and what each Triton version offers."""

@@ -1,0 +1,1 @@
+"""Tile IR (`expr`, `stmt`, `program`), lowered IR (`lowered`), and the algebra on indices."""

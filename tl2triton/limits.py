@@ -1,0 +1,16 @@
+"""Hard limits on a program. Each is far above real use; passing one is a quick, located refusal."""
+
+MAX_STATEMENTS = 100_000
+"""Statements in one program, after build-time loops and macros are expanded."""
+
+MAX_MACRO_DEPTH = 64
+"""Nested macro calls."""
+
+MAX_TILE_ELEMENTS = 1 << 20
+"""Elements in one on-chip buffer or tile operation, after padding. Triton has the same limit."""
+
+MAX_SCRATCH_BYTES = 8 << 20
+"""Global scratch for one program."""
+
+MAX_THREADS = 1024
+"""Threads in a block, as in CUDA."""

@@ -1,0 +1,63 @@
+"""What the passes specialise a program on: facts about a call, and the user's options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tl2triton.errors import Location
+from tl2triton.hardware.target import PORTABLE, Target
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.program import Kernel, Note, Program
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a variant of a program may assume. The defaults describe the usual call."""
+
+    target: Target = PORTABLE
+    unaligned: frozenset[str] = frozenset()
+    """Tensors that are empty, or whose address is no multiple of 16 bytes."""
+    ragged: frozenset[str] = frozenset()
+    """Sizes and integer scalar parameters that are no multiple of 16."""
+    wide: bool = False
+    """Whether an offset into a tensor of dynamic shape may pass 2**31."""
+    overlapping: bool = False
+    """Whether a tensor that is written may share memory with another argument."""
+    large_grid: bool = False
+    """Whether a dynamic second or third grid axis may pass 65,535."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's choices. A schedule field left as None is the planner's to choose."""
+
+    access: Literal["descriptor", "block_ptr", "pointers"] | None = None
+    schedule: Literal["auto", "literal"] = "auto"
+    fast_math: bool = False
+    num_warps: int | None = None
+    num_stages: int | None = None
+    fuse_steps: int | None = None
+    """How many steps of a product's pipelined loop become one."""
+    persistent: bool | None = None
+    step_down: int = 0
+    """How many faster plans did not fit the device; see `passes.plan.PLAN_STEPS`."""
+
+
+@dataclass
+class Context:
+    """What every pass is given beside the kernel."""
+
+    program: Program
+    facts: Facts = field(default_factory=Facts)
+    options: Options = field(default_factory=Options)
+    notes: list[Note] = field(default_factory=list)
+
+    def note(self, kind: Any, subject: str, decision: str, reason: str = "", loc: Location | None = None) -> None:
+        note = Note(kind, subject, decision, reason, loc)
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def scope(self, kernel: Kernel) -> Scope:
+        """What is known about integers at the top of a kernel."""
+        return Scope.of(self.program, kernel, self.facts.ragged)
