@@ -1,1 +1,61 @@
 """Compiles TileLang programs to Triton."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tl2triton.errors import CompileError, SanitizerError, UnsupportedError
+from tl2triton.version import __version__
+
+if TYPE_CHECKING:
+    from tl2triton import language
+    from tl2triton.compat import install
+    from tl2triton.passes.plan_gemm import plan_gemm
+    from tl2triton.runtime.autotuner import autotune
+    from tl2triton.runtime.export import export_macro
+    from tl2triton.runtime.jit import compile, jit, kernel, par_compile
+    from tl2triton.runtime.kernel import Kernel
+    from tl2triton.runtime.torch_ops import register_op
+
+__all__ = [
+    "CompileError",
+    "Kernel",
+    "SanitizerError",
+    "UnsupportedError",
+    "__version__",
+    "autotune",
+    "compile",
+    "export_macro",
+    "install",
+    "jit",
+    "kernel",
+    "language",
+    "par_compile",
+    "plan_gemm",
+    "register_op",
+]
+
+# Importing torch and triton takes seconds, so these load on first use.
+_HOMES = {
+    **dict.fromkeys(("compile", "jit", "kernel", "par_compile"), "runtime.jit"),
+    "Kernel": "runtime.kernel",
+    "autotune": "runtime.autotuner",
+    "export_macro": "runtime.export",
+    "install": "compat",
+    "plan_gemm": "passes.plan_gemm",
+    "register_op": "runtime.torch_ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "language":
+        return importlib.import_module(f"{__name__}.language")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Kernel objects, launches, the cache on disk and the interpreter."""
