@@ -1,0 +1,215 @@
+"""Lowered kernels as `@triton.jit` functions."""
+
+from __future__ import annotations
+
+import ast
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tl2triton.codegen import helpers
+from tl2triton.codegen.carry import Carrier
+from tl2triton.codegen.names import Names
+from tl2triton.codegen.printer import Comment
+from tl2triton.errors import Location, UnsupportedError, located
+from tl2triton.ir import dtypes, lowered
+from tl2triton.ir.lowered import (
+    Assign,
+    Attribute,
+    Branch,
+    Call,
+    Do,
+    Expand,
+    Global,
+    Item,
+    Items,
+    Literal,
+    Loop,
+    LoweredKernel,
+    Operator,
+    Repeat,
+    ScalarArg,
+    Step,
+    Steps,
+    Symbol,
+    UserFunction,
+    Value,
+)
+from tl2triton.passes.tidy_steps import operands, walk
+
+_TYPE_NAMES = {
+    dtypes.BOOL: "int1",
+    dtypes.E4M3: "float8e4nv",
+    dtypes.E5M2: "float8e5",
+    dtypes.E4M3FNUZ: "float8e4b8",
+    dtypes.E5M2FNUZ: "float8e5b16",
+}
+_UNARY: dict[str, Any] = {"-": ast.USub, "+": ast.UAdd, "~": ast.Invert, "not": ast.Not}
+_BINARY: dict[str, Any] = {
+    **{"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod},
+    **{"&": ast.BitAnd, "|": ast.BitOr, "^": ast.BitXor, "<<": ast.LShift, ">>": ast.RShift},
+}
+_COMPARISONS: dict[str, Any] = {"<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE, "==": ast.Eq, "!=": ast.NotEq}
+_BOOLEAN: dict[str, Any] = {"and": ast.And, "or": ast.Or}
+
+
+def triton_type(dtype: dtypes.DType) -> str:
+    """The name of a type in `triton.language`."""
+    if dtype.bits < 8 or dtype is dtypes.E8M0:
+        raise UnsupportedError(f"Triton has no {dtype} type")
+    return _TYPE_NAMES.get(dtype, dtype.name)
+
+
+def source_tag(loc: Location) -> str:
+    """How a comment in generated code names a source line."""
+    return f"{os.path.basename(loc.file)}:{loc.line}"
+
+
+class DeviceCode(Carrier):
+    """Writes a module's Triton functions, and collects the `imports()` and `definitions` that they need."""
+
+    def kernel(self, kernel: LoweredKernel, hint: str) -> ast.FunctionDef:
+        """Scalars are annotated, or Triton would type each by its value and turn a 1 into a constant."""
+        params = {arg.symbol: arg.value.dtype if isinstance(arg, ScalarArg) else None for arg in kernel.args}
+        with located(kernel.source.loc):
+            return self.function(hint, params, kernel.body)
+
+    def function(
+        self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Steps, result: Value | None = None
+    ) -> ast.FunctionDef:
+        name = self.names.fresh(hint, jit=True)
+        writer = _Writer(self, (*body, Do(result)) if result else body)
+        args = [ast.arg(writer.name(symbol), dtype and writer.literal(dtype)) for symbol, dtype in params.items()]
+        node = ast.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
+        assert isinstance(node, ast.FunctionDef)
+        node.args.args = args
+        node.body = [*writer.steps(body), *([ast.Return(writer.value(result))] if result else [])] or [ast.Pass()]
+        return node
+
+
+class _Writer:
+    """Writes the body of one function."""
+
+    def __init__(self, code: DeviceCode, body: Steps) -> None:
+        self._code = code
+        self._read: set[Symbol] = set()
+        self._outer: dict[Value, str] = {}
+        self._symbols: dict[Symbol, str] = {}
+        self._tag: str | None = None
+        # What the body calls is named first, so that no variable hides it.
+        self._survey(body)
+        self._names: Names = code.names.scope()
+
+    def _survey(self, body: Steps) -> None:
+        for step in walk(body):
+            pending = list(reversed(operands(step)))
+            while pending:
+                value = pending.pop()
+                if isinstance(value, Symbol):
+                    self._read.add(value)
+                elif isinstance(value, Global | UserFunction) and value not in self._outer:
+                    with located(step.loc):
+                        self._outer[value] = self._resolve(value)
+                pending += reversed(lowered.parts(value))
+
+    def _resolve(self, value: Global | UserFunction) -> str:
+        if isinstance(value, UserFunction):
+            return self._code.refer(value.function, getattr(value.function, "__name__", "function"))
+        module, _, name = value.path.partition(".")
+        return (
+            self._code.refer(getattr(helpers, name)) if module == "helpers" else f"{self._code.module(module)}.{name}"
+        )
+
+    def name(self, symbol: Symbol, prefix: str = "") -> str:
+        if symbol not in self._symbols:
+            self._symbols[symbol] = self._names.fresh(prefix + symbol.hint.removeprefix(prefix), jit=True)
+        return self._symbols[symbol]
+
+    def steps(self, body: Steps) -> Iterator[ast.stmt]:
+        for step in body:
+            if step.loc and source_tag(step.loc) != self._tag:
+                self._tag = source_tag(step.loc)
+                yield Comment(f"{self._tag}  {step.loc.text.strip()}")  # type: ignore[call-arg]
+            with located(step.loc):
+                statement = self._step(step)
+            yield statement
+
+    def _block(self, body: Steps) -> list[ast.stmt]:
+        return list(self.steps(body)) or [ast.Pass()]
+
+    def _step(self, step: Step) -> ast.stmt:
+        if isinstance(step, Assign):
+            value = step.value
+            target = ast.Name(self.name(step.target), ast.Store())
+            updates = isinstance(value, Operator) and value.args[0] is step.target and len(value.args) == 2
+            if updates and isinstance(value, Operator) and value.spelling in _BINARY:
+                return ast.AugAssign(target, _BINARY[value.spelling](), self.value(value.args[1]))
+            return ast.Assign([target], self.value(value))
+        if isinstance(step, Do):
+            return ast.Expr(self.value(step.value))
+        if isinstance(step, Loop):
+            index = ast.Name(self.name(step.index, "" if step.index in self._read else "_"), ast.Store())
+            return ast.For(index, self._range(step), self._block(step.body), [])
+        if isinstance(step, Repeat):
+            return ast.While(self.value(step.condition), self._block(step.body), [])
+        assert isinstance(step, Branch)
+        return ast.If(self.value(step.condition), self._block(step.body), list(self.steps(step.orelse)))
+
+    def _range(self, loop: Loop) -> ast.expr:
+        bounds = [loop.start, loop.stop, loop.step]
+        if loop.step == Literal(1):
+            bounds = bounds[1:2] if loop.start == Literal(0) else bounds[:2]
+        function = f"{self._code.module('tl')}.range" if loop.options else "range"
+        return self._call(_dotted(function), bounds, loop.options)
+
+    def _call(self, function: ast.expr, args: Sequence[Value], keywords: Sequence[tuple[str, Value]]) -> ast.expr:
+        named = [ast.keyword(name, self.value(value)) for name, value in keywords]
+        return ast.Call(function, [self.value(arg) for arg in args], named)
+
+    def value(self, value: Value) -> ast.expr:
+        match value:
+            case Symbol():
+                return ast.Name(self.name(value), ast.Load())
+            case Literal(constant):
+                return self.literal(constant)
+            case Operator(spelling, args):
+                return _operator(spelling, [self.value(arg) for arg in args])
+            case Call(function, args, keywords):
+                return self._call(self.value(function), args, keywords)
+            case Attribute(owner, name):
+                return ast.Attribute(self.value(owner), name, ast.Load())
+            case Expand(tile, kept):
+                axes: list[ast.expr] = [ast.Slice() if keep else ast.Constant(None) for keep in kept]
+                index = axes[0] if len(axes) == 1 else ast.Tuple(axes, ast.Load())
+                return ast.Subscript(self.value(tile), index, ast.Load()) if axes else self.value(tile)
+            case Items(items, brackets):
+                return (ast.List if brackets else ast.Tuple)([self.value(item) for item in items], ast.Load())
+            case Item(items, position):
+                return ast.Subscript(self.value(items), self.literal(position), ast.Load())
+        return _dotted(self._outer[value])
+
+    def literal(self, value: Any) -> ast.expr:
+        if isinstance(value, dtypes.DType):
+            return _dotted(f"{self._code.module('tl')}.{triton_type(value)}")
+        if isinstance(value, float) and not math.isfinite(value):
+            return ast.Call(_dotted("float"), [ast.Constant(str(value))], [])
+        if isinstance(value, int | float) and (value < 0 or str(value) == "-0.0"):
+            return ast.UnaryOp(ast.USub(), self.literal(-value))
+        return ast.Constant(float(value) if isinstance(value, float) else value)
+
+
+def _dotted(path: str) -> ast.expr:
+    owner, _, name = path.rpartition(".")
+    return ast.Attribute(_dotted(owner), name, ast.Load()) if owner else ast.Name(name, ast.Load())
+
+
+def _operator(spelling: str, args: list[ast.expr]) -> ast.expr:
+    if len(args) == 1:
+        return ast.UnaryOp(_UNARY[spelling](), args[0])
+    left, right = args
+    if spelling in _COMPARISONS:
+        return ast.Compare(left, [_COMPARISONS[spelling]()], [right])
+    if spelling in _BOOLEAN:
+        return ast.BoolOp(_BOOLEAN[spelling](), args)
+    return ast.BinOp(left, _BINARY[spelling](), right)

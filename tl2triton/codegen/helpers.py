@@ -1,0 +1,107 @@
+"""Triton functions that generated kernels call. A module gets a copy of each one that it uses."""
+
+# mypy: disable-error-code="no-untyped-def"
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def floordiv(a, b):
+    """Division that rounds down. Triton's `//` truncates, except on constants; this is right for both."""
+    quotient = a // b
+    rest = a - quotient * b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@triton.jit
+def floormod(a, b):
+    """The remainder that has the sign of `b`."""
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def ceildiv(a, b):
+    """Division that rounds up, whatever the signs."""
+    quotient = a // b
+    rest = a - quotient * b
+    return tl.where((rest != 0) & ((rest < 0) == (b < 0)), quotient + 1, quotient)
+
+
+@triton.jit
+def combine_or(a, b):
+    return a | b
+
+
+@triton.jit
+def combine_and(a, b):
+    return a & b
+
+
+@triton.jit
+def combine_xor(a, b):
+    return a ^ b
+
+
+@triton.jit
+def combine_max(a, b):
+    return tl.where((a > b) | (b != b), a, b)
+
+
+@triton.jit
+def combine_min(a, b):
+    return tl.where((a < b) | (b != b), a, b)
+
+
+@triton.jit
+def combine_max_nan(a, b):
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def combine_min_nan(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def atomic_extreme_16(ptr, value, mask, is_max: tl.constexpr):
+    """Atomic max or min of 16-bit floats, by compare-and-swap on the words that hold them. Returns the old values."""
+    ptr, mask = tl.broadcast(ptr, tl.cast(mask, tl.int1))
+    address = ptr.to(tl.int64, bitcast=True)
+    # A swap takes no mask, so idle elements aim at an active one's word, and offer it only its own value.
+    spare = _largest(tl.where(mask, address, 0))
+    address = tl.where(mask, address, spare)
+    word_ptr = (address & -4).to(tl.pointer_type(tl.int32), bitcast=True)
+    shift = ((address & 2) * 8).to(tl.int32)
+    wanted = tl.cast(value, tl.float32)
+    bits = tl.cast(value, ptr.dtype.element_ty).to(tl.uint16, bitcast=True).to(tl.int32)
+    word = tl.load(word_ptr, mask=mask, other=0, volatile=True)
+    previous = (word >> shift).to(tl.uint16)
+    pending = mask
+    while _largest(pending.to(tl.int32)) != 0:
+        previous = tl.where(pending, (word >> shift).to(tl.uint16), previous)
+        old = previous.to(ptr.dtype.element_ty, bitcast=True).to(tl.float32)
+        pending = pending & (((wanted > old) if is_max else (wanted < old)) | ((old != old) & (wanted == wanted)))
+        updated = tl.where(pending, word ^ ((previous.to(tl.int32) ^ bits) << shift), word)
+        seen = tl.atomic_cas(word_ptr, word, updated, sem="relaxed")
+        pending = pending & (seen != word)
+        word = seen
+    return previous.to(ptr.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
+def _largest(x):
+    return x if len(x.shape) == 0 else tl.max(x)
+
+
+@triton.jit
+def grid_sync(counter):
+    """Waits for every program of a cooperative launch. `counter` starts at zero and counts arrivals."""
+    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+    tl.debug_barrier()
+    arrived = tl.atomic_add(counter, 1, sem="acq_rel") + 1
+    goal = (arrived + programs - 1) // programs * programs
+    while arrived < goal:
+        arrived = tl.atomic_add(counter, 0, sem="acquire")
+    tl.debug_barrier()

@@ -1,0 +1,141 @@
+"""Python `ast` nodes, with comments among them, as source text."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from tl2triton.codegen.wrap import WIDTH, wrap
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    from astor.code_gen import SourceGenerator, set_precedence
+    from astor.op_util import Precedence, get_op_symbol
+
+_BITWISE = (ast.BitAnd, ast.BitOr, ast.BitXor, ast.LShift, ast.RShift)
+_DIRECTIVE = re.compile(r"(?<=coding)(?=[:=])")
+_UNWRAPPED = "\0"
+"""Marks a line that is printed as it is. Python source cannot hold this character."""
+
+
+class Comment(ast.stmt):
+    """A line of comment. Whatever the text, it stays one harmless line."""
+
+    _fields = ("text",)
+    text: str
+
+
+class Blank(ast.stmt):
+    """An empty line."""
+
+    _fields = ()
+
+
+class Verbatim(ast.stmt):
+    """A top-level definition that is printed as its author wrote it. `body` is `text` parsed."""
+
+    _fields = ("text", "body")
+    text: str
+    body: list[ast.stmt]
+
+
+def to_source(body: Sequence[ast.stmt]) -> str:
+    """The text of a module. It is parsed again and compared with the nodes, since astor can misprint."""
+    try:
+        text = _print(body)
+        parsed = ast.parse(text).body
+        if _same(list(body), parsed):
+            return text
+    except (AttributeError, SyntaxError):
+        parsed = None
+    plain = ast.unparse(ast.fix_missing_locations(ast.Module(list(body), [])))
+    return text if parsed and _same(ast.parse(plain).body, parsed) else f"{plain}\n"
+
+
+def _print(body: Sequence[ast.stmt]) -> str:
+    printer = _Printer("    ")
+    printer.write(*body)
+    lines: list[str] = []
+    for line in "".join(printer.result).lstrip("\n").split("\n"):
+        lines += [line.replace(_UNWRAPPED, "")] if _UNWRAPPED in line else wrap(line)
+    return "\n".join(lines) + "\n"
+
+
+def _same(built: Any, parsed: Any) -> bool:
+    if isinstance(built, ast.AST):
+        return type(built) is type(parsed) and all(
+            _same(getattr(built, name, None), getattr(parsed, name)) for name in parsed._fields if name != "ctx"
+        )
+    if isinstance(built, list):
+        code = [item for item in built if not isinstance(item, Comment | Blank)]
+        code = [inner for item in code for inner in (item.body if isinstance(item, Verbatim) else (item,))]
+        return isinstance(parsed, list) and len(code) == len(parsed) and all(map(_same, code, parsed))
+    return (type(built) is type(parsed) and built == parsed) or (built is None and parsed in ([], 0))
+
+
+def _escaped(text: str) -> str:
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class _Printer(SourceGenerator):
+    def visit_Comment(self, node: Comment) -> None:
+        text = _DIRECTIVE.sub(" ", _escaped(node.text.replace("\t", " ")))
+        room = max(WIDTH - 4 * self.indentation - 2, 20)
+        self.statement(node, _UNWRAPPED, f"# {text if len(text) <= room else text[: room - 3] + '...'}".rstrip())
+
+    def visit_Blank(self, node: Blank) -> None:
+        self.newline(extra=1)
+
+    def visit_Verbatim(self, node: Verbatim) -> None:
+        self.newline(extra=2)
+        self.write(_UNWRAPPED + node.text.rstrip().replace("\n", f"\n{_UNWRAPPED}"))
+        self.newline(extra=2)
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)):
+            super().visit_Expr(node)
+            return
+        text = re.sub(r'"(?="|\Z)', r'\\"', node.value.value.replace("\\", "\\\\"))
+        lines = f"\n{_UNWRAPPED}".join(map(_escaped, text.split("\n")))
+        self.statement(node, f'{_UNWRAPPED}"""{lines}"""')
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        value = node.value
+        if isinstance(value, str):
+            text = repr(value)
+            self.write(text if '"' in value else f'"{text[1:-1]}"')
+        elif isinstance(value, bool):
+            self.write(repr(value))
+        else:
+            super().visit_Constant(node)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> None:
+        text = ast.unparse(node)
+        plain = text[1] == "'" and '"' not in text and "'" not in text[2:-1]
+        self.write(f'f"{text[2:-1]}"' if plain else text)
+
+    def visit_Tuple(self, node: ast.Tuple) -> None:
+        if len(node.elts) == 1:
+            set_precedence(Precedence.highest, node)
+        super().visit_Tuple(node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> None:
+        self.write(node.value, "[")
+        several = isinstance(node.slice, ast.Tuple) and len(node.slice.elts) > 1
+        self.comma_list(node.slice.elts if several else [node.slice])  # type: ignore[attr-defined]
+        self.write("]")
+
+    def visit_BinOp(self, node: ast.BinOp) -> None:
+        """Brackets the operands of bitwise operators, whose precedence few readers remember."""
+        if not isinstance(node.op, _BITWISE):
+            super().visit_BinOp(node)
+            return
+        with self.delimit(node, node.op) as delimiters:
+            for operand in (node.left, node.right):
+                chained = operand is node.left and type(getattr(operand, "op", None)) is type(node.op)
+                bracketed = isinstance(operand, ast.BinOp) and not chained
+                set_precedence(Precedence.highest if bracketed else delimiters.p, operand)
+            self.write(node.left, get_op_symbol(node.op, " %s "), node.right)
