@@ -1,0 +1,86 @@
+"""Runs a whole program: binds its arguments, then launches each kernel's blocks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tl2triton.ir import sizes
+from tl2triton.ir.expr import Buffer
+from tl2triton.ir.program import Kernel, Program
+from tl2triton.reference import control, memory, scalars
+from tl2triton.reference.lanes import AGENT, THREAD, Lanes
+from tl2triton.reference.machine import Call, Launch, Machine, TritonCaller
+from tl2triton.reference.monitor import Monitor
+from tl2triton.reference.strands import Scheduler, Strand
+
+
+def evaluate(program: Program, args: Sequence[Any], *, triton_caller: TritonCaller | None = None) -> None:
+    """Runs `program` on one argument for each of its parameters: CPU tensors, changed in place, scalars or None."""
+    execute(program, bind(program, args, Monitor(), triton_caller))
+
+
+def bind(program: Program, args: Sequence[Any], monitor: Monitor, triton_caller: TritonCaller | None) -> Call:
+    if len(args) != len(program.params):
+        raise TypeError(f"{program.name} has {len(program.params)} parameters, got {len(args)} arguments")
+    call = Call(sizes.bind(program, args), monitor, triton_caller)
+    for param, arg in zip(program.params, args, strict=True):
+        if isinstance(param, Buffer) and arg is not None:
+            call.memory[param] = memory.at_address(_address(param, arg, call), call.span(param))
+    for workspace in program.workspaces:
+        call.memory[workspace] = np.full(call.span(workspace), memory.UNDEFINED, np.uint8)
+    return call
+
+
+def _address(param: Buffer, arg: Any, call: Call) -> int:
+    if isinstance(arg, int):
+        return arg
+    if arg.device.type != "cpu":
+        raise ValueError(f"{param.name}: the reference evaluator needs a CPU tensor, got one on {arg.device}")
+    if call.span(param) > arg.untyped_storage().nbytes() - arg.storage_offset() * arg.element_size():
+        shape = tuple(call.geometry(param)[0])
+        raise ValueError(f"{param.name}: expected {param.dtype} of shape {shape}, got {arg.dtype} {tuple(arg.shape)}")
+    return arg.data_ptr()
+
+
+def execute(program: Program, call: Call) -> None:
+    for check in program.checks:
+        if not sizes.evaluate(check.condition, call.values):
+            raise ValueError(f"{check.loc}: {check.message or 'the arguments break this condition'}")
+    with np.errstate(all="ignore"):
+        for kernel in program.kernels:
+            if sizes.evaluate(kernel.condition, call.values):
+                _launch(kernel, call)
+                call.monitor.grid_barrier()
+
+
+def _launch(kernel: Kernel, call: Call) -> None:
+    """Runs the blocks in order, each as far as it can go, and comes back to those that wait for others."""
+    grid = [max(sizes.evaluate(extent, call.values), 0) for extent in kernel.grid]
+    launch = Launch(call, kernel, math.prod(grid))
+    threads = np.arange(kernel.threads, dtype=np.int32)
+    shared = {var: scalars.constant(value, var.dtype) for var, value in call.values.items()}
+    shared |= {THREAD: threads, AGENT: threads, kernel.thread: threads.astype(kernel.thread.dtype.numpy)}
+    everyone = frozenset(range(kernel.threads))
+    waiting: dict[tuple[int, ...], Scheduler] = {}
+
+    def advance(block: tuple[int, ...]) -> bool:
+        moved = waiting[block].advance()
+        if not waiting[block].running:
+            del waiting[block]
+            call.monitor.block_ended(block)
+        return moved
+
+    for z, y, x in itertools.product(*map(range, reversed(grid))):
+        machine, strand = Machine(launch), Strand((x, y, z), everyone)
+        ids = {var: scalars.constant(n, var.dtype) for var, n in zip(kernel.blocks, strand.block, strict=True)}
+        machine.scheduler.start(strand, control.run(machine, kernel.body, Lanes(kernel.threads, strand, shared | ids)))
+        waiting[strand.block] = machine.scheduler
+        advance(strand.block)
+    while waiting:
+        if not sum(map(advance, list(waiting))):
+            raise next(iter(waiting.values())).deadlock()

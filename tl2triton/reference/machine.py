@@ -1,0 +1,183 @@
+"""The state of a running block, and the value of an expression in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from tl2triton.errors import UnsupportedError
+from tl2triton.ir import build, sizes
+from tl2triton.ir.dtypes import BOOL, INT64, DType
+from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Space, Var
+from tl2triton.ir.program import Kernel
+from tl2triton.reference import memory, scalars
+from tl2triton.reference.lanes import THREAD, Lanes
+from tl2triton.reference.memory import Elements
+from tl2triton.reference.monitor import Monitor
+from tl2triton.reference.scalars import Array
+from tl2triton.reference.strands import Scheduler
+from tl2triton.reference.survey import Survey
+
+TritonCaller = Callable[[Any, Sequence[Array], tuple[int, ...]], Array]
+"""Runs a user's `@triton.jit` function on arrays (one of no dimensions is a scalar) for a result of a given shape."""
+
+
+@dataclass
+class Call:
+    """What the kernels of one evaluation share."""
+
+    values: dict[Var, sizes.Number]
+    monitor: Monitor
+    triton_caller: TritonCaller | None
+    memory: dict[Buffer, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.geometry = cache(self._geometry)
+
+    def _geometry(self, buffer: Buffer) -> tuple[list[int], list[int]]:
+        """A buffer's shape and strides in this call."""
+        shape = [sizes.evaluate(extent, self.values) for extent in buffer.shape]
+        strides = buffer.strides or build.row_major([build.const(extent, INT64) for extent in shape])
+        return shape, [sizes.evaluate(stride, self.values) for stride in strides]
+
+    def span(self, buffer: Buffer) -> int:
+        return memory.span(*self.geometry(buffer), buffer.dtype)
+
+    def call_triton(self, function: Any, args: Sequence[Array], shape: tuple[int, ...], dtype: DType) -> Array:
+        if self.triton_caller is None:
+            raise UnsupportedError(
+                "the reference evaluator cannot run T.call_triton by itself",
+                hint="pass triton_caller=tl2triton.runtime.sanitize.call_triton",
+            )
+        return scalars.convert(self.triton_caller(function, args, shape).reshape(-1), dtype)
+
+
+@dataclass
+class Launch:
+    """What the blocks of one kernel share."""
+
+    call: Call
+    kernel: Kernel
+    blocks: int
+    grid_arrivals: int = 0
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.kernel)
+
+
+class Machine:
+    """One block: its on-chip memory, its barriers and its strands."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.call = launch.call
+        self.monitor = launch.call.monitor
+        self.scheduler = Scheduler(self.monitor)
+        self.on_chip: dict[Buffer, Array] = {}
+        self.arrivals: Counter[Hashable] = Counter()
+
+    def value(self, node: Expr, lanes: Lanes, known: dict[Expr, Array] | None = None) -> Array:
+        if isinstance(node, Var):
+            return lanes[node]
+        known = {} if known is None else known
+        if node not in known:
+            known[node] = self._compute(node, lanes, known)
+        return known[node]
+
+    def integer(self, node: Expr, lanes: Lanes) -> Array:
+        return self.value(node, lanes).astype(np.int64)
+
+    def locate(self, element: Load, lanes: Lanes) -> tuple[Elements, Array]:
+        """Where `element` is for each lane, and whether it is inside its buffer."""
+        buffer = element.buffer
+        indices = [self.integer(index, lanes) for index in element.indices]
+        if buffer.space is Space.POINTER:
+            return memory.pointed_to(buffer, *indices), np.ones(1, bool)
+        data = self._bytes_of(buffer.root)
+        length = len(data) * 8 // buffer.dtype.bits
+        offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
+        for index, extent, stride in zip(indices, *self.call.geometry(buffer), strict=True):
+            offsets, inside = offsets + index * stride, inside & (index >= 0) & (index < extent)
+        if buffer.space is Space.LOCAL:
+            offsets = offsets + lanes[THREAD].astype(np.int64) * (length // self.launch.kernel.threads)
+        if buffer.base:
+            inside = inside & (offsets < length)
+        return Elements(buffer, indices, data, offsets), inside
+
+    def reach(self, element: Load, lanes: Lanes) -> tuple[Elements, Array, Lanes]:
+        """The elements that are inside their buffer, which lanes have one, and those lanes."""
+        elements, inside = self.locate(element, lanes)
+        if inside.all():
+            return elements, inside, lanes
+        self.monitor.out_of_range(elements, inside, lanes)
+        inside = lanes.each(inside)
+        return elements[inside], inside, lanes.where(inside)
+
+    def store(self, elements: Elements, values: Array, lanes: Lanes) -> None:
+        self.monitor.access("write", elements, lanes, values)
+        elements.write(values)
+
+    def _bytes_of(self, root: Buffer) -> Array:
+        if not root.on_chip:
+            return self.call.memory[root]
+        if root not in self.on_chip:
+            size = self.call.span(root)
+            if root.space is Space.LOCAL:
+                self.on_chip[root] = np.zeros(-(-size // 8) * 8 * self.launch.kernel.threads, np.uint8)
+            else:
+                self.on_chip[root] = np.full(size, memory.UNDEFINED, np.uint8)
+        return self.on_chip[root]
+
+    def _compute(self, node: Expr, lanes: Lanes, known: dict[Expr, Array]) -> Array:
+        if isinstance(node, Const):
+            return scalars.constant(node.value, node.dtype)
+        if isinstance(node, Load):
+            return self._load(node, lanes)
+        if isinstance(node, Apply):
+            values = (self.value(arg, lanes, known) for arg in node.args)
+            args = [
+                x.reshape(()) if isinstance(a, Const) else lanes.each(x) for a, x in zip(node.args, values, strict=True)
+            ]
+            return self.call.call_triton(node.function, args, (lanes.count,), node.dtype)
+        assert isinstance(node, Op)
+        if node.name == "address":
+            assert isinstance(node.args[0], Load)
+            elements, _ = self.locate(node.args[0], lanes)
+            return elements.memory.ctypes.data + elements.offsets * elements.buffer.dtype.bits // 8
+        if node.name == "select":
+            return self._select(self.value(node.args[0], lanes, known), node.args[1], node.args[2], lanes, known)
+        if node.dtype is BOOL and node.name in ("and", "or"):
+            # Skipping the right side changes no value, and keeps `i < n and x[i] > 0` clean for the sanitizer.
+            arms = (node.args[1], build.FALSE) if node.name == "and" else (build.TRUE, node.args[1])
+            return self._select(self.value(node.args[0], lanes, known), *arms, lanes, known)
+        return scalars.apply(node.name, node.dtype, *(self.value(arg, lanes, known) for arg in node.args))
+
+    def _select(self, chosen: Array, then: Expr, otherwise: Expr, lanes: Lanes, known: dict[Expr, Array]) -> Array:
+        if chosen.all() or not chosen.any():
+            return self.value(then if chosen[0] else otherwise, lanes, known)
+        if not then.loads and not otherwise.loads:
+            return np.where(chosen, self.value(then, lanes, known), self.value(otherwise, lanes, known))
+        result = np.empty(lanes.count, then.dtype.numpy)
+        result[chosen] = self.value(then, lanes.where(chosen))
+        result[~chosen] = self.value(otherwise, lanes.where(~chosen))
+        return result
+
+    def _load(self, node: Load, lanes: Lanes) -> Array:
+        elements, inside, readers = self.reach(node, lanes)
+        if readers.count:
+            self.monitor.access("read", elements, readers)
+        if readers is lanes:
+            return elements.read()
+        safe = self.launch.kernel.safe_values.get(node.buffer)
+        result = np.zeros(lanes.count, node.dtype.numpy)
+        if safe is not None:
+            result[:] = scalars.convert(self.value(safe, lanes), node.dtype)
+        if readers.count:
+            result[inside] = elements.read()
+        return result

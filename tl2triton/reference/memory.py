@@ -1,0 +1,79 @@
+"""The bytes behind buffers, and the addressing of their elements."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tl2triton.errors import SanitizerError
+from tl2triton.ir.dtypes import BOOL, DType
+from tl2triton.ir.expr import Buffer
+from tl2triton.reference.scalars import Array, bits_of
+
+UNDEFINED = 0xFF
+"""Each byte of memory that nothing has written: NaN in most float types, so that a use of it shows."""
+
+
+def at_address(address: int, size: int) -> Array:
+    """The process's own memory as an array of bytes."""
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else np.zeros(0, np.uint8)
+
+
+def span(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> int:
+    """The bytes from a buffer's first element to the end of its last."""
+    elements = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return 0 if min(shape, default=1) <= 0 else -(-elements * dtype.bits // 8)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """One element of `buffer` for each lane, or one for all: at `offsets` in `memory`, counted in elements."""
+
+    buffer: Buffer
+    indices: Sequence[Array]
+    memory: Array
+    offsets: Array
+
+    def __getitem__(self, chosen: Array) -> Elements:
+        """The elements of some lanes."""
+        *indices, offsets = (x[chosen] if len(x) > 1 else x for x in (*self.indices, self.offsets))
+        return Elements(self.buffer, indices, self.memory, offsets)
+
+    def describe(self, lane: int) -> str:
+        indices = ", ".join(str(index[lane if len(index) > 1 else 0]) for index in self.indices)
+        return f"{self.buffer.name}[{indices}]" if indices else self.buffer.name
+
+    def read(self) -> Array:
+        dtype = self.buffer.dtype
+        if dtype.bits == 4:
+            return (self.memory[self.offsets >> 1] >> (4 * (self.offsets & 1)).astype(np.uint8) & 15).view(dtype.numpy)
+        words = self._words()[self.offsets]
+        return words != 0 if dtype is BOOL else words.view(dtype.numpy)
+
+    def write(self, values: Array) -> None:
+        offsets, words = np.broadcast_arrays(self.offsets, bits_of(values))
+        if self.buffer.dtype.bits != 4:
+            self._words()[offsets] = words
+            return
+        for half, kept in enumerate((0xF0, 0x0F)):
+            chosen = offsets & 1 == half
+            places = offsets[chosen] >> 1
+            self.memory[places] = self.memory[places] & kept | (words[chosen] & 15) << 4 * half
+
+    def _words(self) -> Array:
+        size = self.buffer.dtype.bits // 8
+        return self.memory[: len(self.memory) // size * size].view(f"u{size}")
+
+
+def pointed_to(buffer: Buffer, addresses: Array, offsets: Array) -> Elements:
+    """The elements `offsets` past byte `addresses`."""
+    bits = buffer.dtype.bits
+    if not addresses.all() or (addresses % max(bits // 8, 1)).any():
+        raise SanitizerError(f"{buffer.name} is used at a null or misaligned address")
+    units = addresses * 2 + offsets if bits == 4 else addresses // (bits // 8) + offsets
+    first = int(units.min()) & ~1
+    memory = at_address(first * bits // 8, -(-(int(units.max()) + 1 - first) * bits // 8))
+    return Elements(buffer, (addresses, offsets), memory, units - first)

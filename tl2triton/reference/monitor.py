@@ -1,0 +1,47 @@
+"""What the evaluator reports as it runs. This base class ignores all of it; the sanitizer listens."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Literal
+
+from tl2triton.errors import Location
+from tl2triton.ir.stmt import Assume, Stmt
+from tl2triton.reference.memory import Elements
+from tl2triton.reference.scalars import Array
+
+if TYPE_CHECKING:
+    from tl2triton.reference.lanes import Lanes
+
+Kind = Literal["read", "write", "update", "atomic read"]
+"""An update is an atomic, or one step of an accumulation."""
+
+
+class Monitor:
+    def begin(self, stmt: Stmt, lanes: Lanes) -> None:
+        """`lanes` start a statement, or test a `While` again."""
+
+    def access(self, kind: Kind, elements: Elements, lanes: Lanes, values: Array | None = None) -> None:
+        """`lanes` are about to touch `elements`; a write stores `values`."""
+
+    def out_of_range(self, elements: Elements, inside: Array, lanes: Lanes) -> None:
+        """Not all of `elements` are `inside` their buffer."""
+
+    def broken(self, promise: Assume) -> None:
+        """The condition of `promise` is false."""
+
+    def release(self, actor: Hashable, signal: Hashable) -> None:
+        """What `actor` did so far comes before whatever follows a later `acquire` of `signal`."""
+
+    def acquire(self, actor: Hashable, signal: Hashable) -> None:
+        """See `release`."""
+
+    def grid_barrier(self) -> None:
+        """Every block has reached a grid barrier, or the end of the kernel."""
+
+    def block_ended(self, block: tuple[int, ...]) -> None:
+        """The block's on-chip memory is gone."""
+
+
+def cite(loc: Location | None) -> str:
+    return f"{loc}: {loc.text}" if loc else "an unknown line"
