@@ -1,0 +1,94 @@
+"""The memory-effects analysis: which accesses to global memory and scratch may touch the same element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from tl2triton.ir import build, ops, visit
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
+from tl2triton.ir.linear import Linear
+from tl2triton.ir.stmt import Atomic, For, Stmt, While
+from tl2triton.passes.context import Facts
+from tl2triton.passes.fields import Varies
+
+
+def may_alias(a: Buffer, b: Buffer, facts: Facts) -> bool:
+    if a.root is b.root:
+        return True
+    return not a.on_chip and not b.on_chip and (facts.overlapping or Space.POINTER in (a.space, b.space))
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    stmt: Stmt
+    load: Load
+    scope: Scope
+    effect: str
+    """"read", "write", or the combiner of an atomic whose order among its like does not show."""
+    earlier_in: For | While | None = None
+    """The loop in an earlier iteration of which the access happened."""
+
+    @property
+    def synchronises(self) -> bool:
+        """Whether another block may take this atomic as a signal about the rest of memory."""
+        stmt = self.stmt
+        signals = isinstance(stmt, Atomic) and (stmt.order != "relaxed" or stmt.result is not None)
+        return signals and self.effect != "read" and not self.load.buffer.on_chip
+
+
+def accesses(stmt: Stmt, scope: Scope, scratch: Collection[Buffer]) -> list[Access]:
+    """A statement's own accesses to memory: reads first."""
+    target = visit.target_of(stmt)
+    found = [(load, "read") for load in visit.loads_of(stmt) if not (isinstance(stmt, Atomic) and load is target)]
+    if target:
+        commutes = isinstance(stmt, Atomic) and stmt.op in ops.COMBINERS and not stmt.result
+        found.append((target, stmt.op if commutes else "write"))  # type: ignore[attr-defined]
+    return [Access(stmt, x, scope, effect) for x, effect in found if not x.buffer.on_chip or x.buffer in scratch]
+
+
+class Conflicts:
+    """Calling it tells whether a later access must wait for an earlier one."""
+
+    def __init__(self, facts: Facts, varies: Varies) -> None:
+        self.facts, self.varies = facts, varies
+        self._bound: dict[Stmt, set[Var]] = {}
+
+    def __call__(self, earlier: Access, later: Access) -> bool:
+        a, b = earlier.load, later.load
+        if (earlier.synchronises or later.synchronises) and not a.buffer.on_chip and not b.buffer.on_chip:
+            ordered = [x.stmt.order != "relaxed" for x in (earlier, later) if isinstance(x.stmt, Atomic)]
+            if any(ordered) or (later.synchronises and earlier.effect != "read"):
+                return True
+        if earlier.effect == later.effect != "write" or not may_alias(a.buffer, b.buffer, self.facts):
+            return False
+        if a.buffer is not b.buffer or a.buffer.space is Space.POINTER:
+            return True
+        loop = earlier.earlier_in
+        if loop and loop not in self._bound:
+            self._bound[loop] = {var for stmt in visit.walk((loop,)) for var in visit.bound_by(stmt)}
+        changing = self._bound[loop] if loop else set()
+
+        def is_stable(atom: Expr) -> bool:
+            return not atom.loads and not self.varies(atom) and changing.isdisjoint(atom.variables)
+
+        pairs = zip(a.indices, b.indices, strict=True)
+        return not any(self._apart(earlier, later, i, j, is_stable) for i, j in pairs)
+
+    def _apart(self, earlier: Access, later: Access, i: Expr, j: Expr, is_stable: Callable[[Expr], bool]) -> bool:
+        """Whether two indices on one dimension always differ."""
+        x, y = earlier.scope.expanded(earlier.scope.linear(i)), later.scope.expanded(later.scope.linear(j))
+        loop, advance = earlier.earlier_in, 0
+        if isinstance(loop, For) and x.terms.get(loop.var, 0) == y.terms.get(loop.var) and not self.varies(loop.var):
+            index = Linear({loop.var: x.terms[loop.var]})
+            advance = abs(x.terms[loop.var] * (build.as_int(loop.step) or 1))
+            x, y = x - index, y - index
+        (x_stable, x_rest), (y_stable, y_rest) = x.partition(is_stable), y.partition(is_stable)
+        ranges = (
+            later.scope.range_of(x_stable - y_stable),
+            earlier.scope.range_of(x_rest),
+            later.scope.range_of(y_rest * -1),
+        )
+        low, high = map(sum, zip(*ranges, strict=True))
+        return -advance < low and high < advance if advance else low > 0 or high < 0

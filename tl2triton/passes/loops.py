@@ -1,0 +1,186 @@
+"""Brings loops into the shapes that tiles need: constant parallel extents and uniform serial bounds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope, padded, transform_scoped
+from tl2triton.ir.expr import Expr, Load, Var
+from tl2triton.ir.linear import Linear
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, Store
+from tl2triton.passes.context import Context
+from tl2triton.passes.fields import place
+from tl2triton.passes.variation import Variation, axes_inside
+
+MAX_UNROLLED_TRIPS = 64
+_MAX_UNROLLED_STATEMENTS = 400
+_MAX_WHOLE_LOOP = 16384
+"""A parallel loop over global memory alone is cut into strips when it has more iterations than this."""
+_STRIP = 4096
+
+
+def constant_trips(loop: For) -> int | None:
+    start, stop, step = map(build.as_int, (loop.start, loop.stop, loop.step))
+    return None if start is None or stop is None or not step else len(range(start, stop, step))
+
+
+def trip_count(loop: For) -> Expr:
+    """The number of iterations, or a negative number where there are none."""
+    return build.cast(build.binary("ceildiv", build.sub(loop.stop, loop.start), loop.step), loop.var.dtype)
+
+
+def counted(var: Var, count: build.Operand, body: Block, like: Stmt) -> For:
+    """`for var in range(count)`, at the source line of `like`."""
+    zero, one = build.const(0, var.dtype), build.const(1, var.dtype)
+    return For(var, zero, build.cast(count, var.dtype), one, body, loc=like.loc)
+
+
+def on_chip_accesses(body: Block) -> list[Load]:
+    loads = (load for stmt in visit.walk(body) for node in visit.expressions(stmt) for load in node.loads)
+    return [load for load in dict.fromkeys(loads) if load.buffer.on_chip]
+
+
+def bound_parallel_loops(kernel: Kernel, context: Context) -> Kernel:
+    """Gives each parallel loop constant extents that fit one tile, with a guard or a serial loop for the rest."""
+
+    def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
+        return _bounded(stmt, scope) if isinstance(stmt, Parallel) else stmt
+
+    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
+
+
+def _bounded(loop: Parallel, scope: Scope) -> Block:
+    if len(loop.body) == 1 and isinstance(inner := loop.body[0], Parallel) and not inner.per_thread:
+        loop = replace(loop, axes=loop.axes + inner.axes, extents=loop.extents + inner.extents, body=inner.body)
+    nested = visit.transform(loop.body, lambda s: replace(s, per_thread=True) if isinstance(s, Parallel) else s)
+    accesses = on_chip_accesses(loop.body)
+    limits: list[int] = []
+    for axis, extent in zip(loop.axes, loop.extents, strict=True):
+        dims = [n for load in accesses for i, n in zip(load.indices, load.buffer.dims, strict=True) if i is axis]
+        limit = scope.bounds(extent)[1]
+        limits.append(limit if build.as_int(extent) is not None or not dims else min(limit, max(dims)))
+    sizes = list(limits)
+    if math.prod(map(padded, limits)) > _MAX_WHOLE_LOOP:
+        held = {var for load in accesses for var in load.variables}
+        free = [n for n, axis in enumerate(loop.axes) if axis not in held or limits[n] > _MAX_WHOLE_LOOP * 4]
+        room = max(_STRIP // math.prod(padded(size) for n, size in enumerate(sizes) if n not in free), 1)
+        for n in reversed(free):
+            unbounded = limits[n] > _MAX_WHOLE_LOOP * 64
+            sizes[n] = min(limits[n], room, 1024 if unbounded else room)
+            room //= padded(sizes[n])
+    if all(build.as_int(extent) == size for extent, size in zip(loop.extents, sizes, strict=True)):
+        return (replace(loop, body=nested),)
+    ends = [Var(f"{axis.name}_end", extent.dtype) for axis, extent in zip(loop.axes, loop.extents, strict=True)]
+    lanes = [Var(axis.name, axis.dtype) for axis in loop.axes]
+    strips = {n: Var(f"{axis.name}_strip", axis.dtype) for n, axis in enumerate(loop.axes) if sizes[n] < limits[n]}
+    indices = [build.add(build.mul(strips.get(n, 0), sizes[n]), lane) for n, lane in enumerate(lanes)]
+    inside = build.all_of(build.binary("lt", axis, end) for axis, end in zip(loop.axes, ends, strict=True))
+    lets = (Let(axis, build.cast(index, axis.dtype)) for axis, index in zip(loop.axes, indices, strict=True))
+    body = (*lets, If(inside, nested, loc=loop.loc))
+    result: Stmt = replace(loop, axes=tuple(lanes), extents=tuple(map(build.const, sizes)), body=body)
+    for n, strip in reversed(strips.items()):
+        result = counted(strip, build.binary("ceildiv", ends[n], sizes[n]), (result,), loop)
+    return (*(Let(end, extent, loc=loop.loc) for end, extent in zip(ends, loop.extents, strict=True)), result)
+
+
+def even_out_loops(kernel: Kernel, context: Context) -> Kernel:
+    """Runs a loop whose bounds are arithmetic on axes for as long as its longest lane, under a guard."""
+    varies = Variation(kernel)
+
+    def change(loop: Stmt, scope: Scope) -> Stmt | Block:
+        if not isinstance(loop, For) or not varies(loop.start) | varies(loop.stop) or varies(loop.step):
+            return loop
+        varying, uniform = scope.linear(build.sub(loop.stop, loop.start)).partition(lambda atom: bool(varies(atom)))
+        on_axes = all(not atom.loads and atom.variables == varies(atom) for atom in varying.terms)
+        if not on_axes or scope.bounds(loop.step)[0] <= 0:
+            return loop
+        dtype, name = loop.var.dtype, loop.var.name
+        first, end, step, trip = (Var(f"{name}_{part}", dtype) for part in ("first", "end", "step", "trip"))
+        count = build.binary("ceildiv", (uniform + scope.range_of(varying)[1]).expr(), step)
+        guarded = If(build.binary("lt", loop.var, end), loop.body, loc=loop.loc)
+        body = Let(loop.var, build.add(build.mul(trip, step), first)), guarded
+        even = replace(counted(trip, count, body, loop), kind=loop.kind, stages=loop.stages)
+        return Let(first, loop.start), Let(end, loop.stop), Let(step, loop.step), even
+
+    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
+
+
+def unroll_loops(kernel: Kernel, context: Context) -> Kernel:
+    """Unrolls short loops whose index selects part of an on-chip buffer, so that the selection is constant."""
+
+    def unrolled(body: Block) -> Block:
+        out: list[Stmt] = []
+        for stmt in body:
+            if isinstance(stmt, For) and _worth_unrolling(stmt):
+                values = range(*(build.as_int(bound) or 0 for bound in (stmt.start, stmt.stop, stmt.step)))
+                for value in values:
+                    out += unrolled(visit.clone(stmt.body, {stmt.var: build.const(value, stmt.var.dtype)}))
+            else:
+                out.append(visit.map_blocks(stmt, unrolled))
+        return tuple(out)
+
+    return replace(kernel, body=unrolled(kernel.body))
+
+
+def _unrolled_size(body: Block) -> int:
+    total = 0
+    for stmt in body:
+        inner = sum(map(_unrolled_size, visit.blocks(stmt)))
+        repeats = constant_trips(stmt) if isinstance(stmt, For) and _worth_unrolling(stmt) else 1
+        total += 1 + inner * (repeats or 1)
+    return total
+
+
+def _worth_unrolling(loop: For) -> bool:
+    trips = constant_trips(loop)
+    if trips is None or trips > MAX_UNROLLED_TRIPS or loop.kind == "pipelined":
+        return False
+    derived = {loop.var}
+    for stmt in visit.walk(loop.body):
+        if isinstance(stmt, Let) and not stmt.value.loads and stmt.value.variables & derived:
+            derived.add(stmt.var)
+    indexed = [load.buffer for load in on_chip_accesses(loop.body) if load.variables & derived]
+    if not indexed or (trips > 8 and any(isinstance(stmt, Gemm) for stmt in visit.walk(loop.body))):
+        return False
+    if trips > 16 and loop.kind == "serial" and min(buffer.count for buffer in indexed) > MAX_UNROLLED_TRIPS:
+        return False
+    return trips * _unrolled_size(loop.body) <= _MAX_UNROLLED_STATEMENTS
+
+
+def align_writes(kernel: Kernel, context: Context) -> Kernel:
+    """Re-indexes a parallel loop that writes `x[i + c]` or `x[c - i]` to run over x itself, under a guard."""
+    varies = Variation(kernel)
+
+    def change(loop: Stmt, scope: Scope) -> Stmt:
+        if isinstance(loop, Parallel) and not loop.per_thread:
+            for position in range(len(loop.axes)):
+                loop = _aligned(loop, position, scope, varies)
+        return loop
+
+    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
+
+
+def _aligned(loop: Parallel, position: int, scope: Scope, varies: Variation) -> Parallel:
+    axis, axes = loop.axes[position], axes_inside(loop, {})
+    targets = [s.target for s in visit.walk(loop.body) if isinstance(s, Store) and s.target.buffer.on_chip]
+    uses = [(t, i, n) for t in targets for i, n in zip(t.indices, t.buffer.dims, strict=True) if axis in i.variables]
+    if len({index for _, index, _ in uses}) != 1:
+        return loop
+    target, index, extent = uses[0]
+    form = scope.linear(index)
+    sign = form.terms.get(axis, 0)
+    shift = form - Linear({axis: sign} if sign else {})
+    inner = {var for stmt in visit.walk(loop.body) for var in visit.bound_by(stmt)} | set(loop.axes)
+    if abs(sign) != 1 or any(atom.loads or varies(atom) or atom.variables & inner for atom in shift.terms):
+        return loop
+    if place(target, {**dict.fromkeys(inner, 1), **axes}, scope).kind != "gather":
+        return loop
+    lane = Var(axis.name, axis.dtype)
+    inside = build.all_of((build.binary("ge", axis, 0), build.binary("lt", axis, loop.extents[position])))
+    body = Let(axis, ((Linear({lane: 1}) - shift) * sign).expr(axis.dtype)), If(inside, loop.body, loc=loop.loc)
+    new_axes = tuple(lane if old is axis else old for old in loop.axes)
+    extents = tuple(build.const(extent) if n == position else old for n, old in enumerate(loop.extents))
+    return replace(loop, axes=new_axes, extents=extents, body=body)

@@ -1,0 +1,86 @@
+"""Folds what range analysis decides, and puts index arithmetic where the later passes can see it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.expr import Const, Expr, Var
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Assert, Assume, Block, For, If, Let, Parallel, Stmt, While
+from tl2triton.passes.context import Context
+from tl2triton.passes.loops import constant_trips
+
+_MAX_INLINED_NODES = 48
+
+
+def simplify(kernel: Kernel, context: Context) -> Kernel:
+    body = _Simplifier(kernel).block(kernel.body, context.scope(kernel))
+    return replace(kernel, body=_without_unused_lets(body, set()))
+
+
+class _Simplifier:
+    def __init__(self, kernel: Kernel) -> None:
+        self.axes = {kernel.thread}
+        self.inlined: dict[Var, Expr] = {}
+
+    def expression(self, node: Expr, scope: Scope) -> Expr:
+        return scope.simplify(visit.substitute(node, self.inlined))
+
+    def block(self, body: Block, scope: Scope) -> Block:
+        out: list[Stmt] = []
+        for stmt in body:
+            if visit.tiles(stmt):
+                scope.bind(stmt)
+            stmt = visit.map_expressions(stmt, lambda node: self.expression(node, scope))  # noqa: B023
+            scope.bind(stmt)
+            out += self.statement(stmt, scope)
+            if isinstance(stmt, Assume):
+                scope = scope.assuming(stmt.condition)
+        return tuple(out)
+
+    def statement(self, stmt: Stmt, scope: Scope) -> Block:
+        if isinstance(stmt, Let) and self.is_index(stmt.value):
+            self.inlined[stmt.var] = stmt.value
+            return ()
+        if isinstance(stmt, If):
+            return self.branch(stmt, scope)
+        if isinstance(stmt, Assume | Assert) and stmt.condition is build.TRUE:
+            return ()
+        if isinstance(stmt, While) and stmt.condition is build.FALSE:
+            return ()
+        if isinstance(stmt, For) and (trips := constant_trips(stmt)) in (0, 1):
+            return self.block((Let(stmt.var, stmt.start), *stmt.body), scope) if trips else ()
+        if isinstance(stmt, Parallel):
+            if any(scope.bounds(extent)[1] <= 0 for extent in stmt.extents):
+                return ()
+            self.axes.update(stmt.axes)
+        stmt = visit.map_blocks(stmt, lambda block: self.block(block, scope))
+        return () if isinstance(stmt, For | Parallel) and not stmt.body else (stmt,)
+
+    def is_index(self, value: Expr) -> bool:
+        """Whether a binding is trivial, or small integer arithmetic on axes."""
+        if isinstance(value, Const | Var):
+            return True
+        pure = not value.loads and not value.dtype.is_float and value.size <= _MAX_INLINED_NODES
+        return pure and not self.axes.isdisjoint(value.variables)
+
+    def branch(self, stmt: If, scope: Scope) -> Block:
+        if isinstance(stmt.condition, Const):
+            return self.block(stmt.body if stmt.condition.value else stmt.orelse, scope)
+        opposite = build.unary("not", stmt.condition)
+        then = self.block(stmt.body, scope.assuming(stmt.condition))
+        orelse = self.block(stmt.orelse, scope.assuming(opposite)) if stmt.orelse else ()
+        if then:
+            return (replace(stmt, body=then, orelse=orelse),)
+        return (If(opposite, orelse, loc=stmt.loc),) if orelse else ()
+
+
+def _without_unused_lets(body: Block, used: set[Var]) -> Block:
+    kept: list[Stmt] = []
+    for stmt in reversed(body):
+        if not isinstance(stmt, Let) or stmt.var in used:
+            kept.append(visit.map_blocks(stmt, lambda block: _without_unused_lets(block, used)))
+            used.update(*(node.variables for node in visit.expressions(stmt)))
+    return tuple(reversed(kept))
