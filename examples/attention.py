@@ -110,15 +110,15 @@ def attention_backward(
         dQSum: T.Tensor(shape, "float32"),
     ):
         # Delta = sum(Out * dOut) for each query, and dQSum = 0.
-        with T.Kernel(heads, T.ceildiv(seq, rows), batch, threads=128) as (h, m, b):
+        with T.Kernel(heads, T.ceildiv(seq, rows), batch, threads=128) as (h, r, b):
             products = T.alloc_fragment((rows, dim), "float32")
             sums = T.alloc_fragment((rows,), "float32")
             for i, d in T.Parallel(rows, dim):
-                row = m * rows + i
+                row = r * rows + i
                 products[i, d] = T.cast(Out[b, row, h, d], "float32") * T.cast(dOut[b, row, h, d], "float32")
                 dQSum[b, row, h, d] = 0
             T.reduce_sum(products, sums, dim=1)
-            T.copy(sums, Delta[b, h, m * rows : (m + 1) * rows])
+            T.copy(sums, Delta[b, h, r * rows : (r + 1) * rows])
 
         with T.Kernel(heads, T.ceildiv(seq, block_N), batch, threads=threads) as (h, n, b):
             q = T.alloc_shared((block_M, dim), dtype)
@@ -173,9 +173,9 @@ def attention_backward(
             T.copy(dk_shared, dK[b, n * block_N : (n + 1) * block_N, h, :])
             T.copy(dv_shared, dV[b, n * block_N : (n + 1) * block_N, h, :])
 
-        with T.Kernel(heads, T.ceildiv(seq, rows), batch, threads=128) as (h, m, b):
+        with T.Kernel(heads, T.ceildiv(seq, rows), batch, threads=128) as (h, r, b):
             for i, d in T.Parallel(rows, dim):
-                dQ[b, m * rows + i, h, d] = dQSum[b, m * rows + i, h, d]
+                dQ[b, r * rows + i, h, d] = dQSum[b, r * rows + i, h, d]
 
     return backward
 
