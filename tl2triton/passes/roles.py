@@ -1,0 +1,137 @@
+"""Turns a hand-scheduled kernel into one that runs in lockstep.
+
+Where roles talk only through buffers that barriers guard, every order in which no wait blocks gives the same result.
+The pass looks for such an order, checks it by simulation, and drops the barriers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tl2triton.errors import UnsupportedError
+from tl2triton.ir import build, visit
+from tl2triton.ir.expr import Var
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Block, For, If, Jump, Let, Stmt, Wait, While
+from tl2triton.passes.context import Context
+from tl2triton.passes.rewriting import whole_scope
+from tl2triton.passes.roles_schedule import Scheduler, Stuck
+from tl2triton.passes.roles_simulate import Run, Sample, has_events, is_event, skeleton, split_named_barriers
+from tl2triton.passes.roles_threads import Threads
+
+_SIZES = (1, 2, 3, 0, *(5 << shift for shift in range(20)))
+_SMALL_SIZES = 6
+_ENOUGH_TRIPS = 12
+_MOST_PEELED = 8
+
+
+def sequence_roles(kernel: Kernel, context: Context) -> Kernel:
+    """Afterwards there is no `Arrive`, `Wait` or named `Sync`."""
+    events = [stmt for stmt in visit.walk(kernel.body) if is_event(stmt)]
+    if not events:
+        return kernel
+    kernel = replace(kernel, body=split_named_barriers(kernel.body))
+    samples, blocked = _live_samples(kernel, context)
+    if blocked:
+        body = _reordered(kernel, context, samples, blocked)
+    else:
+        body = kernel.body
+        context.note("annotation", "barriers", "dropped", "each wait follows the arrivals it needs", events[0].loc)
+    return replace(kernel, body=visit.transform(body, _without_barriers))
+
+
+def _without_barriers(stmt: Stmt) -> Stmt | Block:
+    return () if is_event(stmt) or (isinstance(stmt, If | For) and not any(visit.blocks(stmt))) else stmt
+
+
+def _in_lockstep(kernel: Kernel, bones: Block, sample: Sample) -> Run:
+    return Run(kernel, bones, sample, [np.ones(kernel.threads, bool)])
+
+
+def _roles(bones: Block, threads: Threads) -> list[np.ndarray]:
+    """The classes of threads that no branch on the thread index tells apart."""
+    branches = (stmt for stmt in visit.walk(bones) if isinstance(stmt, If) and has_events(stmt))
+    table = np.stack([threads.all, *(threads.possible(branch.condition) for branch in branches)], axis=1)
+    return [(table == row).all(axis=1) for row in np.unique(table, axis=0)]
+
+
+def _live_samples(kernel: Kernel, context: Context) -> tuple[list[Sample], Stmt | None]:
+    """Samples under which the program finishes, and a wait that blocks in lockstep under one of them.
+
+    Samples grow until each loop of unknown length has been round often enough to reuse its barriers.
+    """
+    bones = skeleton(kernel.body)
+    roles = _roles(bones, Threads(kernel, whole_scope(kernel, context)))
+    loops = [stmt for stmt in visit.walk(bones) if isinstance(stmt, For | While) and has_events(stmt)]
+    short = {loop for loop in loops if any(node.variables or node.loads for node in visit.expressions(loop))}
+    rows = (len(stmt.barrier.arrive_counts) for stmt in visit.walk(bones) if isinstance(stmt, Wait))
+    enough = _ENOUGH_TRIPS + 2 * max(rows, default=0)
+    samples: list[Sample] = []
+    blocked = deadlock = None
+    for position, sample in enumerate(Sample(size, seed) for size in _SIZES for seed in (0, size + 1)):
+        if position >= 2 * _SMALL_SIZES and samples and not short:
+            break
+        lockstep = _in_lockstep(kernel, bones, sample)
+        run = Run(kernel, bones, sample, roles) if lockstep.blocked else lockstep
+        if run.blocked:
+            deadlock = run.blocked
+        else:
+            samples.append(sample)
+            blocked = blocked or lockstep.blocked
+            short = {loop for loop in short if run.trips.get(loop, 0) < enough}
+        if not run.sampled:
+            break
+    if deadlock and not samples:
+        hint = "check each barrier's arrive count and each wait's parity; roles must be chosen by thread index alone"
+        raise UnsupportedError("this wait cannot be shown to end", deadlock.loc, hint)
+    return samples, blocked
+
+
+def _reordered(kernel: Kernel, context: Context, samples: list[Sample], blocked: Stmt) -> Block:
+    for _ in range(_MOST_PEELED + 1):
+        threads, bones = Threads(kernel, whole_scope(kernel, context)), skeleton(kernel.body)
+        roles = _roles(bones, threads)
+        scheduler = Scheduler(threads, {need for sample in samples for need in Run(kernel, bones, sample, roles).needs})
+        try:
+            body = scheduler.block(kernel.body)
+        except Stuck as stuck:
+            if not isinstance(stuck.loop, For) or any(isinstance(stmt, Jump) for stmt in visit.walk(stuck.loop.body)):
+                break
+            kernel = replace(kernel, body=tuple(_peeled(kernel.body, stuck.loop)))
+            continue
+        bones = skeleton(body)
+        if late := next(filter(None, (_in_lockstep(kernel, bones, sample).blocked for sample in samples)), None):
+            blocked = late
+            break
+        for loop in scheduler.fused:
+            context.note("loop", "roles", "fused into one loop", "they wait for each other", loop.loc)
+        context.note(
+            "annotation", "barriers", "dropped", "the roles take turns, in the order of their waits", blocked.loc
+        )
+        return body
+    raise UnsupportedError(
+        "no order of the roles was found in which this wait follows the arrivals that it needs",
+        blocked.loc,
+        "give each role one loop with the same trip count, or write the loop with T.Pipelined and T.copy",
+    )
+
+
+def _peeled(body: Block, loop: For) -> Iterator[Stmt]:
+    """`body` with a loop's first iteration in front of it, which lets that role run one iteration ahead."""
+    for stmt in body:
+        if stmt is not loop:
+            yield visit.map_blocks(stmt, lambda block: _peeled(block, loop))
+            continue
+        bounds = []
+        for name, bound in zip(("start", "stop", "step"), (loop.start, loop.stop, loop.step), strict=True):
+            if bound.loads:
+                yield (let := Let(Var(f"{loop.var.name}_{name}", bound.dtype), bound, loc=loop.loc))
+                bound = let.var
+            bounds.append(bound)
+        start, stop, step = bounds
+        runs = build.binary("gt", build.binary("ceildiv", build.sub(stop, start), step), 0)
+        yield If(runs, visit.clone(loop.body, {loop.var: build.cast(start, loop.var.dtype)}), loc=loop.loc)
+        yield replace(loop, start=build.add(start, step), stop=stop, step=step)
