@@ -1,0 +1,77 @@
+"""Evaluates expressions over the running axes, and sends each access to its buffer's home."""
+
+from __future__ import annotations
+
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
+from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
+from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call
+from tl2triton.ir.stmt import Atomic
+from tl2triton.passes.vectorize import boxes, pointers, registers, scalars
+from tl2triton.passes.vectorize import tensor as tn
+from tl2triton.passes.vectorize.site import Mask, Site
+from tl2triton.passes.vectorize.tensor import Tensor
+
+
+class Elements(Site):
+    def evaluate(self, node: Expr) -> Tensor:
+        if isinstance(node, Const):
+            return tn.constant(node.value, node.dtype)
+        if isinstance(node, Var):
+            return self._variable(node)
+        if isinstance(node, Load):
+            if node.buffer in self.tiles:
+                return registers.read(self, node)
+            return boxes.load(self, node) or pointers.load(self, node)
+        if isinstance(node, Apply):
+            args = [tn.typed(self.evaluate(arg)) for arg in node.args]
+            axes, function = tn.axes_of(*args), UserFunction(node.function)
+            result = call(function, *(tn.broadcast(arg, axes).value for arg in args))
+            return Tensor(call("tl.cast", result, node.dtype), node.dtype, axes)
+        assert isinstance(node, Op)
+        if node.name == "select":
+            return self._select(*node.args)
+        if node.name == "address":
+            assert isinstance(node.args[0], Load)
+            pointer = pointers.address(self, node.args[0])
+            return Tensor(call("tl.cast", pointer.value, INT64), INT64, pointer.axes)
+        return scalars.operation(node, [self.evaluate(arg) for arg in node.args], self.scope, self.context)
+
+    def _variable(self, var: Var) -> Tensor:
+        if var not in self.values:
+            self.arguments[var] = argument = ScalarArg(Symbol(var.name), var)
+            self.values[var] = Tensor(argument.symbol, var.dtype)
+        value = self.values[var]
+        return tn.converted(value, var.dtype) if value.dtype is INT32 else value
+
+    def _select(self, condition: Expr, then: Expr, otherwise: Expr) -> Tensor:
+        chosen = self.evaluate(condition)
+        arms = []
+        for arm, holds, mask in (
+            (then, condition, chosen),
+            (otherwise, build.unary("not", condition), tn.negated(chosen)),
+        ):
+            with self.restoring():
+                if any(load.buffer not in self.tiles for load in arm.loads):
+                    self.restrict([Mask(holds, mask)])
+                arms.append(self.evaluate(arm))
+        return tn.where([chosen], *arms)
+
+    def store(self, target: Load, value: Tensor) -> None:
+        if target.buffer in self.tiles:
+            registers.write(self, target, value)
+        elif not boxes.store(self, target, value):
+            pointers.store(self, target, value)
+
+    def atomic(self, stmt: Atomic) -> None:
+        if stmt.target.buffer in self.tiles:
+            registers.write(self, stmt.target, self.evaluate(stmt.value), stmt.op)
+        elif stmt.result:
+            self.values[stmt.result] = self.named(stmt.result.name, pointers.atomic(self, stmt))
+        else:
+            plain_sum = (
+                stmt.op == "add" and stmt.order == "relaxed" and stmt.target.dtype in (FLOAT32, FLOAT16, BFLOAT16)
+            )
+            by_tma = plain_sum and stmt.target in self.plan.through_tma
+            if not (by_tma and boxes.store(self, stmt.target, self.evaluate(stmt.value), add=True)):
+                pointers.atomic(self, stmt)
