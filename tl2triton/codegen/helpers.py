@@ -76,7 +76,7 @@ def atomic_extreme_16(ptr, value, mask, is_max: tl.constexpr):
     shift = ((address & 2) * 8).to(tl.int32)
     wanted = tl.cast(value, tl.float32)
     bits = tl.cast(value, ptr.dtype.element_ty).to(tl.uint16, bitcast=True).to(tl.int32)
-    word = tl.load(word_ptr, mask=mask, other=0, volatile=True)
+    word = tl.where(mask, tl.atomic_or(word_ptr, 0, mask=mask, sem="relaxed"), 0)
     previous = (word >> shift).to(tl.uint16)
     pending = mask
     while _largest(pending.to(tl.int32)) != 0:

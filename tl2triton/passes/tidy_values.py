@@ -166,6 +166,8 @@ class _Numbering:
             return origin if origin and copied else variable
         if id(value) not in self._memo:
             node = self._computed(value, Effect.ACTS if acts else effect_of(value))
+            if node.pinned:
+                return node
             holder = self._holders.get(node)
             self._memo[id(value)] = holder if holder and self._is_current(holder) else node
         return self._memo[id(value)]
