@@ -7,8 +7,8 @@ import math
 import pytest
 import torch
 import triton
-import triton.language as tl
 import triton.language as lang
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra.libdevice import tanh
