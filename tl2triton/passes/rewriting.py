@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, scoped
 from tl2triton.ir.dtypes import DType
-from tl2triton.ir.expr import Buffer, Const, Expr, Load, Space, Var
-from tl2triton.ir.linear import Linear
+from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, Let, Parallel, Stmt, Store, Tile
+from tl2triton.ir.stmt import Atomic, Gemm, Let, Parallel, Stmt, Store, Tile
 from tl2triton.passes.context import Context
+from tl2triton.passes.variation import Variation
 
 
 def whole_scope(kernel: Kernel, context: Context) -> Scope:
@@ -35,49 +35,29 @@ def shortened(index: Expr, scope: Scope) -> Expr:
     return scope.linear(index).expr()
 
 
-class Variation:
-    """Which values may differ between the threads of a block."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._variables = {kernel.thread}
-        for stmt in visit.walk(kernel.body):
-            derived = isinstance(stmt, Let | For) and any(map(self.varies, visit.expressions(stmt)))
-            if derived or isinstance(stmt, Atomic | Collective):
-                self._variables.update(visit.bound_by(stmt))
-
-    def varies(self, node: Expr) -> bool:
-        private = any(load.buffer.space is Space.LOCAL for load in node.loads)
-        return private or not node.variables.isdisjoint(self._variables)
+def own_loads(stmt: Stmt) -> list[Load]:
+    """The elements that a statement itself reads or writes."""
+    return list(dict.fromkeys(load for node in visit.expressions(stmt) for load in node.loads))
 
 
-@dataclass(frozen=True)
-class Span:
-    """The indices `origin + axis` for `axis` below `extent`, or with no axis, the one index `origin`."""
-
-    origin: Linear
-    axis: Var | None = None
-    extent: int = 1
-
-    def fills(self, size: int) -> bool:
-        return self.origin.constant == 0 and self.extent == size
+def thread_bound(kernel: Kernel, varies: Variation) -> list[Stmt]:
+    """The tile operations that read per-thread values. Their shape and their buffers decide whose values they get."""
+    return [
+        stmt
+        for stmt in visit.walk(kernel.body)
+        if visit.is_tile_operation(stmt)
+        and any(kernel.thread in varies(node) for inner in visit.walk((stmt,)) for node in visit.expressions(inner))
+    ]
 
 
-def box_of(loop: Parallel, target: Load, scope: Scope) -> list[Span] | None:
-    """The box that `target` runs over in a loop, if it is one and each element is met once."""
-    if not all(isinstance(extent, Const) for extent in loop.extents):
-        return None
-    extents = {axis: build.as_int(extent) or 0 for axis, extent in zip(loop.axes, loop.extents, strict=True)}
-    unused = {axis for axis, extent in extents.items() if extent != 1}
-    inner = {var for stmt in visit.walk((loop,)) for var in visit.bound_by(stmt)}
-    box = []
-    for index in target.indices:
-        moving, origin = scope.linear(inlined(index, scope)).partition(lambda atom: bool(atom.variables & inner))
-        axis = next((axis for axis in unused if moving.terms == {axis: 1}), None)
-        if index.loads or (moving.terms and axis is None):
-            return None
-        box.append(Span(origin, axis, extents[axis]) if axis else Span(origin))
-        unused -= {axis}
-    return None if unused else box
+def covered_by(target: Load, axes: Mapping[Var, int]) -> set[int]:
+    """The dimensions of a buffer that `target` runs over from end to end, each with an axis of its own."""
+    sizes = enumerate(zip(target.indices, target.buffer.dims, strict=True))
+    return {
+        dim
+        for dim, (index, size) in sizes
+        if size == 1 or (isinstance(index, Var) and axes.get(index) == size and target.indices.count(index) == 1)
+    }
 
 
 def allocate(name: str, dtype: DType, dims: Sequence[int], space: Space, like: Stmt | Buffer) -> Buffer:

@@ -12,9 +12,10 @@ import numpy as np
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Op, Space, Var
 from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Stmt, Store, While
-from tl2triton.passes.rewriting import Variation, allocate, inlined
+from tl2triton.passes.rewriting import allocate, inlined
 from tl2triton.passes.roles_simulate import Need, has_events
 from tl2triton.passes.roles_threads import Threads
+from tl2triton.passes.variation import Variation
 
 _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
 
@@ -63,11 +64,11 @@ def _only_if(guards: Sequence[Expr], value: Expr) -> Expr:
 
 
 class Scheduler:
-    """Orders the pieces of each block as a graph of needs and of program order; loops that need each other are fused."""
+    """Orders the pieces of each block by their needs and by program order; loops that need each other are fused."""
 
     def __init__(self, threads: Threads, needs: Collection[Need]) -> None:
         self.threads, self.needs = threads, needs
-        self.variation = Variation(threads.kernel)
+        self.varies = Variation(threads.kernel)
         self.fused: list[Stmt] = []
 
     def block(self, body: Block, depth: int = 0) -> Block:
@@ -97,11 +98,11 @@ class Scheduler:
                 yield _Piece(stmt, guards, mask)
 
     def _binding(self, let: Let, guards: tuple[Expr, ...]) -> _Piece:
-        """A binding outside its branches, where every later piece sees it. It stays the same for all threads if it was."""
+        """A binding outside its branches, where every later piece sees it. One that all threads share stays so."""
         mask = self.threads.possible(build.all_of(guards))
         if _is_safe(let.value):
             guards = ()
-        elif mask.any() and not self.variation.varies(let.value):
+        elif mask.any() and self.threads.kernel.thread not in self.varies(let.value):
             guards = tuple(guard for guard in guards if self.threads.passing(guard) is None)
         return _Piece(replace(let, value=_only_if(guards, let.value)), (), mask & bool(let.value.loads))
 
