@@ -31,3 +31,8 @@ def has_block_pointers() -> bool:
 
 def block_pointers_deprecated() -> bool:
     return version() >= (3, 7)
+
+
+def is_known() -> bool:
+    """Whether the stages of this release's compiler, and how its kernels take arguments, have been checked."""
+    return (3, 6) <= version() <= (3, 9)

@@ -27,6 +27,11 @@ class Place:
     def expected(self) -> Expr:
         return (self.tensor.shape if self.kind == "shape" else build.strides_of(self.tensor))[self.axis]
 
+    @property
+    def packed(self) -> bool:
+        """Whether torch's number is half of it: 4-bit elements arrive in pairs along the last axis."""
+        return self.tensor.dtype.bits == 4 and (self.axis == len(self.tensor.shape) - 1) == (self.kind == "shape")
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -49,23 +54,29 @@ def places(tensors: Sequence[Buffer]) -> Iterator[Place]:
         yield from (Place(tensor, "stride", axis) for axis in range(len(tensor.strides or ())))
 
 
-def solve(program: Program, absent: Collection[Buffer] = (), allocated: Collection[Buffer] = ()) -> list[Solution]:
+def solve(
+    program: Program,
+    absent: Collection[Buffer] = (),
+    allocated: Collection[Buffer] = (),
+    optional: Collection[Buffer] = (),
+) -> list[Solution]:
     """Each size, in an order in which they can be computed. The caller then checks every extent and stride.
 
-    `absent` tensors came as None or as a bare address; `allocated` ones are made after the sizes are known.
+    `absent` tensors came as None or as a bare address; `allocated` ones are made after the sizes are known;
+    `optional` ones are read only for what no other tensor gives.
     """
     tensors = [param for param in program.params if isinstance(param, Buffer)]
     known = {param for param in program.params if isinstance(param, Var)}
     given = list(places([tensor for tensor in tensors if tensor not in absent and tensor not in allocated]))
-    given.sort(key=lambda place: not isinstance(place.expected, Var))
+    given.sort(key=lambda place: (place.tensor in optional, not isinstance(place.expected, Var)))
     solutions: list[Solution] = []
     while solution := next(filter(None, (_solved(place, known) for place in given)), None):
         solutions.append(solution)
         known.add(solution.size)
-    optional = {var for place in places([t for t in tensors if t in absent]) for var in place.expected.variables}
+    excused = {var for place in places([t for t in tensors if t in absent]) for var in place.expected.variables}
     for place in places(tensors):
         for size in sorted(place.expected.variables - known, key=lambda var: var.name):
-            if size not in optional:
+            if size not in excused:
                 raise CompileError(
                     f"no argument gives the size {size.name}, which {place.tensor.name} uses",
                     place.tensor.loc or program.loc,
@@ -139,10 +150,9 @@ def evaluate(node: Expr, values: Mapping[Var, Number]) -> Any:
 
 
 def measure(place: Place, tensor: Any) -> int:
-    """The number at `place` of a torch tensor. 4-bit elements arrive packed in pairs along the last axis."""
-    last = place.axis == len(place.tensor.shape) - 1
+    """The number at `place` of a torch tensor."""
     number = tensor.shape[place.axis] if place.kind == "shape" else tensor.stride(place.axis)
-    return number * 2 if place.tensor.dtype.bits == 4 and last == (place.kind == "shape") else number
+    return number * 2 if place.packed else number
 
 
 def bind(program: Program, args: Sequence[Any], allocated: Collection[Buffer] = ()) -> dict[Var, Number]:

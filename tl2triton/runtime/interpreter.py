@@ -1,6 +1,6 @@
 """Runs `@triton.jit` functions on CPU memory, in Triton's interpreter, corrected to compute what a GPU does.
 
-This file and `driver.py` are the only ones that use Triton's private API.
+This file and `compiler.py` are the only ones that use Triton's private API.
 """
 
 from __future__ import annotations
@@ -59,6 +59,11 @@ def _held(scalar: Any) -> np.dtype:
     return _HELD[scalar.name]
 
 
+def _contiguous(handle: Any) -> Any:
+    """The native atomics ignore strides."""
+    return _Handle(np.ascontiguousarray(handle.data), handle.dtype)
+
+
 def _tensor(handle: Any, shape: Sequence[int]) -> Any:
     if not shape:
         return tl.tensor(_Handle(handle.data.reshape(1), handle.dtype), handle.dtype)
@@ -113,14 +118,16 @@ class _Builder(stock.InterpreterBuilder):
         return _handle(numerics.product(_numbers(a), _numbers(b), _numbers(accumulator)), accumulator.dtype)
 
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, order: Any, scope: Any) -> Any:
-        # The native routine ignores strides, and has no bf16.
-        pointers, value, mask = (_Handle(np.ascontiguousarray(h.data), h.dtype) for h in (pointers, value, mask))
+        pointers, value, mask = map(_contiguous, (pointers, value, mask))
         if value.dtype.scalar in (tl.float16, tl.bfloat16):
             return self._add_in_rounds(pointers.data, value, mask.data)
         return super().create_atomic_rmw(op, pointers, value, mask, order, scope)
 
+    def create_atomic_cas(self, pointers: Any, expected: Any, value: Any, order: Any, scope: Any) -> Any:
+        return super().create_atomic_cas(*map(_contiguous, (pointers, expected, value)), order, scope)
+
     def _add_in_rounds(self, addresses: np.ndarray, value: Any, mask: np.ndarray) -> Any:
-        """An atomic add in which each round updates any one address once."""
+        """An atomic add of 16-bit floats. Each round updates any one address once."""
         previous = np.zeros(addresses.shape, value.data.dtype)
         pending = np.flatnonzero(mask)
         while pending.size:
@@ -358,7 +365,7 @@ def _argument(value: Any, type_name: str) -> Any:
 def interpret(
     jit: Any, grid: Sequence[int], *args: Any, types: Sequence[str] = (), cooperative: bool = False, **constants: Any
 ) -> None:
-    """Launches a jit function. `types` are Triton's names for the arguments' types; with them a pointer may be an int."""
+    """Launches a jit function. Given `types`, which are Triton's names, a pointer may be an int."""
     types = types or [
         "constexpr" if param.is_constexpr else param.annotation_type or mangle_type(arg)
         for param, arg in zip(jit.params, args, strict=False)

@@ -1,0 +1,80 @@
+"""A whole Triton module: imports, helpers, kernels and their launchers. It needs only torch and triton."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tl2triton.codegen import launcher_helpers
+from tl2triton.codegen.function import DeviceCode
+from tl2triton.codegen.launcher import Lowering, launcher
+from tl2triton.codegen.launcher_call import Call
+from tl2triton.codegen.names import Names
+from tl2triton.codegen.printer import Verbatim, to_source
+from tl2triton.errors import located
+from tl2triton.ir.lowered import LoweredKernel
+
+HELPERS = {name: value for name, value in vars(launcher_helpers).items() if callable(value)}
+_DESCRIPTOR = "TensorDescriptor"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One program of a module. `general` serves the calls for which the facts of `usual` do not hold."""
+
+    name: str
+    usual: Lowering
+    out_idx: Sequence[int] = ()
+    general: Lowering | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    source: str
+    functions: Mapping[LoweredKernel, str]
+    """The name of each kernel's `@triton.jit` function."""
+    launchers: tuple[str, ...]
+    """The name of each entry's launcher."""
+
+
+def generate(entries: Sequence[Entry]) -> Module:
+    names = Names()
+    launchers = tuple(names.fresh(entry.name, public=True) for entry in entries)
+    helper_names = {_DESCRIPTOR: names.fresh(_DESCRIPTOR), **{name: names.fresh(f"_{name}") for name in HELPERS}}
+    used: set[str] = set()
+
+    def helper(name: str) -> str:
+        used.add(name)
+        return helper_names[name]
+
+    device = DeviceCode(names)
+    functions: dict[LoweredKernel, str] = {}
+    body: list[ast.stmt] = []
+    for entry, name in zip(entries, launchers, strict=True):
+        for lowering, suffix in ((entry.usual, "kernel"), (entry.general, "general_kernel")):
+            for kernel in lowering.program.kernels if lowering else ():
+                body.append(definition := device.kernel(kernel, f"{name}_{suffix}"))
+                functions[kernel] = definition.name
+        program = entry.usual.program.source
+        with located(program.loc):
+            call = Call(program, entry.out_idx, names.scope(), helper)
+            body += ast.parse(launcher(name, call, entry.usual, entry.general, functions)).body
+
+    imports = [*ast.parse("import torch").body, *device.imports()]
+    if _DESCRIPTOR in used:
+        alias = helper_names[_DESCRIPTOR]
+        imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
+        imports.append(ast.ImportFrom("triton.tools.tensor_descriptor", [imported], 0))
+    helpers = [_copy(name, helper_names[name]) for name in HELPERS if name in used]
+    header = ast.Expr(ast.Constant("Translated from TileLang by tl2triton."))
+    return Module(to_source([header, *imports, *device.definitions, *body, *helpers]), functions, launchers)
+
+
+@functools.cache
+def _copy(helper: str, name: str) -> Any:
+    text = inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1)
+    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg]

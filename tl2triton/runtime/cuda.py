@@ -1,0 +1,193 @@
+"""Launches a cubin straight through the CUDA driver.
+
+Triton's launcher is C that is compiled on first use, and it encodes every descriptor again on every call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from tl2triton.hardware import device as hardware
+from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
+from tl2triton.runtime.compiler import Binary
+
+_MAP = "128s"
+"""The `struct` code of a CUtensorMap."""
+_CONFIG = "7IPPI"
+"""A CUlaunchConfig: grid, block, shared memory, stream, attributes and their count."""
+_SCALARS = {
+    **{"u1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"},
+    **{"fp16": "e", "fp32": "f", "fp64": "d"},
+}
+_SCRATCH_POINTERS = ["Q", "Q"]
+"""Triton adds these two parameters to every kernel."""
+_MAP_TYPES = {8: 10, 9: 8, 10: 9}
+"""The element types that the driver numbers differently from the device."""
+_KEPT_MAPS = 256
+"""Encoded descriptors kept for each argument."""
+
+# Numbers from cuda.h.
+_PREFER_SHARED = 1
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
+_PROMOTE_128_BYTES = 2
+_COOPERATIVE = (c_int * 18)(2, 0, 1)
+_COOPERATIVE_LAUNCH_TOO_LARGE = 720
+_DEFAULT_SHARED_BYTES = 48 << 10
+
+
+def _check(status: int, what: str) -> None:
+    if status:
+        text = c_char_p()
+        hardware.cuda_driver().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error in {what}: {(text.value or b'unknown error').decode()} ({status})")
+
+
+def _call(name: str, *args: Any) -> None:
+    _check(getattr(hardware.cuda_driver(), name)(*args), name)
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    """The context that torch uses."""
+    device, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@functools.cache
+def _load(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
+    """A module is never unloaded, since a CUDA graph may outlive the kernel object."""
+    module, function, static = c_void_p(), c_void_p(), c_int()
+    with _on_device(index):
+        _call("cuModuleLoadData", byref(module), cubin)
+        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        _call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, function)
+        if shared + static.value > _DEFAULT_SHARED_BYTES:
+            _call("cuFuncSetCacheConfig", function, _PREFER_SHARED)
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared)
+    return function
+
+
+def _codes(kernel: LoweredKernel, binary: Binary) -> list[str | None]:
+    """The `struct` code of each of the machine code's parameters; None where there is none."""
+    codes: list[str | None] = []
+    for arg, kind in zip(kernel.args, binary.request.types, strict=True):
+        if isinstance(arg, DescriptorArg):
+            codes += [_MAP, *"i" * len(arg.block), *"q" * len(arg.block)]
+        else:
+            codes.append("Q" if kind.startswith("*") else _SCALARS.get(kind))
+    return [*codes, *_SCRATCH_POINTERS]
+
+
+def can_launch(kernel: LoweredKernel, binary: Binary) -> bool:
+    """Whether the kernel needs nothing from Triton's launcher, and its PTX declares just the parameters we pack."""
+    metadata = binary.metadata
+    entry = re.search(rf"\.entry {re.escape(binary.name)}\(([^)]*)\)", binary.assembly)
+    declared = re.findall(r"\.param [^,]*?\.[bsuf](\d+) [^,\[]*(?:\[(\d+)\])?", entry[1]) if entry else []
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    return (
+        sizes == [code and struct.calcsize(code) for code in _codes(kernel, binary)]
+        and not (metadata.global_scratch_size or metadata.profile_scratch_size)
+        and not any(layout["fp4_padded"] for layout in metadata.tensordesc_meta or ())
+        and hardware.cuda_driver() is not None
+    )
+
+
+def _aligned_buffer(size: int) -> Any:
+    memory = ctypes.create_string_buffer(size + 128)
+    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % 128)
+
+
+class Direct:
+    """One kernel on one device. A launch packs its configuration and arguments into a buffer, and makes one call."""
+
+    def __init__(self, kernel: LoweredKernel, binary: Binary, index: int) -> None:
+        self._index = index
+        descriptors = [arg for arg in kernel.args if isinstance(arg, DescriptorArg)]
+        self._layouts = dict(zip(descriptors, binary.metadata.tensordesc_meta or (), strict=True))
+        self.launch = _launcher(kernel, binary, index)
+
+    def describer(self, arg: DescriptorArg) -> Callable[..., tuple[Any, ...]]:
+        """A map depends only on its address, shape and strides, so keeping it keeps no tensor alive."""
+        return functools.lru_cache(_KEPT_MAPS)(functools.partial(_encode, self._layouts[arg], self._index))
+
+
+def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
+    layout, offsets = _CONFIG, []
+    for code in _codes(kernel, binary):
+        assert code
+        layout += f"{-struct.calcsize(layout) % struct.calcsize(code)}x"
+        offsets.append(struct.calcsize(layout))
+        layout += code
+    # The scratch pointers come last, and stay null.
+    pack = struct.Struct(layout[: -len("Q0xQ")]).pack_into
+    function = _load(binary.asm["cubin"], binary.name, binary.metadata.shared, index)
+    threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
+    attributes, count = ctypes.addressof(_COOPERATIVE), int(kernel.cooperative)
+    start = hardware.cuda_driver().cuLaunchKernelEx
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    class Frames(threading.local):
+        """Each thread has its own buffer. A new thread may have no context yet."""
+
+        def __init__(self) -> None:
+            buffer, context = _aligned_buffer(struct.calcsize(layout)), c_void_p()
+            pointers = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
+            self.frame = buffer, functools.partial(start, buffer, function, pointers, None)
+            _call("cuCtxGetCurrent", byref(context))
+            if not context.value:
+                _call("cuCtxSetCurrent", _primary_context(current_device()))
+
+    frames = Frames()
+
+    def launch(x: int, y: int, z: int, /, *args: Any) -> None:
+        buffer, submit = frames.frame
+        pack(buffer, 0, x, y, z, threads, 1, 1, shared, current_stream(index), attributes, count, *args)
+        if current_device() != index or submit():
+            # The thread is in another device's context, or the launch has a fault and fails again.
+            with _on_device(index):
+                status = submit()
+            if status == _COOPERATIVE_LAUNCH_TOO_LARGE:
+                where = f"{kernel.source.loc}: " if kernel.source.loc else ""
+                raise ValueError(f"{where}T.sync_grid needs all {x * y * z} blocks on the device at once; use fewer")
+            _check(status, f"the launch of {binary.name}")
+
+    return launch
+
+
+def _encode(layout: Any, index: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """A descriptor as a kernel takes it: the map, the shape and the strides. The driver counts axes from the last."""
+    rank, size, kind = len(shape), layout["elem_size"], layout["elem_type"]
+    encoded, version = _aligned_buffer(128), c_int()
+    extents = (c_uint64 * 5)(*shape[::-1])
+    pitches = (c_uint64 * 5)(*(stride * size for stride in strides[-2::-1]))
+    box, steps = (c_uint32 * 5)(*layout["block_size"][::-1]), (c_uint32 * 5)(1, 1, 1, 1, 1)
+    with _on_device(index):
+        tensor = (_MAP_TYPES.get(kind, kind), rank, c_void_p(address), extents, pitches)
+        _call("cuTensorMapEncodeTiled", encoded, *tensor, box, steps, 0, layout["swizzle"], _PROMOTE_128_BYTES, 0)
+    _call("cuDriverGetVersion", byref(version))
+    last = size * sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    if version.value <= 13010 and last + 1 < 128 << 10:
+        # These drivers set a bit that lets TMA fault near a small tensor. CUTLASS and Triton 3.9 clear it too.
+        (c_uint64 * 16).from_buffer(encoded)[1] &= ~(1 << 21)
+    return (encoded.raw, *shape, *strides)

@@ -1,0 +1,213 @@
+"""The Python that runs on every call. It is generated for each program, since host time is counted in microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+
+from tl2triton.codegen.launcher import Launches, Lowering, indented
+from tl2triton.codegen.launcher_call import Call
+from tl2triton.codegen.launcher_values import torch_type_names, tuple_of
+from tl2triton.codegen.module import HELPERS
+from tl2triton.codegen.names import Names
+from tl2triton.hardware.target import Target
+from tl2triton.ir.expr import Buffer, Var
+from tl2triton.ir.lowered import DescriptorArg, LoweredKernel, PointerArg
+from tl2triton.ir.program import Program
+from tl2triton.passes.context import Facts
+
+_PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+class Launcher(Protocol):
+    """Starts one kernel on one device."""
+
+    def launch(self, x: int, y: int, z: int, /, *args: Any) -> None:
+        """Pointers come as addresses, and a descriptor as all the items that its describer gave."""
+
+    def describer(self, arg: DescriptorArg) -> Callable[[int, tuple[int, ...], tuple[int, ...]], tuple[Any, ...]]:
+        """A function of an address, a shape and strides."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What decides which code serves a call."""
+
+    device: torch.device
+    doubts: tuple[bool, ...]
+    magnitudes: tuple[int, ...]
+    """The bit length of each size. Only tuned plans depend on it."""
+
+
+class Host:
+    """Writes and loads the host functions of one program. Each takes the caller's arguments as one tuple."""
+
+    def __init__(self, program: Program, out_idx: Sequence[int]) -> None:
+        self._names = Names()
+        self._globals: dict[str, Any] = {"torch": torch}
+        self._known: dict[str, str] = {}
+        self._args = self._names.fresh("args")
+        self.call = call = Call(program, out_idx, self._names, self._helper)
+        self._addresses = {t: self._names.fresh(f"{t.name}_address") for t in call.touched if t in program.params}
+        self.doubts = call.doubts(self._addresses.__getitem__)
+        self._numbers = [call.name[item] for item in (*program.params, *call.sizes) if isinstance(item, Var)]
+
+    def facts(self, target: Target, held: Iterable[bool]) -> Facts:
+        facts = Facts(target)
+        for doubt, holds in zip(self.doubts, held, strict=True):
+            facts = doubt.admit(facts) if holds else facts
+        return facts
+
+    @cached_property
+    def arguments(self) -> Callable[[tuple[Any, ...]], tuple[torch.device, list[Any]]]:
+        """Checks a call, and gives its device and an argument for every parameter, the outputs newly allocated."""
+        result = f"return {self.call.device}, [{self._params}]"
+        return self._define("arguments", [*self._checked(), *self._completed(), result])
+
+    def bind(self, device: torch.device, arguments: Sequence[Any]) -> tuple[Situation, tuple[Any, ...]]:
+        """From an argument for every parameter: the call's situation, and the operands of a runner."""
+        doubts, magnitudes, operands = self._bind(device, arguments)
+        return Situation(device, doubts, magnitudes), operands
+
+    @cached_property
+    def _bind(self) -> Any:
+        call = self.call
+        body = [f"[{self._params}] = {self._args}", *call.solve_sizes(checked=False), *self._addressed()]
+        results = map(tuple_of, (self._tests, self._magnitudes, self._operands))
+        return self._define("bind", [*body, f"return {', '.join(results)}"], f"{call.device}, {self._args}")
+
+    def caller(self, tuned: bool, prepare: Callable[..., Any], recent: list[Any]) -> Callable[..., Any]:
+        """The whole call. In a new situation `prepare` gives a (runner, variant); `recent[0]` is the last one used."""
+        call = self.call
+        plain, key, ready = map(self._names.fresh, ("plain", "key", "ready"))
+        table, recent_name = self._share("table", {}), self._share("recent", recent)
+        scalars = [param for param in call.inputs if isinstance(param, Var)]
+        quick = [self._unpacked, call.find_device(checked=False), *map(self._quick_scalar, scalars)]
+        quick += [*call.solve_sizes(checked=False), f"{plain} = {' and '.join(self._quick_tests()) or True}"]
+        body = [
+            *("try:", *indented(quick), "except Exception:", f"    {plain} = False"),
+            *(f"if not {plain}:", *indented(self._checked())),
+            *self._completed(),
+            *self._addressed(),
+            f"{key} = {tuple_of([call.device, *self._tests, *self._magnitudes * tuned])}",
+            f"{ready} = {table}.get({key})",
+            f"if {ready} is None:",
+            *indented(call.check_tensors()),
+            f"    {ready} = {table}[{key}] = {self._share('prepare', prepare)}({call.device}, [{self._params}])",
+            f"{recent_name}[0] = {ready}",
+            f"{ready}[0]({', '.join(self._operands)})",
+            f"return {call.result}",
+        ]
+        return self._define("call", body)
+
+    def runner(self, lowering: Lowering, launchers: Mapping[LoweredKernel, Launcher], device: torch.device) -> Any:
+        """A function of the operands that launches a variant's kernels."""
+        lines = list(_Launches(self, lowering, launchers, device).lines())
+        return self._define("run", lines, ", ".join(self._operands))
+
+    # Names
+
+    def _share(self, hint: str, value: Any) -> str:
+        """A name by which the generated functions reach a value."""
+        name = self._names.fresh(f"_{hint}")
+        self._globals[name] = value
+        return name
+
+    def _helper(self, name: str) -> str:
+        if name not in self._known:
+            self._known[name] = self._share(name, HELPERS[name])
+        return self._known[name]
+
+    def _define(self, hint: str, body: Iterable[str], params: str | None = None) -> Any:
+        made: dict[str, Any] = {}
+        text = "\n".join([f"def {hint}({params or self._args}):", *indented(body)])
+        exec(compile(text, "<tl2triton call>", "exec", dont_inherit=True), self._globals, made)
+        return made[hint]
+
+    # Lines
+
+    @property
+    def _params(self) -> str:
+        return ", ".join(self.call.name[param] for param in self.call.program.params)
+
+    @property
+    def _operands(self) -> list[str]:
+        return [self.call.device, *self._addresses.values(), *self._numbers]
+
+    @property
+    def _tests(self) -> list[str]:
+        return [f"({doubt.test})" for doubt in self.doubts]
+
+    @property
+    def _unpacked(self) -> str:
+        return f"[{', '.join(self.call.name[param] for param in self.call.inputs)}] = {self._args}"
+
+    @property
+    def _magnitudes(self) -> list[str]:
+        return [f"{self.call.name[size]}.bit_length()" for size in self.call.sizes]
+
+    def _checked(self) -> list[str]:
+        return [f"{self._share('admit', self._admit)}({self._args})", self._unpacked, *self.call.check_arguments()]
+
+    def _admit(self, args: tuple[Any, ...]) -> None:
+        call = self.call
+        if len(args) != len(call.inputs):
+            wanted = f"{call.program.name} takes {len(call.inputs)} arguments"
+            names, made = (", ".join(param.name for param in part) for part in (call.inputs, call.outputs))
+            raise TypeError(f"{wanted} ({names}), got {len(args)}{f'; it allocates {made}' if made else ''}")
+
+    def _completed(self) -> list[str]:
+        return [*self.call.check_sizes(ranges=True), *self.call.allocate(self.call.outputs)]
+
+    def _addressed(self) -> list[str]:
+        return [f"{name} = {self.call.address(tensor)}" for tensor, name in self._addresses.items()]
+
+    def _quick_scalar(self, param: Var) -> str:
+        name, dtype = self.call.name[param], param.dtype
+        convert = f"{name} = {self.call.scalar(param)}"
+        if dtype.is_integer and param not in self.call.program.pointers:
+            return f"if type({name}) is not int or not {dtype.lowest} <= {name} <= {dtype.highest}: {convert}"
+        return f"if type({name}) is not float: {convert}" if dtype.is_float and dtype.bits >= 32 else convert
+
+    def _quick_tests(self) -> Iterator[str]:
+        """Enough to pass the usual call. Whatever fails them gets the full checks, which also word the error."""
+        call, plain = self.call, self._share("plain", _PLAIN_TENSORS)
+        for tensor in call.tensors:
+            name = call.name[tensor]
+            dtype = self._share("dtype", getattr(torch, torch_type_names(tensor.dtype)[0]))
+            tests = [f"type({name}) in {plain}", f"{name}.dtype is {dtype}", f"{name}.shape == {call.shape(tensor)}"]
+            tests.append(f"{name}.stride() == {call.strides(tensor)}" if tensor.strides else f"{name}.is_contiguous()")
+            tests += [f"{name}.device == {call.device}"] * ([tensor] != call.required[:1])
+            test = " and ".join(tests)
+            yield f"(not ({call.present(tensor)}) or {test})" if tensor in call.optional else test
+
+
+class _Launches(Launches):
+    """Launches through launchers, with addresses in place of tensors."""
+
+    def __init__(
+        self, host: Host, lowering: Lowering, launchers: Mapping[LoweredKernel, Launcher], device: torch.device
+    ) -> None:
+        super().__init__(host.call, lowering, {})
+        self.host, self.launchers, self.device = host, launchers, device
+
+    def multiprocessors(self) -> str:
+        return str(HELPERS["multiprocessors"](self.device))
+
+    def scratch(self, name: str) -> str:
+        return f"{name}.data_ptr()"
+
+    def pointer(self, tensor: Buffer, arg: PointerArg | DescriptorArg) -> str:
+        return self.host._addresses.get(tensor) or self.call.address(tensor)
+
+    def descriptor(self, kernel: LoweredKernel, arg: DescriptorArg, pointer: str, shape: str, strides: str) -> str:
+        describe = self.host._share("describe", self.launchers[kernel].describer(arg))
+        return f"*{describe}({pointer}, ({shape},), ({strides},))"
+
+    def launch(self, kernel: LoweredKernel, grid: list[str], args: list[str]) -> str:
+        launch = self.host._share("launch", self.launchers[kernel].launch)
+        return f"{launch}({', '.join([*grid, '1', '1'][:3] + args)})"

@@ -1,0 +1,278 @@
+"""The object that users call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tl2triton.codegen import module
+from tl2triton.codegen.launcher_call import written_params
+from tl2triton.errors import UnsupportedError, located
+from tl2triton.hardware import device as hardware
+from tl2triton.hardware.target import PORTABLE, TARGETS, Target
+from tl2triton.ir.lowered import LoweredProgram
+from tl2triton.ir.program import Program
+from tl2triton.passes.context import Facts, Options
+from tl2triton.passes.plan import candidates
+from tl2triton.runtime import launchers, settings, store, torch_handles, tuning
+from tl2triton.runtime.fingerprint import fingerprint
+from tl2triton.runtime.host import Host, Situation
+from tl2triton.runtime.members import TileLangMembers
+from tl2triton.runtime.variant import Build, Variant, build
+
+MAX_VARIANTS = 16
+"""After this many sets of facts for one target, a call with yet another gets the variant that assumes nothing."""
+
+OBSERVERS: list[Callable[[Kernel], None]] = []
+"""Each is called with every kernel that is made."""
+
+Ready = tuple[Callable[..., None], Variant]
+"""A function that launches a variant, and that variant."""
+
+
+class Kernel(TileLangMembers):
+    """A TileLang program that can be called. CUDA tensors run on their GPU, and CPU tensors in the interpreter.
+
+    Nothing is compiled until it is needed. `target` names the architecture whose code is shown, and interpreted.
+    """
+
+    def __init__(
+        self,
+        prim_func: Any,
+        out_idx: Any = None,
+        *,
+        pass_configs: Mapping[Any, Any] | None = None,
+        options: Options | Mapping[str, Any] | None = None,
+        tune: bool = False,
+        target: Any = None,
+    ) -> None:
+        program = getattr(prim_func, "program", prim_func)
+        if not isinstance(program, Program):
+            raise TypeError(f"expected a function made by T.prim_func, got {type(prim_func).__name__}")
+        self.prim_func, self.program, self.tune = prim_func, program, tune
+        self.__name__ = program.name
+        self.out_idx = settings.output_positions(program, out_idx)
+        self.pass_configs = {**program.pass_configs, **(pass_configs or {})}
+        self.options = settings.compiler_options(options, self.pass_configs)
+        self.handle = torch_handles.handle_for(self)
+        self._target = settings.named_target(target)
+        self._lock = threading.RLock()
+        self._variants: dict[tuple[Facts, Options], Variant] = {}
+        self._builds: dict[tuple[Facts, Options], Build] = {}
+        self._ready: dict[tuple[torch.device, Facts, Options], Ready] = {}
+        self._recent: list[Ready | None] = [None]
+        for observer in OBSERVERS:
+            observer(self)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.program.name}({', '.join(param.name for param in self.program.params)})>"
+
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        """A copy of a model shares its kernels, as it shares its functions."""
+        return self
+
+    # Calling
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        """Returns the outputs: None, one tensor, or a list."""
+        if is_dynamo_compiling():
+            from tl2triton.runtime.torch_ops import traced_call
+
+            return traced_call(self.handle, *args, **named)
+        return self._call(self.positional(args, named) if named else args)
+
+    def launch(self, *args: Any) -> Any:
+        """A call that `torch.compile` does not trace."""
+        return self._call(args)
+
+    def arguments(self, *args: Any) -> list[Any]:
+        """Checks a call, and gives an argument for every parameter, the outputs newly allocated."""
+        return self._host.arguments(args)[1]
+
+    def precompile(self, *args: Any) -> None:
+        """Does all that a first call with these arguments would, short of running."""
+        self._recent[0] = self._prepare(*self._host.arguments(args))
+
+    def sanitize(self, *args: Any, **named: Any) -> Any:
+        """Evaluates the program with checks, and returns what a call returns."""
+        from tl2triton.runtime.sanitize import sanitize
+
+        return sanitize(self, self.positional(args, named))
+
+    def positional(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        """A call's arguments in order, where some are given by name."""
+        rest = [param.name for param in self._host.call.inputs[len(args) :]]
+        for name in named:
+            if name not in rest:
+                raise TypeError(f"{self.program.name} got an unknown or repeated argument {name!r}")
+        if named and len(named) < len(rest):
+            raise TypeError(f"{self.program.name} needs the argument {next(n for n in rest if n not in named)}")
+        return (*args, *(named[name] for name in rest if named))
+
+    # Looking inside
+
+    @property
+    def target(self) -> Target:
+        """The architecture that was asked for, else the current GPU's, else the portable one."""
+        return self._target or hardware.current_target()
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions of the parameters whose memory a call may change."""
+        return [self.program.params.index(param) for param in written_params(self.program)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.program, self.out_idx, self.options)
+
+    def variant(self, target: Any = None) -> Variant:
+        """The variant last run, if it is for `target` or none is named; else that of the usual call."""
+        named, recent = settings.named_target(target), self._recent[0]
+        if recent and named in (None, recent[1].facts.target):
+            return recent[1]
+        key = Facts(named or self.target), self.options
+        return self._builds[key].variant if key in self._builds else self._variant(*key)
+
+    def lowered(self, target: Any = None) -> LoweredProgram:
+        return self.variant(target).lowered
+
+    def get_kernel_source(self, kernel_only: bool = True, *, target: Any = None) -> str:
+        """The Triton module, which needs only torch and triton."""
+        return self.variant(target).module.source
+
+    @property
+    def triton_kernels(self) -> list[Any]:
+        """The `@triton.jit` function of each `T.Kernel`."""
+        return list(self.variant().functions.values())
+
+    @property
+    def triton_kernel(self) -> Any:
+        if len(self.program.kernels) != 1:
+            raise ValueError(f"{self.program.name} has {len(self.program.kernels)} kernels; use triton_kernels")
+        return self.triton_kernels[0]
+
+    def explain(self, html: bool = False, target: Any = None) -> str:
+        """What became of each buffer, loop and annotation."""
+        from tl2triton.runtime.explain import explain
+
+        variant = self.variant(target)
+        return explain(variant.lowered, variant.module.source, variant.facts, html=html)
+
+    def build(self, target: Any = None) -> Build:
+        """Compiles what `variant(target)` describes; the GPU need not be there. Portable code is built for sm_90."""
+        recent = self._recent[0]
+        chosen = settings.named_target(target) or (recent[1].facts.target if recent else self.target)
+        chosen = TARGETS["sm_90"] if chosen is PORTABLE else chosen
+        if recent and recent[1].facts.target == chosen:
+            return self._build(recent[1].facts, recent[1].options)
+        return self._build(Facts(chosen), self.options)
+
+    # Variants
+
+    @cached_property
+    def _host(self) -> Host:
+        with self._lock, located(self.program.loc):
+            return vars(self).setdefault("_host", Host(self.program, self.out_idx))
+
+    @cached_property
+    def _call(self) -> Callable[[tuple[Any, ...]], Any]:
+        host = self._host
+        with self._lock, located(self.program.loc):
+            return host.caller(self.tune, self._prepare, self._recent)
+
+    def _variant(self, facts: Facts, options: Options) -> Variant:
+        if (facts, options) not in self._variants:
+            self._variants.setdefault((facts, options), Variant(self.program, self.out_idx, facts, options))
+        return self._variants[facts, options]
+
+    def _build(self, facts: Facts, options: Options) -> Build:
+        if (facts, options) not in self._builds:
+            built = build(partial(self._variant, facts), options)
+            self._builds[facts, options] = self._builds[facts, built.variant.options] = built
+        return self._builds[facts, options]
+
+    def _facts(self, situation: Situation) -> Facts:
+        on_cpu = situation.device.type == "cpu"
+        target = self._target or PORTABLE if on_cpu else hardware.current_target(situation.device)
+        facts = self._host.facts(target, situation.doubts)
+        known = {facts for _, facts, _ in self._ready if facts.target == target}
+        if facts in known or len(known) < MAX_VARIANTS or not any(situation.doubts):
+            return facts
+        return self._host.facts(target, [True] * len(situation.doubts))
+
+    def _prepare(self, device: torch.device, arguments: list[Any]) -> Ready:
+        host = self._host
+        with self._lock:
+            situation, _ = host.bind(device, arguments)
+            facts = self._facts(situation)
+            options = self._tuned(situation, facts, arguments) if self.tune else self.options
+            key = device, facts, options
+            if key not in self._ready:
+                self._ready[key] = self._load(*key)
+            return self._ready[key]
+
+    def _load(self, device: torch.device, facts: Facts, options: Options) -> Ready:
+        chosen: dict[Any, Any]
+        if device.type == "cpu":
+            variant = self._variant(facts, options)
+            chosen = {kernel: launchers.Interpreted(kernel, function) for kernel, function in variant.functions.items()}
+        else:
+            built = self._build(facts, options)
+            variant = built.variant
+            pairs = zip(variant.lowered.kernels, built.kernels, strict=True)
+            chosen = {kernel: launchers.on_gpu(kernel, binary, device) for kernel, binary in pairs}
+        return self._host.runner(variant.lowering, chosen, device), variant
+
+    def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
+        device = situation.device
+        model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        key = store.key(self.fingerprint, fingerprint(facts, situation.magnitudes), model)
+        if remembered := tuning.recall(key):
+            return remembered
+        if not (tuning.can_measure(device) and tuning.Rehearsal.is_possible(self.program, self.written, arguments)):
+            return self.options
+        rehearsal = tuning.Rehearsal(self.program, self.written, arguments)
+        _, operands = self._host.bind(device, rehearsal.arguments)
+
+        def time(options: Options) -> float:
+            run, _ = self._load(device, facts, options)
+            return tuning.milliseconds(lambda: (rehearsal.restore(), run(*operands)), device)
+
+        winner = tuning.fastest(candidates(self.program, facts, self.options), partial(self._build, facts), time)
+        tuning.remember(key, winner)
+        return winner
+
+
+def translate(
+    kernels: Sequence[Kernel], target: Any = None, names: Sequence[str] | None = None, fit: bool = False
+) -> str:
+    """A module with a function for each kernel, called like it. With `fit`, plans are compiled to see that they fit."""
+    chosen = settings.named_target(target) or hardware.current_target()
+    named = zip(kernels, names or [kernel.program.name for kernel in kernels], strict=True)
+    return module.generate(
+        [_entry(kernel, name, chosen, fit and chosen is not PORTABLE) for kernel, name in named]
+    ).source
+
+
+def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry:
+    """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
+
+    def lowering(facts: Facts) -> Any:
+        variant = kernel._build(facts, kernel.options).variant if fit else kernel._variant(facts, kernel.options)
+        return variant.lowering
+
+    usual = module.Entry(name, lowering(Facts(target)), kernel.out_idx)
+    anything = kernel._host.facts(target, [True] * len(kernel._host.doubts))
+    try:
+        general = lowering(anything)
+    except UnsupportedError:
+        return usual
+    alone, widened = replace(usual, usual=general), replace(usual, usual=replace(usual.usual, facts=anything))
+    is_same = module.generate([alone]).source == module.generate([widened]).source
+    return alone if is_same else replace(usual, general=general)

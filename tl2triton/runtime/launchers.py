@@ -1,0 +1,61 @@
+"""The ways to start a kernel: in the interpreter, through Triton's launcher, or straight through the CUDA driver."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tl2triton.codegen.launcher_helpers import Address
+from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
+from tl2triton.runtime import compiler, cuda
+from tl2triton.runtime.host import Launcher
+from tl2triton.runtime.interpreter import interpret
+from tl2triton.runtime.variant import argument_type
+
+
+class _WithDescriptorObjects:
+    def describer(self, arg: DescriptorArg) -> Callable[..., tuple[Any, ...]]:
+        dtype, block = getattr(torch, arg.dtype.name), list(arg.block)
+        return lambda address, shape, strides: (TensorDescriptor(Address(address, dtype), [*shape], [*strides], block),)
+
+
+class Interpreted(_WithDescriptorObjects):
+    def __init__(self, kernel: LoweredKernel, function: Any) -> None:
+        self._kernel, self._function = kernel, function
+        self._types = [argument_type(arg) for arg in kernel.args]
+
+    def launch(self, x: int, y: int, z: int, /, *args: Any) -> None:
+        interpret(self._function, (x, y, z), *args, types=self._types, cooperative=self._kernel.cooperative)
+
+
+class Plain(_WithDescriptorObjects):
+    """Triton's own launch of a compiled kernel. It serves any GPU and any release, and tells Triton's hooks."""
+
+    def __init__(self, binary: compiler.Binary, device: torch.device) -> None:
+        self._compiled, self._device = compiler.compile_plainly(binary.request), device
+        self._needs_memory = bool(binary.metadata.global_scratch_size)
+
+    def launch(self, x: int, y: int, z: int, /, *args: Any) -> None:
+        with torch.cuda.device(self._device):
+            start = self._compiled[x, y, z]
+            if self._needs_memory:
+                # Triton keeps its allocator in a context variable, so in a copy the user's stays as it was.
+                context = contextvars.copy_context()
+                context.run(triton.set_allocator, self._allocate)
+                context.run(start, *args)
+            else:
+                start(*args)
+
+    def _allocate(self, size: int, alignment: int, stream: int | None) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def on_gpu(kernel: LoweredKernel, binary: compiler.Binary, device: torch.device) -> Launcher:
+    if compiler.is_direct(binary.request.target) and not compiler.is_observed() and cuda.can_launch(kernel, binary):
+        return cuda.Direct(kernel, binary, device.index)
+    return Plain(binary, device)

@@ -1,0 +1,197 @@
+"""A program lowered for one set of facts and options: its module, and its machine code."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tl2triton.codegen import module
+from tl2triton.codegen.launcher import Lowering, launch_options
+from tl2triton.errors import CompileError, UnsupportedError, located
+from tl2triton.ir.dtypes import BOOL, DType
+from tl2triton.ir.lowered import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
+from tl2triton.ir.program import Note, Program
+from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.pipeline import lower
+from tl2triton.passes.plan import PLAN_STEPS
+from tl2triton.runtime import compiler, store
+
+_TENSOR_MEMORY_COLUMNS = 512
+_FLOAT_TYPES = {
+    **{"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"},
+    **{"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5", "float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16"},
+}
+
+
+def _type_name(dtype: DType) -> str:
+    return "u1" if dtype is BOOL else _FLOAT_TYPES.get(dtype.name, f"{dtype.kind[0]}{dtype.bits}")
+
+
+def argument_type(arg: Argument) -> str:
+    """An argument's type as Triton's signatures spell it."""
+    if isinstance(arg, ScalarArg):
+        return _type_name(arg.value.dtype)
+    if isinstance(arg, DescriptorArg):
+        return f"tensordesc<{_type_name(arg.dtype)}{list(arg.block)}>"
+    return f"*{_type_name(arg.dtype)}"
+
+
+def load_module(source: str) -> dict[str, Any]:
+    """Runs a generated module. Triton reads a function's text back, so `linecache` has it even with no file."""
+    path = str(store.source_file(source) or f"<tl2triton-{hashlib.sha256(source.encode()).hexdigest()[:16]}>")
+    linecache.cache[path] = (len(source), None, [f"{line}\n" for line in source.split("\n")], path)
+    names: dict[str, Any] = {"__name__": "generated"}
+    exec(compile(source, path, "exec", dont_inherit=True), names)
+    return names
+
+
+class Variant:
+    """Each step towards machine code is taken when it is first needed."""
+
+    def __init__(self, program: Program, out_idx: Sequence[int], facts: Facts, options: Options) -> None:
+        self.out_idx, self.facts, self.options = out_idx, facts, options
+        self.lowered = lower(program, facts, options)
+
+    @property
+    def lowering(self) -> Lowering:
+        return Lowering(self.lowered, self.facts, self.options)
+
+    @cached_property
+    def module(self) -> module.Module:
+        return module.generate([module.Entry(self.lowered.source.name, self.lowering, self.out_idx)])
+
+    @cached_property
+    def functions(self) -> dict[LoweredKernel, Any]:
+        names = load_module(self.module.source)
+        return {kernel: names[self.module.functions[kernel]] for kernel in self.lowered.kernels}
+
+    @cached_property
+    def requests(self) -> dict[LoweredKernel, compiler.Request]:
+        return {kernel: self._request(kernel) for kernel in self.lowered.kernels}
+
+    def _request(self, kernel: LoweredKernel) -> compiler.Request:
+        scope = Context(self.lowered.source, self.facts).scope(kernel.source)
+
+        def is_aligned(arg: Argument) -> bool:
+            if isinstance(arg, ScalarArg):
+                if arg.value.dtype.is_float and arg.value.dtype.bits < 16:
+                    message = f"a {arg.value.dtype} scalar cannot be passed to a kernel"
+                    raise UnsupportedError(message, kernel.source.loc, "pass a wider one, and convert it with T.cast")
+                return arg.value.dtype.is_integer and scope.divisor(arg.value) % 16 == 0
+            if isinstance(arg, PointerArg):
+                return arg.buffer.root.name not in self.facts.unaligned
+            return not isinstance(arg, DescriptorArg)
+
+        aligned = tuple(position for position, arg in enumerate(kernel.args) if is_aligned(arg))
+        types, options = tuple(map(argument_type, kernel.args)), launch_options(kernel, self.options)
+        return compiler.Request(self.functions[kernel], self.module.source, types, aligned, options, self.facts.target)
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """A variant that fits its target, with a binary for each kernel. Its figures are the largest of any kernel."""
+
+    variant: Variant
+    kernels: tuple[compiler.Binary, ...]
+
+    def __iter__(self) -> Any:
+        return iter(self.kernels)
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+    def __getitem__(self, position: int) -> compiler.Binary:
+        return self.kernels[position]
+
+    @property
+    def source(self) -> str:
+        return self.variant.module.source
+
+    @property
+    def assembly(self) -> str:
+        """PTX, or AMD's assembly."""
+        return "\n".join(binary.assembly for binary in self.kernels)
+
+    ptx = assembly
+
+    @property
+    def sass(self) -> str:
+        return "\n".join(binary.sass for binary in self.kernels)
+
+    @property
+    def instructions(self) -> set[str]:
+        """The notable kinds that are present, such as `wgmma` and `tma`."""
+        return {kind for binary in self.kernels for kind in binary.code.instructions}
+
+    @property
+    def registers(self) -> int:
+        return max((binary.code.registers for binary in self.kernels), default=0)
+
+    @property
+    def spills(self) -> int:
+        """In bytes."""
+        return max((binary.code.spilled_bytes for binary in self.kernels), default=0)
+
+    @property
+    def shared(self) -> int:
+        """In bytes."""
+        return max((binary.metadata.shared for binary in self.kernels), default=0)
+
+
+class _Misfit(UnsupportedError):
+    """A plan cannot run on the target, though a simpler one may."""
+
+
+def build(variant_for: Callable[[Options], Variant], options: Options) -> Build:
+    """Compiles the first plan that fits, stepping down from the one that `options` gives."""
+    if not compiler.can_compile():
+        raise RuntimeError("Triton cannot compile under TRITON_INTERPRET; unset it, since CPU tensors do not need it")
+    misfits: dict[str, _Misfit] = {}
+    for step in range(options.step_down, PLAN_STEPS + 1):
+        variant = variant_for(replace(options, step_down=step))
+        if variant.module.source in misfits:
+            continue
+        try:
+            binaries = tuple(_fitted(kernel, request) for kernel, request in variant.requests.items())
+        except _Misfit as misfit:
+            misfits[variant.module.source] = misfit
+            continue
+        name = variant.lowered.source.name
+        notes = [Note("launch", name, "stepped down to a simpler plan", m.message, m.loc) for m in misfits.values()]
+        variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
+        return Build(variant, binaries)
+    last = list(misfits.values())[-1]
+    raise UnsupportedError(last.message, last.loc, last.hint) from last.__cause__
+
+
+def _fitted(kernel: LoweredKernel, request: compiler.Request) -> compiler.Binary:
+    target = request.target
+    with located(kernel.source.loc):
+        try:
+            binary = compiler.compile_binary(request)
+        except (CompileError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            hint = "get_kernel_source() shows the Triton code"
+            raise _Misfit(f"Triton cannot compile the kernel for {target.name}: {_cause(error)}", hint=hint) from error
+        needs = (
+            (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
+            (binary.metadata.tmem_size or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+        )
+        for needed, limit, unit in needs:
+            if needed > limit:
+                raise _Misfit(
+                    f"the kernel needs {needed} {unit}, and {target.name} has {limit}", hint="use smaller tiles"
+                )
+    return binary
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
