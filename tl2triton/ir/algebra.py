@@ -412,7 +412,8 @@ def transform_scoped(body: Block, scope: Scope, change: Callable[[Stmt, Scope], 
         scope.bind(stmt)
         inner = zip(("body", "orelse"), visit.blocks(stmt), inner_scopes(stmt, scope), strict=False)
         blocks = {name: transform_scoped(block, within, change) for name, block, within in inner}
-        changed = change(replace(stmt, **blocks) if blocks else stmt, scope)  # type: ignore[arg-type]
+        same = list(blocks.values()) == visit.blocks(stmt)
+        changed = change(stmt if same else replace(stmt, **blocks), scope)  # type: ignore[arg-type]
         out.extend((changed,) if isinstance(changed, Stmt) else changed)
         if isinstance(stmt, Assume):
             scope = scope.assuming(stmt.condition)

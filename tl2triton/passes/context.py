@@ -39,6 +39,10 @@ class Options:
     num_stages: int | None = None
     fuse_steps: int | None = None
     """How many steps of a product's pipelined loop become one."""
+    merge_blocks: int | None = None
+    """How many neighbouring blocks become one."""
+    overlap: bool | None = None
+    """Whether a loop's last product runs beside the next step's arithmetic."""
     persistent: bool | None = None
     step_down: int = 0
     """How many faster plans did not fit the device; see `passes.plan.PLAN_STEPS`."""

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import LoweredKernel, LoweredProgram, Steps, Symbol
-from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.passes.blocks import map_blocks
+from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.cut import cut_buffers
 from tl2triton.passes.fences import place_fences
+from tl2triton.passes.forward import forward_copies
+from tl2triton.passes.hazards import Hazards
 from tl2triton.passes.jumps import remove_jumps
 from tl2triton.passes.loops import align_writes, bound_parallel_loops, even_out_loops, unroll_loops
+from tl2triton.passes.masks import confine_masks, fold_accumulators
 from tl2triton.passes.narrow import unpack_narrow
+from tl2triton.passes.overlap import overlap_products
 from tl2triton.passes.plan import Plan, make_plan
+from tl2triton.passes.rings import collapse_rings
+from tl2triton.passes.roles import sequence_roles
+from tl2triton.passes.roles_guards import lift_guards
 from tl2triton.passes.simplify import simplify
 from tl2triton.passes.storage import choose_storage
-from tl2triton.passes.threads import assign_iterations, expand_locals
+from tl2triton.passes.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.tidy import tidy
 from tl2triton.passes.vectorize.kernel import vectorize, vectorize_function
 from tl2triton.passes.views import resolve_views
 from tl2triton.passes.widen import find_reductions, widen_loops
 
-PASSES = (
+Pass = Callable[[Kernel, Context], Kernel]
+
+SETTLE: tuple[Pass, ...] = (
     # Remove what Triton has no form for.
+    sequence_roles,
     resolve_views,
     unpack_narrow,
     remove_jumps,
@@ -32,17 +45,33 @@ PASSES = (
     # Settle the loops: which are axes, which are serial, and who runs what.
     bound_parallel_loops,
     assign_iterations,
+    lift_guards,
     even_out_loops,
     simplify,
     find_reductions,
     widen_loops,
     unroll_loops,
+    separate_temporaries,
     simplify,
-    # Give buffers shapes that are cheap to hold as tiles.
-    align_writes,
-    simplify,
-    expand_locals,
 )
+
+RESHAPE: tuple[Pass, ...] = (
+    # Give buffers shapes that are cheap to hold as tiles, or no storage at all.
+    cut_buffers,
+    simplify,
+    collapse_rings,
+    forward_copies,
+    simplify,
+    # Keep the tensor cores busy.
+    fold_accumulators,
+    merge_blocks,
+    fuse_steps,
+    confine_masks,
+    overlap_products,
+)
+"""These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""
+
+FINISH: tuple[Pass, ...] = (align_writes, simplify, expand_locals)
 
 
 def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:
@@ -51,10 +80,15 @@ def lower(program: Program, facts: Facts | None = None, options: Options | None 
     return LoweredProgram(program, kernels, tuple(context.notes))
 
 
-def prepare(kernel: Kernel, context: Context) -> Kernel:
-    """The kernel after every pass from tile IR to tile IR; one that has just run on it is not run again."""
-    for step in PASSES:
-        kernel = step(kernel, context)
+def prepare(kernel: Kernel, context: Context, passes: Sequence[Pass] = (*SETTLE, *RESHAPE, *FINISH)) -> Kernel:
+    """The kernel after the passes from tile IR to tile IR."""
+    simplified = None
+    for step in passes:
+        if step is not simplify:
+            kernel = step(kernel, context)
+        elif kernel.body != simplified:
+            kernel = simplify(kernel, context)
+            simplified = kernel.body
     return kernel
 
 
@@ -63,8 +97,19 @@ def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
         kernel = prepare(kernel, context)
         scratch = choose_storage(kernel, context)
         kernel, ordered = place_fences(kernel, context, scratch)
-        plan = make_plan(kernel, context, scratch, ordered)
-        return tidy(vectorize(kernel, context, plan, map_blocks(kernel, context, plan)))
+        notes = list(context.notes)
+        for tma in (True, False):
+            context.notes[:] = notes
+            plan = make_plan(kernel, context, scratch, ordered, tma)
+            lowered = tidy(
+                vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, map_blocks(kernel, context, plan))
+            )
+            hazards = Hazards(lowered.body if context.facts.target.has_wgmma else ())
+            if not hazards.with_tma:
+                break
+            reason = "ptxas would miscompile a product whose left operand stays in registers"
+            notes.append(Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc))
+        return replace(lowered, body=hazards.guarded() or lowered.body)
 
 
 def lower_function(
@@ -73,8 +118,7 @@ def lower_function(
     """A one-block kernel over tiles as a device function: its parameters, its untidied steps and its results."""
     context = Context(program)
     with located(kernel.loc):
-        for step in PASSES:
-            kernel = step(kernel, context)
+        kernel = prepare(kernel, context, (*SETTLE, *FINISH))
         if scratch := choose_storage(kernel, context):
             raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
         return vectorize_function(place_fences(kernel, context, ())[0], context, Plan(), inputs, outputs)

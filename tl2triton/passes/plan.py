@@ -6,22 +6,24 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from tl2triton.ir import visit
+from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
-from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
-from tl2triton.ir.stmt import Atomic, Block, Fence, For, Gemm, Stmt, Store, Sync
+from tl2triton.ir.stmt import Atomic, Block, Fence, For, Gemm, Stmt, Store, Sync, While
 from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.passes.loops import constant_trips
+from tl2triton.passes.rewriting import own_loads
 from tl2triton.passes.storage import tile_shape
 from tl2triton.passes.variation import Variation, sites
 
 PLAN_STEPS = 3
 """Each step down asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
 
-_ACCUMULATOR_REGISTERS = 168
+_ACCUMULATOR_REGISTERS = 192
 """Of a thread's 255 registers, how many the accumulators may fill before the rest spills."""
 _RESERVED_SHARED_BYTES = 1024
+_PANEL = 8
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Plan:
     product_traffic: Collection[Load] = ()
     """Global accesses that fill a product's operands or take its results."""
     through_tma: Collection[Load] = ()
+    never_tma: Collection[Load] = ()
+    """Accesses for which even `access="descriptor"` gives way, since the result would be wrong."""
     orders: Mapping[Load, tuple[int, ...]] = field(default_factory=dict)
     swizzle: Swizzle | None = None
     persistent: bool = False
@@ -61,8 +65,10 @@ def candidates(program: Program, facts: Facts, options: Options) -> list[Options
     return [options, *(replace(options, **change) for change in free)]  # type: ignore[arg-type]
 
 
-def make_plan(kernel: Kernel, context: Context, scratch: Collection[Buffer], ordered: Collection[Buffer]) -> Plan:
-    return _Planner(kernel, context, scratch, ordered).plan()
+def make_plan(
+    kernel: Kernel, context: Context, scratch: Collection[Buffer], ordered: Collection[Buffer], tma_in_loops: bool
+) -> Plan:
+    return _Planner(kernel, context, scratch, ordered).plan(tma_in_loops)
 
 
 def _elements(buffer: Buffer) -> int:
@@ -88,13 +94,17 @@ class _Planner:
             for load in (load for node in visit.expressions(stmt) for load in node.loads):
                 self.lanes[stmt, load] = math.prod(padded(axes.get(axis, 1)) for axis in varies(load))
 
-    def plan(self) -> Plan:
+    def plan(self, tma_in_loops: bool) -> Plan:
         cooperative = any(isinstance(stmt, Sync) for stmt in self.stmts)
         plan = Plan(self.warps(), scratch=self.scratch, ordered=self.ordered, cooperative=cooperative)
-        plan.swizzle = self.kernel.swizzle
+        plan.swizzle = self.kernel.swizzle or self.swizzle()
         plan.product_traffic = set(self.product_traffic())
         allowed = self.target.has_tma and self.options.step_down < 2 and not cooperative and self.options.access is None
-        plan.through_tma = set(plan.product_traffic) - self.unsafe_for_tma(plan.num_warps) if allowed else set()
+        plan.through_tma = plan.product_traffic if allowed else ()
+        if not tma_in_loops:
+            loops = [stmt for stmt in self.stmts if isinstance(stmt, For | While)]
+            plan.never_tma = {load for stmt in visit.walk(loops) for load in own_loads(stmt)}
+            plan.through_tma = set(plan.through_tma) - plan.never_tma
         plan.orders = {
             stmt.value: self.kernel.orders[stmt.target.buffer]
             for stmt in self.stmts
@@ -120,7 +130,7 @@ class _Planner:
             return self.options.num_warps or min(written, most)
         if self.gemms:
             self.warps_reason = "the fewest that keep the accumulators in registers"
-            words = sum(_elements(c) * c.dtype.bits // 32 for c in {gemm.c.target.buffer for gemm in self.gemms})
+            words = sum(_elements(buffer) * buffer.dtype.bits // 32 for buffer in self.accumulators())
             return min(max(padded(math.ceil(words / (32 * _ACCUMULATOR_REGISTERS))), 4), 16)
         if self.kernel.thread in visit.variables(self.kernel.body):
             self.warps_reason = "one lane for each thread"
@@ -128,6 +138,26 @@ class _Planner:
         self.warps_reason = "by the size of the largest tile"
         largest = max(self.lanes.values(), default=1)
         return min(max(min(written, largest // 32), largest // (32 * 32), 1), 16)
+
+    def accumulators(self) -> set[Buffer]:
+        """The results of products, and the tiles that a loop with a product updates."""
+        loops = [s for s in self.stmts if isinstance(s, For) and any(isinstance(g, Gemm) for g in visit.walk(s.body))]
+        updates = (s.target for s in visit.walk(loops) if isinstance(s, Store) and s.target in s.value.loads)
+        tiles = {
+            target.buffer for target in updates if len(tile_shape(target.buffer) if target.buffer.on_chip else ()) > 1
+        }
+        return tiles | {gemm.c.target.buffer for gemm in self.gemms if gemm.c.target.buffer.on_chip}
+
+    def swizzle(self) -> Swizzle | None:
+        """Panels for a product whose blocks would otherwise each sweep a whole operand through L2."""
+        along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
+        waits = any(isinstance(s, While | Sync) or (isinstance(s, Atomic) and s.result) for s in self.stmts)
+        free = self.options.schedule == "auto" and self.target.backend != "portable" and not waits
+        return Swizzle(_PANEL) if free and len(self.gemms) == 1 and along > 2 * _PANEL and across > 2 else None
+
+    def blocks_per_sm(self) -> float:
+        """How many blocks the grid has for each multiprocessor; a size that is not known counts as large."""
+        return math.prod(build.as_int(extent) or 1024 for extent in self.kernel.grid) / self.target.multiprocessors
 
     def product_traffic(self) -> Iterator[Load]:
         results = {gemm.c.target.buffer for gemm in self.gemms}
@@ -144,27 +174,6 @@ class _Planner:
                 elif sources & results:
                     yield stmt.target
 
-    def unsafe_for_tma(self, warps: int) -> set[Load]:
-        """Triton 3.6 miscompiles a loop with descriptor loads whose product has a fixed left operand in registers."""
-        computed = {s.target.buffer for s in self.stmts if isinstance(s, Store) and not _is_copy(s.value)}
-        computed |= {gemm.c.target.buffer for gemm in self.gemms}
-        unsafe: set[Load] = set()
-        for loop in self.stmts:
-            if isinstance(loop, For):
-                inside, changed = list(visit.walk(loop.body)), visit.written(loop.body)
-                for left in (stmt.a.element for stmt in inside if isinstance(stmt, Gemm)):
-                    held = {load.buffer for load in left.loads}
-                    part = isinstance(left, Op) or any(
-                        self.lanes.get((g, x), 0) != _elements(x.buffer)
-                        for g in inside
-                        if isinstance(g, Gemm) and g.a.element is left
-                        for x in left.loads
-                        if x.buffer.on_chip
-                    )
-                    if not held & changed and (held & computed or part):
-                        unsafe.update(load for stmt in inside for load in visit.loads_of(stmt))
-        return unsafe
-
     def staged_bytes(self, body: Block) -> int:
         """The bytes that one iteration loads from global memory."""
         loads = ((stmt, load) for stmt in visit.walk(body) for load in visit.loads_of(stmt) if not load.buffer.on_chip)
@@ -175,14 +184,14 @@ class _Planner:
         has_product = any(isinstance(stmt, Gemm) for stmt in inside)
         if loop.kind != "pipelined" and not has_product:
             return 1
-        stages, reason = self.fitting_stages(loop, inside, has_product)
+        stages, reason = self.fitting_stages(loop, inside, has_product, plan.num_warps)
         by_tma = any(load in plan.through_tma for stmt in inside for load in visit.loads_of(stmt))
         kind = "TMA pipeline" if by_tma else "cp.async pipeline" if self.target.has_async_copy else "pipeline"
         decision = f"{kind}, {stages} stages" if stages > 1 else "basic, not pipelined"
         self.context.note("loop", loop.var.name, decision, reason, loop.loc)
         return stages
 
-    def fitting_stages(self, loop: For, inside: list[Stmt], has_product: bool) -> tuple[int, str]:
+    def fitting_stages(self, loop: For, inside: list[Stmt], has_product: bool, warps: int) -> tuple[int, str]:
         staged = self.staged_bytes(loop.body)
         if any(isinstance(stmt, Fence | Sync) for stmt in inside):
             return 1, "it may write memory that it later reads"
@@ -201,6 +210,10 @@ class _Planner:
         )
         resident = sum(_elements(b) * b.dtype.bits // 8 for b in self.operands - filled - in_registers if b.on_chip)
         room = (self.target.shared_bytes - _RESERVED_SHARED_BYTES - resident) // staged
+        paired = (self.target.shared_bytes // 2 - _RESERVED_SHARED_BYTES - resident) // staged
+        chosen = not literal and not self.options.num_stages
+        if chosen and warps <= 4 and self.blocks_per_sm() > 1 and (2 if len(self.gemms) > 1 else 3) <= paired < wanted:
+            return paired, "two blocks then share a multiprocessor"
         if room < wanted:
             return max(room, 1), "more stages do not fit in shared memory"
         return max(wanted, 1), "as written" if wanted == loop.stages else "chosen to hide the latency of its loads"

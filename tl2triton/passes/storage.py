@@ -34,9 +34,9 @@ def choose_storage(kernel: Kernel, context: Context) -> list[Buffer]:
     reasons: dict[Buffer, tuple[str, Stmt]] = {}
     for stmt, scope, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads}):
         for load in dict.fromkeys(load for node in visit.expressions(stmt) for load in node.loads):
-            if load.buffer.on_chip and load.buffer not in reasons:
-                if reason := _needs_memory(stmt, load, place(load, axes, scope, varies)):
-                    reasons[load.buffer] = reason, stmt
+            undecided = load.buffer.on_chip and load.buffer not in reasons
+            if undecided and (reason := _needs_memory(stmt, load, place(load, axes, scope, varies))):
+                reasons[load.buffer] = reason, stmt
     for buffer in visit.buffers(kernel.body):
         if buffer in reasons:
             reason, stmt = reasons[buffer]
@@ -62,7 +62,7 @@ def _needs_memory(stmt: Stmt, load: Load, placement: Placement) -> str | None:
             return f"the write to {show(load)} scatters"
     elif placement.kind == "gather" and elements * max(load.buffer.dtype.bits, 8) // 8 > _MAX_GATHERED_BYTES:
         return f"{show(load)} gathers from a large tile"
-    if placement.kind == "pick" and elements > _MAX_PICKED_ELEMENTS:
-        if math.prod(gap.size for gap in placement.gaps) > _MAX_PICK_WASTE:
-            return f"{show(load)} selects a small part of a large tile"
+    wasteful = math.prod(gap.size for gap in placement.gaps) > _MAX_PICK_WASTE
+    if placement.kind == "pick" and elements > _MAX_PICKED_ELEMENTS and wasteful:
+        return f"{show(load)} selects a small part of a large tile"
     return None

@@ -105,6 +105,20 @@ def assign_iterations(kernel: Kernel, context: Context) -> Kernel:
     return _map_tile_operations(replace(kernel, body=transform_live(kernel.body, frozenset(), privatise)), assign)
 
 
+def separate_temporaries(kernel: Kernel, context: Context) -> Kernel:
+    """Gives each copy of an unrolled parallel loop temporaries of its own, since they take that copy's axes."""
+
+    def change(loop: Stmt, live: Locals) -> Stmt:
+        if not isinstance(loop, Parallel):
+            return loop
+        own = locals_in(visit.written(loop.body)) - live - exposed(loop.body)
+        return replace(loop, body=renamed(loop.body, own)) if own else loop
+
+    if not locals_in(visit.written(kernel.body)):
+        return kernel
+    return replace(kernel, body=transform_live(kernel.body, frozenset(), change))
+
+
 def _own_buffers(stmt: Stmt) -> list[Buffer]:
     return [load.buffer for node in visit.expressions(stmt) for load in node.loads]
 

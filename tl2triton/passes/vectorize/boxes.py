@@ -65,6 +65,8 @@ def _axes(box: list[_Side]) -> tuple[Axis, ...]:
 def _why_no_descriptor(site: Site, element: Load, box: list[_Side], storing: bool) -> str | None:
     buffer, scope, last = element.buffer, site.scope, box[-1]
     step = _TMA_ALIGNMENT * 8 // buffer.dtype.bits
+    if element in site.plan.never_tma:
+        return "the loop would be miscompiled"
     if buffer.root in site.plan.ordered:
         return "the kernel needs its accesses to this tensor in order"
     if buffer.root.name in site.context.facts.unaligned or site.context.facts.wide:
@@ -119,7 +121,7 @@ def _block_pointer(site: Site, element: Load, box: list[_Side]) -> tuple[Value, 
     )
     order = site.plan.orders.get(element, ())
     if len(order) != len(sides):
-        order = tuple(sorted(reversed(range(len(sides))), key=lambda n: build.as_int(sides[n].stride) != 1))
+        order = tuple(sorted(range(len(sides)), key=lambda n: (build.as_int(sides[n].stride) != 1, -n)))
     site.context.note("access", element.buffer.name, "block pointer", "rectangular", site.loc)
     pointer = call("tl.make_block_ptr", base.value, shape, strides, origin, tn.shape_of(_axes(box)), order)
     return pointer, tuple(n for n, side in enumerate(sides) if side.checked) or None

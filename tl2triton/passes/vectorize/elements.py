@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tl2triton.ir import build
-from tl2triton.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
+from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
-from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call
+from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call, operator
 from tl2triton.ir.stmt import Atomic
+from tl2triton.passes.overlap import LAUNCHED
 from tl2triton.passes.vectorize import boxes, pointers, registers, scalars
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.site import Mask, Site
@@ -38,6 +39,8 @@ class Elements(Site):
         return scalars.operation(node, [self.evaluate(arg) for arg in node.args], self.scope, self.context)
 
     def _variable(self, var: Var) -> Tensor:
+        if var is LAUNCHED:
+            return Tensor(operator(">", call("tl.num_programs", 0), 0), BOOL)
         if var not in self.values:
             self.arguments[var] = argument = ScalarArg(Symbol(var.name), var)
             self.values[var] = Tensor(argument.symbol, var.dtype)

@@ -96,7 +96,8 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
     if name in _DIVISIONS:
         return _integer_division(node, *args, scope=scope)
     if name == "div" and isinstance(by := node.args[1], Const) and math.frexp(by.value)[0] == 0.5:
-        if (inverse := build.const(1 / by.value, by.dtype)).value * by.value == 1:
+        inverse = build.const(1 / by.value, by.dtype)
+        if inverse.value * by.value == 1:
             return combine("mul", x, constant(inverse.value, inverse.dtype))
     if name == "div" or ops.function_of(name):
         return _widened(lambda *wide: _function("divide" if name == "div" else name, wide, context), x.dtype, *args)

@@ -130,9 +130,9 @@ class Site(abc.ABC):
         static = [mask for mask in self.masks if is_static(mask.condition, thread)]
         others = [mask.tensor for mask in self.masks if mask not in static]
         axis = self.axes.get(thread)
-        if static and axis not in axes and not any(axis in mask.axes for mask in others):
-            if threads_where(build.all_of(mask.condition for mask in static), thread, self.kernel.threads):
-                return others
+        alike = static and axis not in axes and not any(axis in mask.axes for mask in others)
+        if alike and threads_where(build.all_of(mask.condition for mask in static), thread, self.kernel.threads):
+            return others
         return [mask.tensor for mask in self.masks]
 
     def any_of(self, masks: list[Tensor], keep: Collection[Axis] = ()) -> Tensor:
