@@ -1,0 +1,263 @@
+"""The state of one build: the blocks that are open, and the statements emitted so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, Literal
+
+from tl2triton import limits
+from tl2triton.errors import CompileError, Location, UnsupportedError
+from tl2triton.frontend import locations
+from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.expr import Buffer, Expr, Var
+from tl2triton.ir.program import Kernel, Note
+from tl2triton.ir.stmt import Assert, Block, If, Jump, Let, Stmt
+
+Kind = Literal["function", "kernel", "loop", "parallel", "branch"]
+
+
+class NoBuildError(CompileError):
+    """A name that builds part of a program was called where no program is being built."""
+
+
+@dataclass(eq=False)
+class Frame:
+    """An open block. `finish` turns its body into statements of the block around it."""
+
+    kind: Kind
+    scope: Scope
+    finish: Callable[[Block], Iterable[Stmt]] = tuple
+    condition: Expr = build.TRUE
+    items: list[Stmt | list[Stmt]] = field(default_factory=list)
+    """A list among the items is a place reserved for statements that may be needed later."""
+    bound: list[Var] = field(default_factory=list)
+    closed: bool = False
+
+
+@dataclass(eq=False)
+class Launch:
+    """The `T.Kernel` being built. `kernel` has everything but the body."""
+
+    kernel: Kernel
+    thread_extents: tuple[int, ...]
+    cluster: tuple[int, ...]
+    buffers: set[Buffer] = field(default_factory=set)
+    rewrites: list[Callable[[Block], Block]] = field(default_factory=list)
+    """What annotations do to the whole body, once it is known."""
+    random_stream: Any = None
+
+    def annotate(self, name: str, buffer: Buffer, value: Any) -> None:
+        changed: dict[str, Any] = {name: {**getattr(self.kernel, name), buffer: value}}
+        self.kernel = replace(self.kernel, **changed)
+
+
+class Builder:
+    """Collects one program. `consts` are the values of `T.const` names; while `probing`, kernels are skipped."""
+
+    def __init__(self, name: str, root: FrameType | None, consts: Mapping[str, int] | None, probing: bool) -> None:
+        self.name, self.root, self.consts, self.probing = name, root, consts, probing
+        self.unknown_consts: dict[str, Var] = {}
+        self.params: dict[str, Buffer | Var] = {}
+        self.addresses: dict[Var, str] = {}
+        """The variable of each pointer parameter, and the parameter's name."""
+        self.undeclared: set[str] = set()
+        self.empties: list[Buffer] = []
+        self.workspaces: list[Buffer] = []
+        self.kernels: list[Kernel] = []
+        self.checks: list[Assert] = []
+        self.assumptions: list[Expr] = []
+        self.notes: list[Note] = []
+        self.pass_configs: dict[str, Any] = {}
+        self.attrs: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}
+        """The subject of each open `T.attr`, by its key."""
+        self.frames = [Frame("function", Scope())]
+        self.calls = [1]
+        """For the function and each macro being run, how many frames were open when it began."""
+        self.launch: Launch | None = None
+        self.returned_early = False
+        self.free: dict[Var, Location | None] = {}
+        """Variables that no statement binds, and where each was first used."""
+        self.unnamed: set[Var | Buffer] = set()
+        self.effects: dict[Var, list[Stmt]] = {}
+        """The statements behind each result of the expression being evaluated; see `frontend.lazy`."""
+        self._bound: set[Var] = set()
+        self._expired: set[Var] = set()
+        self._count = 0
+
+    @property
+    def scope(self) -> Scope:
+        return self.frames[-1].scope
+
+    @property
+    def in_parallel(self) -> bool:
+        return any(frame.kind == "parallel" for frame in self.frames)
+
+    def here(self) -> Location | None:
+        return locations.running(self.root)
+
+    def launched(self, what: str = "this") -> Launch:
+        if self.launch is None:
+            raise UnsupportedError(f"{what} must be inside `with T.Kernel(...)`", hint="only kernels run on the device")
+        return self.launch
+
+    def note(self, subject: str, decision: str, reason: str = "") -> None:
+        note = Note("annotation", subject, decision, reason, self.here())
+        if note not in self.notes:
+            self.notes.append(note)
+
+    # Names
+
+    def variable(self, default_name: str, dtype: Any) -> Var:
+        """A new variable, which takes the first Python name that it is bound to."""
+        var = Var(default_name, dtype)
+        self.unnamed.add(var)
+        return var
+
+    def christen(self, item: Var | Buffer | Expr, name: str) -> None:
+        if item in self.unnamed and name != "_":
+            self.unnamed.remove(item)  # type: ignore[arg-type]
+            object.__setattr__(item, "name", name)
+
+    # Statements
+
+    def check(self, node: Expr, own: Iterable[Var] = ()) -> None:
+        """Checks that everything in an expression exists here."""
+        for var in node.variables & self._expired:
+            raise outside_its_block(var.name)
+        for var in node.variables.difference(self._bound, self.free, own):
+            self.free[var] = self.here()
+        for load in node.loads:
+            if load.buffer.on_chip and load.buffer.root not in self.launched().buffers:
+                raise CompileError(f"{load.buffer.name} belongs to another T.Kernel", hint="pass data in a tensor")
+
+    def emit(self, stmt: Stmt, into: list[Stmt] | None = None) -> None:
+        """Appends a statement to the open block, or to a place reserved before."""
+        self.launched()
+        self.effects.clear()
+        stmt = self._admitted(stmt)
+        self.bind(visit.bound_by(stmt))
+        if isinstance(stmt, Let):
+            self.scope.bind(stmt)
+        (self.frames[-1].items if into is None else into).append(stmt)
+
+    def _admitted(self, stmt: Stmt) -> Any:
+        self.count()
+        for node in visit.expressions(stmt):
+            self.check(node, visit.bound_by(stmt))
+        object.__setattr__(stmt, "loc", stmt.loc or self.here())
+        return stmt
+
+    def count(self) -> None:
+        self._count += 1
+        if self._count > limits.MAX_STATEMENTS:
+            hint = "Python loops and macros are unrolled; use T.serial or range for a long loop"
+            raise CompileError(f"the program has more than {limits.MAX_STATEMENTS:,} statements", hint=hint)
+
+    def bind(self, variables: Iterable[Var]) -> None:
+        for var in variables:
+            self._bound.add(var)
+            self.frames[-1].bound.append(var)
+
+    def snapshot(self, node: Expr, into: list[Stmt] | None = None) -> Expr:
+        """A variable that keeps the value which `node` has now."""
+        var = self.variable("value", node.dtype)
+        self.emit(Let(var, node), into)
+        return var
+
+    def settled(self, node: Expr) -> Expr:
+        """`node`, or a snapshot of it if a later write could change it."""
+        if node.loads and self.launch is None:
+            raise UnsupportedError("a tensor's elements can be read only inside `with T.Kernel(...)`")
+        return self.snapshot(node) if node.loads else node
+
+    def expanded(self, node: Expr) -> Expr:
+        """`node` with the names of pure expressions replaced by those expressions."""
+        definitions = self.scope.definitions
+        return visit.substitute(node, {v: self.expanded(definitions[v]) for v in node.variables if v in definitions})
+
+    def is_known_at_launch(self, node: Expr) -> bool:
+        return not node.loads and node.variables.isdisjoint(self._bound)
+
+    # Blocks
+
+    def open(self, kind: Kind, finish: Callable[[Block], Iterable[Stmt]] = tuple, when: Expr = build.TRUE) -> Frame:
+        self.effects.clear()
+        self.frames.append(Frame(kind, self.scope.assuming(when), finish, when))
+        return self.frames[-1]
+
+    def open_statement(self, kind: Kind, head: Stmt, finish: Callable[[Any], Iterable[Stmt]] | None = None) -> None:
+        """Opens the body of `head`. `finish` may replace the completed statement."""
+        self.launched()
+        head = self._admitted(head)
+        self.scope.bind(head)
+
+        def completed(body: Block) -> Iterable[Stmt]:
+            stmt = replace(head, body=body)  # type: ignore[call-arg]
+            return () if not body else finish(stmt) if finish else (stmt,)
+
+        self.open(kind, completed, head.condition if isinstance(head, If) else build.TRUE)
+        self.bind(visit.bound_by(head))
+
+    def take(self) -> Block:
+        """Closes the open block, and gives its body."""
+        frame = self.frames.pop()
+        frame.closed = True
+        self.effects.clear()
+        self._expired.update(frame.bound)
+        body = [stmt for item in frame.items for stmt in (item if isinstance(item, list) else (item,))]
+        end = next((n + 1 for n, stmt in enumerate(body) if isinstance(stmt, Jump)), len(body))
+        return tuple(body[:end])
+
+    def close(self, depth: int) -> None:
+        """Closes blocks until `depth` are open."""
+        while len(self.frames) > depth:
+            finish = self.frames[-1].finish
+            done = finish(self.take())
+            self.frames[-1].items.extend(done)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Closes the blocks that are opened inside."""
+        depth = len(self.frames)
+        yield
+        self.close(depth)
+
+    def guard(self, condition: Expr) -> None:
+        """Opens an `If`, unless the condition is known to hold."""
+        if not self.scope.proves(condition):
+            self.open_statement("branch", If(condition, ()))
+
+
+def outside_its_block(name: str) -> CompileError:
+    hint = "a plain name does not outlive its block; allocate `T.alloc_var(dtype)` before the block and assign to that"
+    return CompileError(f"`{name}` is used outside the loop, branch or kernel that binds it", hint=hint)
+
+
+_ACTIVE: ContextVar[Builder | None] = ContextVar("tl2triton_builder", default=None)
+
+
+def active() -> Builder | None:
+    return _ACTIVE.get()
+
+
+def current() -> Builder:
+    builder = _ACTIVE.get()
+    if builder is None:
+        hint = "decorate the function with @T.prim_func or @tl2triton.kernel, or call it from one that is"
+        raise NoBuildError("no program is being built here", hint=hint)
+    return builder
+
+
+@contextmanager
+def activated(builder: Builder | None) -> Iterator[None]:
+    token = _ACTIVE.set(builder)
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)

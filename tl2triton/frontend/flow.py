@@ -1,0 +1,219 @@
+"""Branches and loops. Each is run by Python where it is constant, and becomes a statement where it is not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import lazy, values
+from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.values import Index, Symbolic, Value
+from tl2triton.ir import build, visit
+from tl2triton.ir.dtypes import INT32, INT64
+from tl2triton.ir.expr import Const, Expr, Space, Var
+from tl2triton.ir.stmt import Block, For, If, Jump, Layout, Let, Parallel, Stmt, Store, While
+
+
+def decided(test: Any) -> bool | Expr:
+    """A condition's truth if it is known at build time, else its expression."""
+    if not isinstance(test, Symbolic):
+        return bool(test)
+    node = values.truth(test)
+    return bool(node.value) if isinstance(node, Const) else node
+
+
+class Branch:
+    """An `if` statement. `then` and `otherwise` say whether Python is to run each arm."""
+
+    def __init__(self, test: Any) -> None:
+        self._test, self._body = decided(test), ()
+        if isinstance(self._test, Expr):
+            self._builder = current()
+            self._builder.check(self._test)
+            self._loc = self._builder.here()
+
+    def then(self) -> bool:
+        if isinstance(self._test, Expr):
+            self._builder.open("branch", when=self._test)
+        return self._test is not False
+
+    def otherwise(self) -> bool:
+        if isinstance(self._test, Expr):
+            self._body = self._builder.take()  # type: ignore[assignment]
+            self._builder.open("branch", when=build.unary("not", self._test))
+        return self._test is not True
+
+    def end(self, has_else: bool) -> None:
+        if isinstance(self._test, Expr):
+            last = self._builder.take()
+            body, orelse = (self._body, last) if has_else else (last, ())
+            if body or orelse:
+                self._builder.frames[-1].items.append(If(self._test, body, orelse, loc=self._loc))
+
+
+@dataclass(frozen=True)
+class DeviceLoop:
+    """A loop whose body is traced once. `enter` opens its blocks and gives its indices."""
+
+    enter: Callable[[Builder], Sequence[Expr]]
+    unrolled: Iterable[Any] | None = None
+    """Its iterations, if they are constant; around a T.Kernel it is unrolled."""
+
+    def __iter__(self) -> Iterator[Any]:
+        builder = current()
+        if builder.launch is None:
+            if self.unrolled is None:
+                hint = "give it constant bounds, or call the kernel in a Python loop"
+                raise UnsupportedError("a loop around T.Kernel must be serial, with constant bounds", hint=hint)
+            yield from self.unrolled
+            return
+        depth = len(builder.frames)
+        indices = self.enter(builder)
+        yield Index(indices[0]) if len(indices) == 1 else [Value(index) for index in indices]
+        builder.close(depth)
+
+
+def open_for(builder: Builder, start: Expr, stop: Expr, step: Expr, kind: Any = "serial", stages: int = 0) -> Var:
+    element = INT64 if any(bound.dtype.bits == 64 for bound in (start, stop, step)) else INT32
+    var = builder.variable("i", element)
+    start, stop, step = (build.cast(bound, element) for bound in (start, stop, step))
+    builder.open_statement("loop", For(var, start, stop, step, (), kind, stages), _rereading_its_bound)
+    return var
+
+
+def _rereading_its_bound(loop: For) -> Iterable[Stmt]:
+    """A loop that changes the variable which bounds it, as a `While`."""
+    bounds = {load.buffer.root for load in loop.stop.loads if load.buffer.space is Space.LOCAL}
+    if not bounds or bounds.isdisjoint(visit.written(loop.body)):
+        return (loop,)
+    counter = build.load(lazy.local(current(), f"next_{loop.var.name}", loop.var.dtype), ())
+    below, above = (build.binary(name, counter, loop.stop) for name in ("lt", "gt"))
+    test = build.select(build.binary("gt", loop.step, 0), below, above)
+    advance = Let(loop.var, counter, loc=loop.loc), Store(counter, build.add(loop.var, loop.step), loc=loop.loc)
+    return Store(counter, loop.start, loc=loop.loc), While(test, (*advance, *loop.body), loc=loop.loc)
+
+
+def open_nest(builder: Builder, extents: Sequence[Expr], kind: Any) -> list[Var]:
+    return [open_for(builder, build.const(0), extent, build.const(1), kind) for extent in extents]
+
+
+def open_parallel(builder: Builder, extents: Sequence[Expr], layout: Layout | None = None) -> list[Var]:
+    axes = [builder.variable("ijklmnop"[n % 8], INT32) for n in range(len(extents))]
+    sizes = tuple(build.cast(extent, INT32) for extent in extents)
+    head = Parallel(tuple(axes), sizes, (), layout)
+    builder.open_statement("parallel", head, None if builder.in_parallel else _flattened)
+    return axes
+
+
+def _flattened(outer: Parallel) -> Iterable[Stmt]:
+    """Joins a perfect nest of parallel loops into one. Any other inner loop is run by its outer iteration."""
+    while len(outer.body) == 1 and isinstance(inner := outer.body[0], Parallel) and outer.layout is None:
+        if any(extent.loads or not extent.variables.isdisjoint(outer.axes) for extent in inner.extents):
+            break
+        outer = replace(outer, axes=outer.axes + inner.axes, extents=outer.extents + inner.extents, body=inner.body)
+    if any(isinstance(extent, Const) and extent.value <= 0 for extent in outer.extents):
+        return ()
+    return (replace(outer, body=visit.transform(outer.body, _sequential)),)
+
+
+def _sequential(stmt: Stmt) -> Stmt:
+    if not isinstance(stmt, Parallel):
+        return stmt
+    body = stmt.body
+    for axis, extent in zip(reversed(stmt.axes), reversed(stmt.extents), strict=True):
+        body = (For(axis, build.const(0), extent, build.const(1), body, "vectorized", loc=stmt.loc),)
+    return body[0]
+
+
+def counted(start: Any, stop: Any = None, step: Any = None, kind: Any = "serial", stages: int = 0) -> DeviceLoop:
+    """A loop with the arguments of `range`."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    first, end, stride = (values.integer(1 if bound is None else bound, "a loop bound") for bound in given)
+    if build.as_int(stride) == 0:
+        raise CompileError("a loop's step must not be zero")
+    known: list[Any] = [build.as_int(bound) for bound in (first, end, stride)]
+    unrolled = None if None in known else range(*known)
+    return DeviceLoop(lambda builder: [open_for(builder, first, end, stride, kind, stages)], unrolled)
+
+
+def jump(kind: Literal["break", "continue"]) -> None:
+    """Leaves the innermost device loop, or its iteration."""
+    builder = current()
+    inner = next((frame.kind for frame in reversed(builder.frames) if frame.kind in ("loop", "parallel")), None)
+    if inner is None:
+        raise CompileError(f"`{kind}` is outside any run-time loop")
+    if inner == "parallel" and kind == "break":
+        raise CompileError("T.Parallel has no order, so it cannot be left with `break`", hint="use T.serial or `if`")
+    builder.emit(Jump(kind))
+
+
+class Looping:
+    """A `for` statement while it runs."""
+
+    def __init__(self, iterable: Any, has_else: bool = False) -> None:
+        self._builder, self._iterable = current(), iterable
+        self._outside = self._inside = len(self._builder.frames)
+        self._on_device = isinstance(iterable, DeviceLoop) and self._builder.launch is not None
+        if has_else and self._on_device:
+            raise UnsupportedError("a run-time loop cannot have `else`", hint="keep a flag in a T.alloc_var")
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._iterable:
+            self._builder.count()
+            self._inside = len(self._builder.frames)
+            yield item
+
+    def jump(self, kind: Literal["break", "continue"]) -> bool:
+        """Handles `break` or `continue`, and says whether Python is to take it too."""
+        direct = len(self._builder.frames) == self._inside
+        if self._on_device:
+            jump(kind)
+        elif not direct:
+            hint = "loop with range or T.serial"
+            raise UnsupportedError(f"`{kind}` depends on a run-time value, but its loop is unrolled", hint=hint)
+        return direct
+
+    def end(self) -> None:
+        self._builder.close(self._outside)
+
+
+class Repeating(Looping):
+    """A `while` statement while it runs. Python repeats it for as long as its condition is a build-time value."""
+
+    def __init__(self, test: Callable[[], Any], endless: bool, has_else: bool) -> None:
+        super().__init__(self._iterations())
+        self._test, self._endless, self._has_else = test, endless, has_else
+
+    def _iterations(self) -> Iterator[None]:
+        builder = self._builder
+        while True:
+            frame = builder.open("loop")
+            test = build.TRUE if self._endless and builder.launch else decided(self._test())
+            if isinstance(test, Expr):
+                break
+            builder.close(self._outside)
+            if not test:
+                return
+            yield None
+        builder.launched("a `while` on a run-time condition")
+        if self._has_else:
+            raise UnsupportedError("a run-time loop cannot have `else`", hint="keep a flag in a T.alloc_var")
+        builder.check(test)
+        self._on_device, loc, has_effects = True, builder.here(), bool(frame.items)
+        if has_effects:
+            frame.items.append(If(build.unary("not", test), (Jump("break", loc=loc),), loc=loc))
+
+        def finish(body: Block) -> Iterable[Stmt]:
+            if not test.loads and not has_effects and not _can_leave(body):
+                hint = "a plain name is rebound, not updated; make the counter a T.alloc_var"
+                raise CompileError("nothing in this loop can change its condition or leave it", loc, hint)
+            return (While(build.TRUE if has_effects else test, body, loc=loc),)
+
+        frame.finish = finish
+        yield None
+
+
+def _can_leave(body: Block) -> bool:
+    return any(isinstance(stmt, Jump) and stmt.kind != "continue" for stmt in visit.walk(body))

@@ -1,0 +1,188 @@
+"""What a rewritten function calls in place of Python's bindings, conditions and jumps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import flow, lazy, values
+from tl2triton.frontend.arrays import Array, Barrier, Pointer, Region, region
+from tl2triton.frontend.builder import Builder, active, current
+from tl2triton.frontend.flow import Branch, Looping, Repeating, decided
+from tl2triton.frontend.parameters import declare
+from tl2triton.frontend.values import Ref, Symbolic, Value, Vector
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import INT32
+from tl2triton.ir.expr import Const, Expr, Load, Var
+from tl2triton.ir.stmt import Assert, Jump
+
+__all__ = ["Branch", "Looping", "Repeating", "declare"]
+
+Thunk = Callable[[], Any]
+
+
+def bind(name: str, value: Any, previous: Thunk | None = None) -> Any:
+    """`name = value`: stores into the variable that the name holds, or gives what the name is to hold now."""
+    builder = current()
+    builder.effects.clear()
+    try:
+        held = previous() if previous and name != "_" else None
+    except NameError:
+        held = None
+    if isinstance(held, Ref) and not held.frame.closed and _is_storable(value):
+        held.store(value)
+        return held
+    if isinstance(value, Value):
+        return _bound_scalar(builder, name, value)
+    if isinstance(value, Array | Ref):
+        builder.christen(value.buffer if isinstance(value, Array) else value.targets[0].buffer, name)
+    elif builder.launch is not None:
+        return _settled(builder, name, value)
+    return value
+
+
+def _is_storable(value: Any) -> bool:
+    return isinstance(value, int | float | Symbolic) and not isinstance(value, Ref)
+
+
+def _bound_scalar(builder: Builder, name: str, value: Value) -> Any:
+    node = values.expr(value)
+    if isinstance(node, Const) and node.dtype is INT32:
+        return node.value
+    origin = value.origin
+    if builder.launch is None:
+        node = builder.settled(node)
+    elif not isinstance(node, Const | Var):
+        if origin is not None:
+            origin = origin.settled()
+            node = origin.array.read(origin.origin)
+        node = builder.snapshot(node)
+    builder.christen(node, name)
+    bound = Value(node, name, builder.frames[-1] if len(builder.frames) > 1 else None)
+    bound.origin = origin
+    return bound
+
+
+def _settled(builder: Builder, name: str, value: Any) -> Any:
+    if isinstance(value, Vector):
+        lanes = [part if isinstance(part, Const | Var) else builder.snapshot(part) for part in value.parts]
+        for lane, part in enumerate(lanes):
+            builder.christen(part, f"{name}_{lane}")
+        return Vector(lanes)
+    if isinstance(value, Region) and value.reserved is None:
+        value = replace(value.settled(), reserved=[])
+        builder.frames[-1].items.append(value.reserved)
+    elif isinstance(value, Barrier):
+        return replace(value, index=builder.settled(value.index))
+    elif isinstance(value, Pointer):
+        return value.settled()
+    return value
+
+
+def read(value: Any) -> Any:
+    """A name on the right of `=`: a variable gives its value, not itself."""
+    return values.wrap(value.parts) if isinstance(value, Ref) else value
+
+
+def hold(value: Any) -> Any:
+    """The right side of an assignment to several targets, read before any of them is written."""
+    if type(value) in (tuple, list):
+        return type(value)(map(hold, value))
+    if isinstance(value, Value | Vector) and any(part.loads for part in value.parts):
+        return bind("_", value)
+    return value
+
+
+def by_reference(name: str, value: Any) -> Any:
+    """The argument for a macro's parameter that is annotated `T.Ref`."""
+    if isinstance(value, Ref | Array):
+        return value
+    if isinstance(value, Region):
+        return value.settled()
+    if isinstance(value, Value) and isinstance(values.expr(value), Load):
+        return Ref(region(value, name).settled().elements(), current().frames[-1])
+    hint = "pass a T.alloc_var, an element or a slice"
+    raise CompileError(f"{name} is a T.Ref, but {values.describe(value)} cannot be assigned to", hint=hint)
+
+
+def iterable(function: Any) -> Any:
+    """The function called in a `for` header, where `range` is a device loop."""
+    return flow.counted if function is range else function
+
+
+def either(test: Any, then: Thunk, otherwise: Thunk) -> Any:
+    known = decided(test)
+    if isinstance(known, Expr):
+        return lazy.conditional(known, then, otherwise)
+    return then() if known else otherwise()
+
+
+def logical(name: str, left: Any, *rest: Thunk) -> Any:
+    """`and` or `or`."""
+    for position, right in enumerate(rest):
+        known = decided(left)
+        if isinstance(known, Expr):
+            return lazy.logical(name, known, partial(_rest, name, right, rest[position + 1 :]))
+        if known == (name == "or"):
+            break
+        left = right()
+    return left
+
+
+def _rest(name: str, first: Thunk, others: tuple[Thunk, ...]) -> Any:
+    return decided(logical(name, first(), *others))
+
+
+def negate(value: Any) -> Any:
+    known = decided(value)
+    return Value(build.unary("not", known)) if isinstance(known, Expr) else not known
+
+
+def contains(item: Any, container: Any) -> Any:
+    if isinstance(item, Symbolic) and isinstance(container, tuple | list | set | frozenset | range):
+        return reduce(lambda found, other: found | (item == other), container, Value(build.FALSE))
+    return item in container
+
+
+def chain(left: Any, compare: Callable[[Any, Any], Any], right: Thunk, *rest: Any) -> Any:
+    """`a < b < c`, given as a, then each comparison and its right side."""
+    middle = right()
+    result = compare(left, middle)
+    return logical("and", result, lambda: chain(middle, *rest)) if rest else result
+
+
+def holds(test: Any, message: str) -> bool:
+    """`assert`: a run-time condition is checked at the launch or on the device."""
+    known = decided(test)
+    if isinstance(known, bool):
+        return known
+    builder = current()
+    if builder.launch is not None:
+        builder.emit(Assert(known, message))
+        return True
+    skipped = build.unary("not", build.all_of(frame.condition for frame in builder.frames))
+    builder.check(builder.settled(known))
+    builder.checks.append(Assert(build.binary("or", skipped, known), message, loc=builder.here()))
+    return True
+
+
+def leaves(has_value: bool) -> bool:
+    """Handles `return`, and says whether Python is to take it too."""
+    builder = current()
+    if all(frame.kind == "kernel" for frame in builder.frames[builder.calls[-1] :]):
+        return True
+    if has_value or len(builder.calls) > 1 or builder.launch is None or builder.in_parallel:
+        hint = "assign to a T.alloc_var and return it afterwards, or end the thread with T.thread_return()"
+        raise UnsupportedError("`return` is inside a run-time loop or branch", hint=hint)
+    builder.emit(Jump("return"))
+    builder.returned_early = True
+    return False
+
+
+def is_traced() -> bool:
+    """Whether the body of a `with` is to run: a kernel's is not while sizes are still being looked for."""
+    builder = active()
+    return builder is None or not (builder.probing and builder.launch is not None)

@@ -1,0 +1,188 @@
+"""The parameters of a program: tensor annotations, scalars and pointers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tl2triton.errors import CompileError
+from tl2triton.frontend import arrays, values
+from tl2triton.frontend.arrays import Array, Pointer
+from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.values import Value, describe, dtype
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import INT32, INT64
+from tl2triton.ir.expr import Buffer, Expr, Space, Var
+from tl2triton.ir.printer import show
+
+_NAMED_SIZES: weakref.WeakValueDictionary[str, Var] = weakref.WeakValueDictionary()
+
+
+class ProbeDone(BaseException):
+    """Ends the run that looks for the places of `T.const` sizes, once all are found."""
+
+
+def named_size(name: str) -> Value:
+    """The dynamic size that a bare name in a shape stands for."""
+    return Value(_NAMED_SIZES.setdefault(name, Var(name, INT32)))
+
+
+class Dyn:
+    """The old spelling of a dynamic size: `T.dyn["n"]`, or `T.dyn` for one with no name."""
+
+    def __class_getitem__(cls, key: Any) -> Value:
+        names = [item for item in (key if isinstance(key, tuple) else (key,)) if type(item) is str]
+        return named_size(names[-1]) if names else Value(Var("size", INT32))
+
+
+def sizes(shape: Any, what: str = "a size") -> tuple[Expr, ...]:
+    """A shape or strides, given as a sequence or as one number."""
+    items = shape if isinstance(shape, tuple | list) else (shape,)
+    named = (Dyn[item] if item is Dyn or isinstance(item, str) else item for item in items)  # type: ignore[misc]
+    return tuple(arrays.extent(item, what) for item in named)
+
+
+class TensorType:
+    """The type of a tensor parameter. With `data=`, it is instead a view of the buffer that `data` points to."""
+
+    extents: tuple[Expr, ...]
+    steps: tuple[Expr, ...] | None
+    dtype: Any
+
+    def __new__(cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any) -> Any:
+        if hints.get("elem_offset"):
+            raise CompileError("a tensor cannot have an elem_offset", hint="add the offset to its indices")
+        made = super().__new__(cls)
+        made.extents, made.dtype = sizes(shape), values.dtype(dtype)
+        made.steps = sizes(strides, "a stride") if strides is not None and strides not in ((), []) else None
+        if made.steps is not None and len(made.steps) != len(made.extents):
+            raise CompileError(f"the shape {show(made.extents)} and the strides {show(made.steps)} differ in length")
+        return made if data is None else tensor_at(data, made)
+
+    def __class_getitem__(cls, key: Any) -> Any:
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) > 1 and isinstance(keys[-1], int | Value):
+            return cls(keys)
+        return cls(*keys)
+
+    @classmethod
+    def from_ptr(cls, pointer: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Array:
+        return tensor_at(pointer, TensorType(shape, dtype, strides=strides))
+
+    @property
+    def shape(self) -> list[Any]:
+        return [values.plain(extent) for extent in self.extents]
+
+    @property
+    def strides(self) -> list[Any]:
+        return [values.plain(step) for step in self.steps or build.row_major(self.extents)]
+
+    def __repr__(self) -> str:
+        return f"Tensor({show(self.extents)}, {self.dtype})"
+
+    def array(self, name: str, space: Space = Space.GLOBAL, base: Buffer | None = None) -> Array:
+        """A new buffer of this type. A vector's lanes are a last axis on the chip, and lengthen a tensor's."""
+        builder, lanes = current(), self.dtype.lanes
+        shape = tuple(map(builder.expanded, self.extents))
+        strides = self.steps and tuple(map(builder.expanded, self.steps))
+        strides = None if strides == build.row_major(shape) else strides
+        for node in (*shape, *(strides or ())):
+            if space is not Space.GLOBAL:
+                values.static(node, "the shape of an on-chip buffer")
+            elif not builder.is_known_at_launch(node):
+                raise CompileError(f"the size `{show(node)}` is not known when the kernel is launched")
+        buffer = Buffer(name, self.dtype.element, shape, space, strides, base, loc=builder.here())
+        if lanes == 1:
+            return Array(buffer, self.dtype)
+        extents = (*shape, build.const(lanes))
+        strides = strides and (*(build.mul(stride, lanes) for stride in strides), arrays.ONE)
+        if space is not Space.GLOBAL or strides or not shape:
+            return Array(replace(buffer, shape=extents, strides=strides), self.dtype)
+        folded = replace(buffer, shape=(*shape[:-1], build.mul(shape[-1], lanes)))
+        return Array(folded, self.dtype, extents, lambda at: (*at[:-2], build.add(build.mul(at[-2], lanes), at[-1])))
+
+
+def view_of(source: Array, kind: TensorType) -> Array:
+    view = kind.array(f"{source.name}_view", source.buffer.space, source.buffer.root)
+    current().unnamed.add(view.buffer)
+    return view
+
+
+def tensor_at(address: Any, kind: TensorType) -> Array:
+    """The tensor at a pointer parameter, at the start of a buffer, or at a computed address."""
+    builder = current()
+    if isinstance(address, Pointer) and all(index is arrays.ZERO for index in (*address.indices, address.offset)):
+        return view_of(address.array, kind)
+    if isinstance(address, Array):
+        return view_of(address, kind)
+    node = values.integer(address, "an address")
+    name = builder.addresses.get(node)  # type: ignore[call-overload]
+    if name and all(builder.is_known_at_launch(builder.expanded(n)) for n in (*kind.extents, *(kind.steps or ()))):
+        known = builder.params[name]
+        if isinstance(known, Buffer):
+            return view_of(Array(known, kind.dtype), kind)
+        tensor = kind.array(name)
+        builder.params[name] = tensor.buffer
+        return tensor
+    return _unchecked(builder, builder.settled(build.cast(node, INT64)), kind)
+
+
+def _unchecked(builder: Builder, address: Expr, kind: TensorType) -> Array:
+    lanes = kind.dtype.lanes
+    extents = tuple(map(builder.settled, kind.extents))
+    steps = [build.mul(builder.settled(step), lanes) for step in kind.steps or build.row_major(extents)]
+    if lanes > 1:
+        extents, steps = (*extents, build.const(lanes)), [*steps, arrays.ONE]
+    wide = [step if step is arrays.ONE else build.cast(step, INT64) for step in steps]
+    buffer = Buffer("tensor", kind.dtype.element, (arrays.ONE,) * 2, Space.POINTER, loc=builder.here())
+    builder.unnamed.add(buffer)
+
+    def locate(indices: Sequence[Expr]) -> tuple[Expr, Expr]:
+        return address, build.flatten(indices, wide)
+
+    return Array(buffer, kind.dtype, extents, locate)
+
+
+def is_run_time(annotation: Any) -> bool:
+    """Whether a parameter with this annotation gets its value at each call."""
+    is_tensor_class = isinstance(annotation, type) and issubclass(annotation, TensorType)
+    return is_tensor_class or isinstance(annotation, TensorType | dtype | Value)
+
+
+def parameter(name: str, annotation: Any) -> Array | Value:
+    """Adds a parameter to the program. A tensor with no shape yet is a pointer."""
+    builder = current()
+    if isinstance(annotation, TensorType):
+        tensor = annotation.array(name)
+        builder.params[name] = tensor.buffer
+        return tensor
+    if isinstance(annotation, Value) and isinstance(var := values.expr(annotation), Var):
+        var = var if var.name == name else Var(name, var.dtype)
+    elif isinstance(annotation, dtype) and annotation != "handle" and annotation.lanes == 1:
+        var = Var(name, annotation.element)
+    elif is_run_time(annotation) and (isinstance(annotation, type) or annotation == "handle"):
+        var = Var(name, INT64)
+        builder.addresses[var] = name
+    else:
+        hint = "annotate it as T.Tensor(shape, dtype), as T.ptr, or with a dtype such as T.int32"
+        raise CompileError(f"the parameter {name} is annotated with {describe(annotation)}", hint=hint)
+    builder.params[name] = var
+    return Value(var)
+
+
+def declare(name: str, held: Any, annotation: Any) -> Any:
+    """`name: annotation` in the body of a function, where `name` is one of its parameters."""
+    builder = current()
+    if not is_run_time(annotation) or not isinstance(held, Value):
+        return held
+    own = builder.addresses.get(values.expr(held))  # type: ignore[call-overload]
+    if own is None:
+        return held
+    del builder.addresses[values.expr(held)]  # type: ignore[arg-type]
+    declared = parameter(own, annotation)
+    builder.undeclared.discard(own)
+    if builder.probing and not builder.undeclared and not builder.addresses:
+        raise ProbeDone
+    return declared

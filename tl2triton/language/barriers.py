@@ -1,0 +1,209 @@
+"""Barriers, warp roles, and the copies of hand-scheduled programs, which finish at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import arrays, flow, values
+from tl2triton.frontend.arrays import Array, Barrier
+from tl2triton.frontend.builder import current
+from tl2triton.frontend.values import Value
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import INT32, UINT64
+from tl2triton.ir.expr import Buffer, Expr, Space
+from tl2triton.ir.stmt import Arrive, Sync, Wait
+from tl2triton.language import copies
+
+__all__ = [
+    "WarpSpecialize",
+    "alloc_barrier",
+    "barrier_arrive",
+    "barrier_wait",
+    "cp_async_barrier_noinc",
+    "mbarrier_arrive",
+    "mbarrier_arrive_expect_tx",
+    "mbarrier_wait_parity",
+    "named_barrier_arrive",
+    "ptx_arrive_barrier",
+    "ptx_arrive_barrier_expect_tx",
+    "ptx_cp_async",
+    "sync_grid",
+    "sync_threads",
+    "sync_warp",
+    "tma_copy",
+    "tma_gather4",
+    "tma_gather4_bytes",
+    "tma_scatter4",
+    "tvm_storage_sync",
+    "ws",
+]
+
+WARP_GROUP = 128
+
+
+def _sync(name: Any, count: Any, wait: bool) -> None:
+    number = None if name is None else values.integer(name, "a barrier's number")
+    current().emit(Sync("block", number, None if count is None else values.static(count, "a thread count"), wait))
+
+
+def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
+    """Waits for the block's threads, or for `arrive_count` of them at a numbered barrier."""
+    _sync(barrier_id, arrive_count, wait=True)
+
+
+def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> None:
+    """Arrives at a numbered barrier without waiting."""
+    _sync(barrier_id, thread_count, wait=False)
+
+
+def sync_warp(mask: Any = None) -> None:
+    """Waits for the warp's threads."""
+    current().emit(Sync("warp"))
+
+
+def sync_grid() -> None:
+    """Waits for every block, all of which must fit on the device at once."""
+    current().emit(Sync("grid"))
+
+
+def tvm_storage_sync(storage_scope: str, *_: Any) -> None:
+    """The barrier for "warp", "shared" or "global" memory."""
+    {"warp": sync_warp, "global": sync_grid}.get(storage_scope, sync_threads)()  # type: ignore[operator]
+
+
+def alloc_barrier(arrive_count: Any) -> Array:
+    """One mbarrier for each count given; a phase ends after that many arrivals."""
+    given = arrive_count if isinstance(arrive_count, tuple | list) else [arrive_count]
+    counts = tuple(values.static(count, "a barrier's count") for count in given)
+    if not counts or min(counts) < 1:
+        raise CompileError(f"a barrier's counts must be positive, got {arrive_count}")
+    builder, shape = current(), (build.const(len(counts)),)
+    buffer = Buffer("barrier", UINT64, shape, Space.BARRIER, arrive_counts=counts, loc=builder.here())
+    builder.launched("a barrier").buffers.add(buffer)
+    builder.unnamed.add(buffer)
+    return Array(buffer, values.dtype("uint64"))
+
+
+def _barrier(value: Any) -> tuple[Buffer, Expr]:
+    value = value[0] if isinstance(value, Array) and value.buffer.space is Space.BARRIER else value
+    if not isinstance(value, Barrier):
+        error = UnsupportedError if isinstance(value, int) else CompileError
+        raise error(f"expected a barrier from T.alloc_barrier, got {values.describe(value)}")
+    if (index := build.as_int(value.index)) is not None and not 0 <= index < value.buffer.count:
+        raise CompileError(f"{value.buffer.name} has {value.buffer.count} barrier(s), but the index is {index}")
+    return value.buffer, build.cast(value.index, INT32)
+
+
+def arrive(barrier: Any, elected: bool = False) -> None:
+    current().emit(Arrive(*_barrier(barrier), elected))
+
+
+def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
+    """Each thread that runs this arrives at the barrier."""
+    if cta_id is not None:
+        raise UnsupportedError("Triton cannot reach a barrier of another block in a cluster")
+    arrive(mbarrier)
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
+    """Arrives at the barrier once the copies that follow it have been made."""
+    arrive(mbarrier)
+
+
+barrier_arrive = cp_async_barrier_noinc = ptx_arrive_barrier = mbarrier_arrive
+ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
+
+
+def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
+    """Waits until the barrier's phase of that parity has ended."""
+    phase = build.binary("and", build.cast(values.integer(parity, "a parity"), INT32), 1)
+    current().emit(Wait(*_barrier(mbarrier), phase))
+
+
+barrier_wait = mbarrier_wait_parity
+
+
+@contextmanager
+def ws(*warp_group_idx: int) -> Iterator[None]:
+    """`with T.ws(n)`: the body runs in those groups of 128 threads only."""
+    builder = current()
+    thread, groups = builder.launched("T.ws").kernel.thread, [values.static(n, "a warp group") for n in warp_group_idx]
+    if not groups:
+        raise CompileError("T.ws needs at least one warp group")
+    starts = (n for n in sorted(set(groups)) if n - 1 not in groups)
+    ends = (n + 1 for n in sorted(set(groups)) if n + 1 not in groups)
+    own = Value(thread)
+    runs = [(own >= a * WARP_GROUP) & (own < b * WARP_GROUP) for a, b in zip(starts, ends, strict=True)]
+    with builder.nested():
+        builder.guard(builder.scope.simplify(values.expr(reduce(Value.__or__, runs))))
+        yield
+
+
+WarpSpecialize = ws
+
+
+def _copied(barrier: Any, annotations: Any) -> None:
+    if (annotations or {}).get("emit_arrive"):
+        arrive(barrier, elected=True)
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: int | None = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """T.copy, for a program that arrives at `barrier` and waits on it by itself."""
+    if cluster_mask is not None:
+        raise UnsupportedError("Triton has no multicast to the blocks of a cluster", hint="drop cluster_mask")
+    copies.transfer(src, dst, "T.tma_copy")
+    _copied(barrier, annotations)
+
+
+def _rows(tensor: Any, tile: Any, col: Any, rows: Sequence[Any], what: str) -> Iterator[tuple[Any, Any]]:
+    whole, part = (arrays.array(operand, f"an operand of {what}") for operand in (tensor, tile))
+    if whole.rank != 2 or part.rank != 2 or part.shape[0] != 4 or len(rows) != 4:
+        raise CompileError(f"{what} takes a matrix, a tile of 4 rows and 4 row indices")
+    return ((whole[row, col : col + part.shape[1]], part[n, :]) for n, row in enumerate(rows))
+
+
+def tma_gather4(
+    src: Any, dst: Any, col: Any, rows: Sequence[Any], *, barrier: Any, annotations: Any = None, **hints: Any
+) -> None:
+    """Copies four rows of a matrix, from column `col` on, to a tile."""
+    for row, slot in _rows(src, dst, col, rows, "T.tma_gather4"):
+        copies.transfer(row, slot, "T.tma_gather4")
+    _copied(barrier, annotations)
+
+
+def tma_scatter4(src: Any, dst: Any, col: Any, rows: Sequence[Any], **hints: Any) -> None:
+    """Copies a tile to four rows of a matrix, from column `col` on."""
+    for row, slot in _rows(dst, src, col, rows, "T.tma_scatter4"):
+        copies.transfer(slot, row, "T.tma_scatter4")
+
+
+def tma_gather4_bytes(K_box: Any, dtype: Any) -> Any:
+    """The size of four rows of `K_box` elements."""
+    return (K_box * values.dtype(dtype).bits + 1) // 2
+
+
+def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
+    """Each thread copies `num_elems` adjacent elements, or writes zeros where `predicate` is false."""
+    target, source = (arrays.pointer(end, "an operand of T.ptx_cp_async") for end in (dst_access_ptr, src_access_ptr))
+    element, count = target.array.buffer.dtype, values.integer(num_elems, "num_elems")
+    if source.array.buffer.dtype.bits != element.bits:
+        raise CompileError(f"T.ptx_cp_async cannot copy {source.array.dtype} to {target.array.dtype}")
+    wanted = current().settled(values.truth(True if predicate is None else predicate))
+    target, source = target.settled(), source.settled()
+    with current().nested():
+        (n,) = flow.open_nest(current(), [count], "vectorized")
+        value = build.select(wanted, build.reinterpret(source.element(n), element), build.const(0, element))
+        values.store([target.element(n)], value)

@@ -1,0 +1,202 @@
+"""Copies and fills, each written out as the loop that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tl2triton.errors import CompileError
+from tl2triton.frontend import arrays, flow, values
+from tl2triton.frontend.arrays import Region
+from tl2triton.frontend.builder import current
+from tl2triton.ir import build
+from tl2triton.ir.expr import Expr, Load, Space, Var
+from tl2triton.ir.printer import show
+from tl2triton.ir.stmt import Stmt, Store
+from tl2triton.language.layout import owner_rule
+
+__all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "transpose"]
+
+Write = Callable[[Load, Expr], Stmt]
+
+_PRIVACY = {Space.GLOBAL: 0, Space.POINTER: 0, Space.SHARED: 1, Space.BARRIER: 1, Space.FRAGMENT: 2, Space.LOCAL: 2}
+
+
+@contextmanager
+def each_element(extents: Sequence[Expr], *regions: Region, layout: Any = None) -> Iterator[list[Var]]:
+    """Opens a loop over `extents`: the block's, or each thread's own if one of `regions` is a local."""
+    builder = current()
+    with builder.nested():
+        if any(region.space is Space.LOCAL for region in regions):
+            yield flow.open_nest(builder, extents, "vectorized")
+        elif extents:
+            yield flow.open_parallel(builder, extents, owner_rule(layout, len(extents)))
+        else:
+            flow.open_parallel(builder, [arrays.ONE])
+            yield []
+
+
+def read(region: Region, offsets: Sequence[Expr], axes: Sequence[int]) -> Expr:
+    """An element of a region, or 0 where it is outside the buffer."""
+    element = region.at(offsets, axes)
+    inside = region.array.contains(region.indices(offsets, axes), axes)
+    return build.select(inside, element, build.const(0, element.dtype))
+
+
+def write(region: Region, offsets: Sequence[Expr], axes: Sequence[int], value: Any, how: Write = Store) -> None:
+    """Writes an element of a region, unless it is outside the buffer. The caller closes the guard."""
+    builder, target = current(), region.at(offsets, axes)
+    builder.guard(region.array.contains(region.indices(offsets, axes), axes))
+    builder.emit(how(target, *values.converted(value, target.dtype)))
+
+
+def _is_point(region: Region) -> bool:
+    return not any(region.sliced[: region.array.rank]) and not region.is_whole
+
+
+def _spanning(point: Region, other: Region) -> Region:
+    """An origin with the other operand's extents on its trailing axes."""
+    rank, extents = len(point.extents), list(other.extents)
+    while len(extents) > rank and arrays.ONE in extents:
+        extents.remove(arrays.ONE)
+    if len(extents) > rank:
+        raise CompileError(f"{point.array.name} has {rank} dimension(s), too few for {other!r}")
+    return replace(point, extents=(*[arrays.ONE] * (rank - len(extents)), *extents))
+
+
+def _narrowed(region: Region, tile: Region) -> Region:
+    """Makes 1 of each run-time extent that faces an extent of 1 in the tile."""
+    facing = (*[None] * len(region.extents), *tile.extents)[-len(region.extents) :]
+    pairs = zip(region.extents, facing, strict=True)
+    return replace(region, extents=tuple(b if b is arrays.ONE and build.as_int(a) is None else a for a, b in pairs))
+
+
+def _paired(source: Region, target: Region, what: str) -> tuple[Region, Region, list[Expr]]:
+    """The two regions with equally many long axes, and the extents of the loop, which the more private one gives."""
+    mismatch = f"{what} cannot pair {source!r} with {target!r}"
+    if source.is_whole and target.is_whole:
+        a, b = ([box.extents[axis] for axis in box.long_axes] for box in (source, target))
+        if len(a) != len(b) or any(values.constant_of(build.sub(x, y)) for x, y in zip(a, b, strict=True)):
+            raise CompileError(f"{mismatch}: whole buffers need equal shapes", hint="slice one, or give its origin")
+    if _is_point(source) != _is_point(target):
+        source, target = (
+            (_spanning(source, target), target) if _is_point(source) else (source, _spanning(target, source))
+        )
+    source_leads = _PRIVACY[source.space] >= _PRIVACY[target.space]
+    if len(source.long_axes) != len(target.long_axes):
+        source, target = (source, _narrowed(target, source)) if source_leads else (_narrowed(source, target), target)
+    if len(source.long_axes) != len(target.long_axes):
+        hint = "axes of extent 1 are dropped and the others pair in order; nothing is broadcast or flattened"
+        raise CompileError(mismatch, hint=hint)
+    leader = source if source_leads else target
+    extents = [leader.extents[axis] for axis in leader.long_axes]
+    for axis, extent in zip(source.long_axes, extents, strict=True):
+        if current().scope.proves(build.binary("lt", extent, source.extents[axis])):
+            raise CompileError(f"{mismatch}: the source has {show(source.extents[axis])} elements for {show(extent)}")
+    return source, target, extents
+
+
+def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = None) -> None:
+    """Writes each element of `src` to its place in `dst`."""
+    source = arrays.region(src, f"the source of {what}").settled()
+    target = arrays.region(dst, f"the destination of {what}").settled()
+    if source.dtype.lanes != target.dtype.lanes:
+        raise CompileError(f"{what} cannot convert {source.dtype} to {target.dtype}", hint="take a T.view of one")
+    if _is_point(source) and _is_point(target):
+        for element, place in zip(source.elements(), target.elements(), strict=True):
+            current().emit(how(place, build.cast(element, place.dtype)))
+        return
+    source, target, extents = _paired(source, target, what)
+    with each_element(extents, source, target, layout=layout) as at:
+        write(target, at, target.long_axes, read(source, at, source.long_axes), how)
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    *,
+    prefer_instruction: Any = None,
+    annotations: Any = None,
+    loop_layout: Any = None,
+) -> None:
+    """Copies a buffer or a slice, converting its elements. A single index is the origin of the other side's shape."""
+    if eviction_policy:
+        current().note(f"eviction_policy={eviction_policy}", "dropped", "T.annotate_l2_hit_ratio sets the policy")
+    transfer(src, dst, "T.copy", layout=loop_layout)
+
+
+async_copy = copy
+
+
+def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
+    """Sets every element of a buffer or a slice."""
+    target = arrays.region(buffer, "the operand of T.fill").settled()
+    axes, element = target.long_axes, target.array.buffer.dtype
+    (node,) = values.broadcast(values.converted(value, element), 1)
+    node = current().settled(node)
+    with each_element([target.extents[axis] for axis in axes], target) as at:
+        write(target, at, axes, node)
+
+
+def clear(buffer: Any, annotations: Any = None) -> None:
+    """Sets every element of a buffer or a slice to 0."""
+    fill(buffer, 0)
+
+
+def matrix_axes(region: Region, what: str) -> list[int]:
+    """The two axes of a region that are a matrix's rows and columns."""
+    rank, long = len(region.extents), region.long_axes
+    if rank < 2 or len(long) > 2 or _is_point(region):
+        raise CompileError(f"{what} must be a matrix, got {region!r}", hint="its other axes must have extent 1")
+    spare = [axis for axis in reversed(range(rank)) if axis not in long]
+    return sorted([*long, *spare[: 2 - len(long)]])
+
+
+def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
+    """Copies `src` to `dst` with the last two axes exchanged."""
+    source, target = (arrays.region(box, "an operand of T.transpose").settled() for box in (src, dst))
+    outer, inner = (
+        matrix_axes(box, "an operand of T.transpose") if len(box.long_axes) <= 2 else box.long_axes
+        for box in (source, target)
+    )
+    inner = [*inner[:-2], inner[-1], inner[-2]]
+    if [source.dims[axis] for axis in outer] != [target.dims[axis] for axis in inner]:
+        raise CompileError(f"T.transpose cannot write {source!r} to {target!r}: the shapes are not transposes")
+    with each_element([source.extents[axis] for axis in outer], source, target) as at:
+        write(target, at, inner, read(source, at, outer))
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: Any,
+    stride: Any,
+    dilation: Any,
+    pad: Any,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Loads tile (`nhw_step`, `c_step`) of the patch matrix of an NHWC image, for a square convolution."""
+    image, target = arrays.array(img, "the image of T.im2col"), arrays.region(col, "the tile of T.im2col").settled()
+    if image.rank != 4 or image.buffer.space is not Space.GLOBAL:
+        raise CompileError(f"the image of T.im2col must be a tensor of shape (N, H, W, C), got {image.whole()!r}")
+    axes = matrix_axes(target, "the tile of T.im2col")
+    rows, columns = (target.dims[axis] for axis in axes)
+    _, height, width, channels = image.shape
+    down, across = ((size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1 for size in (height, width))
+    with each_element([target.extents[axis] for axis in axes], target) as at:
+        pixel, tap = nhw_step * rows + values.Value(at[0]), c_step * columns + values.Value(at[1])
+        y = pixel % (down * across) // across * stride + tap // (kernel * channels) * dilation - pad
+        x = pixel % across * stride + tap // channels % kernel * dilation - pad
+        indices = (pixel // (down * across), y, x, tap % channels)
+        write(target, at, axes, image.element([values.integer(index, "an index of T.im2col") for index in indices]))
+
+
+c2d_im2col = im2col

@@ -1,0 +1,318 @@
+"""Floating-point functions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import values
+from tl2triton.frontend.values import Value, elementwise
+from tl2triton.ir import build, ops
+from tl2triton.ir.dtypes import FLOAT32, FLOAT64, integer
+from tl2triton.ir.expr import Expr
+from tl2triton.language import scalars
+
+__all__ = [
+    "__cos",
+    "__exp",
+    "__exp10",
+    "__log",
+    "__log10",
+    "__log2",
+    "__sin",
+    "__tan",
+    "abs2",
+    "acos",
+    "acosh",
+    "add2",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "ceil",
+    "copysign",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "exp10",
+    "exp2",
+    "fast_rcp",
+    "floor",
+    "fma",
+    "fma2",
+    "fmod",
+    "fmul",
+    "hypot",
+    "ieee_add",
+    "ieee_fdiv",
+    "ieee_fmaf",
+    "ieee_frcp",
+    "ieee_frsqrt",
+    "ieee_fsqrt",
+    "ieee_mul",
+    "ieee_sub",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "ldexp",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "max2",
+    "min2",
+    "mul2",
+    "nearbyint",
+    "nextafter",
+    "pow",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sinh",
+    "sqrt",
+    "sub2",
+    "tan",
+    "tanh",
+    "trunc",
+]
+
+_SQUARINGS = 64
+"""The largest constant exponent that is multiplied out."""
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """A row of `ops.FUNCTIONS`, for each lane."""
+    return elementwise(partial(build.function, name), *operands)
+
+
+def _function(name: str, doc: str, spelling: str | None = None) -> Any:
+    def function(*operands: Any, span: Any = None, dtype: Any = None) -> Any:
+        row = ops.function_of(name)
+        if row and len(operands) != row.arity:
+            raise CompileError(f"T.{function.__name__} takes {row.arity} operand(s), got {len(operands)}")
+        return apply(name, *operands)
+
+    function.__name__ = function.__qualname__ = spelling or name
+    function.__doc__ = doc
+    return function
+
+
+exp = _function("exp", "e to the power x.")
+exp2 = _function("exp2", "2 to the power x.")
+exp10 = _function("exp10", "10 to the power x.")
+log = _function("log", "The natural logarithm.")
+log2 = _function("log2", "The logarithm to base 2.")
+log10 = _function("log10", "The logarithm to base 10.")
+log1p = _function("log1p", "log(1 + x), accurate near 0.")
+sqrt = _function("sqrt", "The square root.")
+rsqrt = _function("rsqrt", "1 / sqrt(x).")
+sin = _function("sin", "The sine.")
+cos = _function("cos", "The cosine.")
+tan = _function("tan", "The tangent.")
+asin = _function("asin", "The inverse sine.")
+acos = _function("acos", "The inverse cosine.")
+atan = _function("atan", "The inverse tangent.")
+atan2 = _function("atan2", "The angle of the point (x, y), given as y, x.")
+sinh = _function("sinh", "The hyperbolic sine.")
+cosh = _function("cosh", "The hyperbolic cosine.")
+tanh = _function("tanh", "The hyperbolic tangent.")
+asinh = _function("asinh", "The inverse hyperbolic sine.")
+acosh = _function("acosh", "The inverse hyperbolic cosine.")
+atanh = _function("atanh", "The inverse hyperbolic tangent.")
+erf = _function("erf", "The error function.")
+hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
+fmod = _function("fmod", "The remainder of x / y with the sign of x.")
+copysign = _function("copysign", "x with the sign of y.")
+fma = fma2 = _function("fma", "x * y + z, rounded once.")
+__exp = _function("fast_exp", "A fast, approximate T.exp.", "__exp")
+__exp10 = _function("fast_exp10", "A fast, approximate T.exp10.", "__exp10")
+__log = _function("fast_log", "A fast, approximate T.log.", "__log")
+__log2 = _function("fast_log2", "A fast, approximate T.log2.", "__log2")
+__log10 = _function("fast_log10", "A fast, approximate T.log10.", "__log10")
+__sin = _function("fast_sin", "A fast, approximate T.sin.", "__sin")
+__cos = _function("fast_cos", "A fast, approximate T.cos.", "__cos")
+__tan = _function("fast_tan", "A fast, approximate T.tan.", "__tan")
+max2, min2, abs2 = scalars.max, scalars.min, scalars.abs
+
+
+def _whole(name: str, x: Any) -> Any:
+    return apply(name, x) if values.parts_of(x)[0].dtype.is_float else x
+
+
+def floor(x: Any, span: Any = None) -> Any:
+    """Rounds down."""
+    return _whole("floor", x)
+
+
+def ceil(x: Any, span: Any = None) -> Any:
+    """Rounds up."""
+    return _whole("ceil", x)
+
+
+def trunc(x: Any, span: Any = None) -> Any:
+    """Rounds towards zero."""
+    return _whole("trunc", x)
+
+
+def round(x: Any, rounding_mode: str = "ties-to-even", span: Any = None) -> Any:
+    """Rounds to the nearest whole number: "ties-to-even" or "ties-away-from-zero"."""
+    modes = {"ties-to-even": "rint", "ties-away-from-zero": "round_away"}
+    if rounding_mode not in modes:
+        raise CompileError(f"{rounding_mode!r} is not a rounding mode", hint=f"use {' or '.join(modes)}")
+    return _whole(modes[rounding_mode], x)
+
+
+nearbyint = round
+
+
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x))."""
+    return 1 / (1 + exp(-values.wrap(values.parts_of(x))))
+
+
+def _power(base: Expr, exponent: int) -> Expr:
+    if exponent < 2:
+        return base if exponent else build.const(1, base.dtype)
+    half = _power(base, exponent // 2)
+    return build.mul(build.mul(half, half), base) if exponent % 2 else build.mul(half, half)
+
+
+def pow(x: Any, y: Any, span: Any = None) -> Any:
+    """x to the power y. A small constant integer y is multiplied out, in the type of x."""
+    exponent = build.as_int(values.parts_of(y)[0])
+    if exponent is not None and 0 <= exponent <= _SQUARINGS:
+        return elementwise(lambda base: _power(build.as_expr(base), exponent), x)
+    return apply("pow", x, y)
+
+
+def ldexp(x: Any, exponent: Any) -> Any:
+    """x times 2 to the power `exponent`."""
+
+    def scaled(value: Any, power: Any) -> Expr:
+        kind = build.as_expr(value).dtype
+        whole = build.binary("min", build.binary("max", build.cast(power, integer(32)), -3000), 3000)
+        third = build.binary("truncdiv", whole, 3)
+        result = build.cast(value, FLOAT64)
+        for part in (third, third, build.sub(whole, build.mul(third, 2))):
+            bits = build.binary("shl", build.cast(build.add(part, 1023), integer(64)), 52)
+            result = build.mul(result, build.reinterpret(bits, FLOAT64))
+        return build.cast(result, kind if kind.is_float else FLOAT32)
+
+    return elementwise(scaled, x, exponent)
+
+
+def nextafter(x: Any, y: Any) -> Any:
+    """The next value after x in the direction of y."""
+
+    def neighbour(*operands: Any) -> Expr:
+        a, b = map(Value, build.unify(*operands))
+        if not a.dtype.element.is_float or a.dtype.bits < 16:
+            raise CompileError(f"T.nextafter needs a float of 16 bits or more, got {a.dtype}")
+        word = values.dtype(f"int{a.dtype.bits}")
+        step = word(scalars.reinterpret(a, word) + scalars.Select((a < b) == (a > 0), 1, -1))
+        moved = scalars.Select(
+            a == 0, copysign(scalars.reinterpret(word(1), a.dtype), b), scalars.reinterpret(step, a.dtype)
+        )
+        return values.expr(scalars.Select(isnan(a) | isnan(b), a + b, scalars.Select(a == b, b, moved)))
+
+    return elementwise(neighbour, x, y)
+
+
+def isnan(x: Any, span: Any = None) -> Any:
+    """Whether x is NaN."""
+    return elementwise(partial(build.unary, "isnan"), x)
+
+
+def _is_infinite(x: Any) -> Expr:
+    node = build.as_expr(x)
+    return (
+        build.binary("eq", build.unary("abs", build.unify(node, 0.0)[0]), math.inf)
+        if node.dtype.is_float
+        else build.FALSE
+    )
+
+
+def isinf(x: Any, span: Any = None) -> Any:
+    """Whether x is infinite."""
+    return elementwise(_is_infinite, x)
+
+
+def isfinite(x: Any, span: Any = None) -> Any:
+    """Whether x is neither infinite nor NaN."""
+    return ~(isinf(x) | isnan(x))
+
+
+def fast_rcp(x: Any) -> Any:
+    """A fast, approximate 1 / x."""
+    return apply("fast_divide", 1, x)
+
+
+def _nearest(name: str, mode: str) -> None:
+    if mode != "rn":
+        hint = "T.call_triton can apply libdevice's function for that mode"
+        raise UnsupportedError(f"T.{name} rounds to nearest only, not with rounding_mode={mode!r}", hint=hint)
+
+
+def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
+    """x + y, rounded to nearest."""
+    _nearest("ieee_add", rounding_mode)
+    return apply("fma", x, 1, y)
+
+
+def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
+    """x - y, rounded to nearest."""
+    _nearest("ieee_sub", rounding_mode)
+    return apply("fma", y, -1, x)
+
+
+def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
+    """x * y, rounded to nearest."""
+    _nearest("ieee_mul", rounding_mode)
+    return elementwise(build.mul, x, y)
+
+
+def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Any:
+    """x * y + z, rounded once to nearest."""
+    _nearest("ieee_fmaf", rounding_mode)
+    return apply("fma", x, y, z)
+
+
+def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
+    """x / y, rounded to nearest."""
+    _nearest("ieee_fdiv", rounding_mode)
+    return apply("divide", x, y)
+
+
+def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Any:
+    """1 / x, rounded to nearest."""
+    _nearest("ieee_frcp", rounding_mode)
+    return apply("divide", 1, x)
+
+
+def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Any:
+    """The square root, rounded to nearest."""
+    _nearest("ieee_fsqrt", rounding_mode)
+    return apply("sqrt", x)
+
+
+def ieee_frsqrt(x: Any) -> Any:
+    """1 / sqrt(x), computed in float64."""
+    return values.cast(1 / apply("sqrt", values.cast(x, "float64")), values.parts_of(x)[0].dtype.name)
+
+
+def add2(x: Any, y: Any) -> Any:
+    """x + y, for each lane."""
+    return elementwise(build.add, x, y)
+
+
+def sub2(x: Any, y: Any) -> Any:
+    """x - y, for each lane."""
+    return elementwise(build.sub, x, y)
+
+
+fmul = mul2 = ieee_mul

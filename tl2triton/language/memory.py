@@ -1,0 +1,227 @@
+"""Tensor types, allocations and views."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from tl2triton import limits
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import arrays, parameters, values
+from tl2triton.frontend.arrays import Array
+from tl2triton.frontend.builder import current
+from tl2triton.frontend.locations import MissingValueError
+from tl2triton.frontend.parameters import TensorType
+from tl2triton.frontend.values import Ref, Value
+from tl2triton.ir import build
+from tl2triton.ir.expr import Buffer as IRBuffer
+from tl2triton.ir.expr import Expr, Space, Var
+from tl2triton.ir.printer import show
+
+__all__ = [
+    "Buffer",
+    "FragmentBuffer",
+    "LocalBuffer",
+    "SharedBuffer",
+    "StridedTensor",
+    "Tensor",
+    "alloc_buffer",
+    "alloc_fragment",
+    "alloc_global",
+    "alloc_local",
+    "alloc_shared",
+    "alloc_var",
+    "allocate",
+    "const",
+    "decl_buffer",
+    "dyn",
+    "dynamic",
+    "empty",
+    "make_tensor",
+    "make_tensor_from_addr",
+    "match_buffer",
+    "reshape",
+    "sblock_alloc_buffer",
+    "symbolic",
+    "view",
+]
+
+_SPACES = {
+    "global": Space.GLOBAL,
+    "shared": Space.SHARED,
+    "shared.dyn": Space.SHARED,
+    "local.fragment": Space.FRAGMENT,
+    "local": Space.LOCAL,
+    "local.var": Space.LOCAL,
+}
+
+
+class Tensor(TensorType):
+    """`T.Tensor(shape, dtype)`: the type of a contiguous tensor parameter."""
+
+
+class StridedTensor(TensorType):
+    """`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with the given strides."""
+
+    def __new__(cls, shape: Any, strides: Any, dtype: Any = "float32", scope: Any = None, *, data: Any = None) -> Any:
+        return super().__new__(cls, shape, dtype, data, strides)
+
+
+Buffer = FragmentBuffer = SharedBuffer = LocalBuffer = Tensor
+dyn = parameters.Dyn
+
+
+def _each_name(names: str, make: Any) -> Any:
+    if not isinstance(names, str):
+        raise CompileError(f"expected the names of sizes as a string, got {values.describe(names)}")
+    made = tuple(make(name) for name in re.split(r"[,\s]+", names.strip(", ")))
+    return made[0] if len(made) == 1 else made
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read from the tensors of each call. "m, n" gives two."""
+    return _each_name(name, lambda one: Value(Var(one, values.dtype(dtype).element)))
+
+
+symbolic = dynamic
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """In an eager-style function, a size that is read from the tensors of a call and built into the kernel."""
+    builder = current()
+    if builder.consts is None:
+        hint = "use T.dynamic, or pass the size to a function that returns the prim_func"
+        raise CompileError("T.const needs a function decorated with @jit or @kernel, not @T.prim_func", hint=hint)
+    known = builder.consts
+
+    def size(one: str) -> Any:
+        if builder.probing:
+            return Value(builder.unknown_consts.setdefault(one, Var(one, values.dtype(dtype).element)))
+        if one not in known:
+            raise MissingValueError(one, f"no tensor's shape gives the size {one}: give {one}=...")
+        builder.unknown_consts.setdefault(one, Var(one))
+        return known[one]
+
+    return _each_name(name, size)
+
+
+def _allocated(name: str, kind: TensorType, space: Space) -> Array:
+    builder = current()
+    made = kind.array(name, space)
+    builder.unnamed.add(made.buffer)
+    if space is not Space.GLOBAL:
+        if made.buffer.count > limits.MAX_TILE_ELEMENTS:
+            message = f"a buffer of shape {show(kind.extents)} has more than {limits.MAX_TILE_ELEMENTS:,} elements"
+            raise CompileError(message, hint="use smaller tiles, or T.alloc_global")
+        builder.launched("an on-chip allocation").buffers.add(made.buffer)
+    return made
+
+
+def alloc_buffer(
+    shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, *, scope: str = "global", **hints: Any
+) -> Array:
+    """A buffer in the memory that `scope` names: "global", "shared", "local.fragment" or "local"."""
+    kind = TensorType(shape, dtype, data, strides if scope == "global" or data is not None else None, **hints)
+    if isinstance(kind, Array):
+        return kind
+    if scope not in _SPACES:
+        raise UnsupportedError(f"Triton has no memory of scope {scope!r}", hint=f"use one of {', '.join(_SPACES)}")
+    made = _allocated(_SPACES[scope].value.replace("global", "workspace"), kind, _SPACES[scope])
+    if scope == "global":
+        current().workspaces.append(made.buffer)
+    return made
+
+
+allocate = decl_buffer = sblock_alloc_buffer = alloc_buffer
+
+
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Array:
+    """A tile that the block's threads share. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope=scope)
+
+
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Array:
+    """A tile in the block's registers. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope=scope)
+
+
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Array:
+    """An array for each thread."""
+    return alloc_buffer(shape, dtype, scope=scope)
+
+
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Array:
+    """A workspace in device memory that all blocks and kernels of one call share."""
+    return alloc_buffer(shape, dtype, scope=scope)
+
+
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Ref:
+    """A mutable scalar for each thread. It starts as 0, or as `init` each time this line runs."""
+    initial = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
+    if len(initial) > 1:
+        raise CompileError("T.alloc_var has more than one initial value")
+    made = _allocated("var", TensorType((), dtype), Space.LOCAL)
+    variable = Ref(made.whole().elements(), current().frames[-1])
+    for value in initial:
+        variable.store(value)
+    return variable
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Array:
+    """An output tensor, allocated for each call. The function must return it."""
+    if len(shape) == 2 and isinstance(shape[0], tuple | list):
+        shape, dtype = shape[:1], shape[1]
+    made = _allocated("out", TensorType(shape[0] if len(shape) == 1 else shape, dtype), Space.GLOBAL)
+    current().empties.append(made.buffer)
+    return made
+
+
+def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> Array:
+    """The tensor at a `T.ptr` parameter or at an integer address."""
+    return parameters.tensor_at(ptr, TensorType(shape, dtype, strides=strides, **hints))
+
+
+make_tensor_from_addr = match_buffer = make_tensor
+
+
+def _bits(extents: Sequence[Expr], element: Any) -> Expr:
+    return reduce(build.mul, extents, build.as_expr(element.bits * element.lanes))
+
+
+def _aliased(source: Array, kind: TensorType) -> Array:
+    old, new = _bits(source.extents[: source.rank], source.dtype), _bits(kind.extents, kind.dtype)
+    if values.constant_of(build.sub(old, new)):
+        message = f"{source.name} has {show(old)} bits, but a view of shape {show(kind.extents)} has {show(new)}"
+        raise CompileError(message)
+    if source.buffer.space is Space.POINTER:
+        return parameters.tensor_at(source.element([arrays.ZERO] * len(source.extents)).indices[0], kind)
+    return parameters.view_of(source, kind)
+
+
+def reshape(src: Any, shape: Any) -> Array:
+    """The same storage with another shape. Writes show through both."""
+    source = arrays.array(src, "the operand of T.reshape")
+    return _aliased(source, TensorType(shape, source.dtype))
+
+
+def _is_contiguous(buffer: IRBuffer) -> bool:
+    steps = zip(buffer.shape, build.strides_of(buffer), build.row_major(buffer.shape), strict=True)
+    return all(build.as_int(size) == 1 or values.constant_of(build.sub(a, b)) == 0 for size, a, b in steps)
+
+
+def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Array:
+    """The same bits with another shape, dtype or strides. Writes show through both."""
+    source = arrays.array(src, "the operand of T.view")
+    if strides is None and not _is_contiguous(source.buffer):
+        raise CompileError(f"{source.name} is not contiguous", hint="give T.view the strides of the view")
+    kind = TensorType(source.shape if shape is None else shape, dtype or source.dtype, strides=strides)
+    made = _aliased(source, kind)
+    buffer = made.buffer
+    if buffer.on_chip and buffer.strides:
+        reach = values.static(build.flatten([size - 1 for size in buffer.dims], buffer.strides), "a view's strides")
+        if reach >= math.prod(buffer.dims):
+            raise CompileError(f"the strides {show(buffer.strides)} reach past the end of {source.name}")
+    return made

@@ -1,0 +1,230 @@
+"""Reductions, scans and reducers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce as fold
+from typing import Any
+
+from tl2triton.errors import CompileError
+from tl2triton.frontend import arrays, flow, lazy, values
+from tl2triton.frontend.arrays import Array, Region
+from tl2triton.frontend.builder import current
+from tl2triton.frontend.values import Value
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import BOOL, DType
+from tl2triton.ir.expr import Expr, Space
+from tl2triton.ir.stmt import Atomic, Let, Reduce, Scan
+from tl2triton.language import copies, memory
+from tl2triton.language.products import tile_of
+
+__all__ = [
+    "all_of",
+    "alloc_reducer",
+    "any_of",
+    "cummax",
+    "cumsum",
+    "finalize_reducer",
+    "reduce",
+    "reduce_absmax",
+    "reduce_abssum",
+    "reduce_bitand",
+    "reduce_bitor",
+    "reduce_bitxor",
+    "reduce_max",
+    "reduce_min",
+    "reduce_sum",
+    "reducer_init",
+    "reducer_update",
+]
+
+_COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
+_UNROLLED_TERMS = 16
+
+
+def combiner(kind: Any, element: DType) -> str:
+    """The IR's name for one of TileLang's kinds of reduction."""
+    if kind not in _COMBINERS:
+        raise CompileError(f"{kind!r} is not a kind of reduction", hint=f"use one of {', '.join(_COMBINERS)}")
+    if kind.startswith("bit") and element.is_float:
+        raise CompileError(f"a {kind} reduction needs integers, got {element}")
+    name = _COMBINERS[kind]
+    return {"add": "or", "max": "or", "min": "and"}.get(name, name) if element is BOOL else name
+
+
+def _axis(region: Region, dim: Any, what: str) -> int:
+    axis, rank = values.static(dim, f"the dim of {what}"), len(region.extents)
+    if not -rank <= axis < rank:
+        raise CompileError(f"{what} has dim={axis}, but {region!r} has {rank} dimension(s)")
+    return axis % rank
+
+
+def _operands(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
+    source = arrays.region(src, f"the source of {what}").settled()
+    target = arrays.region(dst, f"the output of {what}").settled()
+    if (source.space is Space.LOCAL) != (target.space is Space.LOCAL):
+        hint = "use fragments for a block's tiles, or two locals for a thread's own values"
+        raise CompileError(f"{what} cannot join {source.array.name} and {target.array.name}: one is a local", hint=hint)
+    return source, target
+
+
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> None:
+    """Combines `buffer` along `dim` in the dtype of `out`. Unless `clear`, the old `out` is combined in too."""
+    what = f"T.reduce_{reduce_type}"
+    source, target = _operands(buffer, out, what)
+    axis, element = _axis(source, dim, what), target.array.buffer.dtype
+    op = combiner(str(reduce_type).removeprefix("abs"), element)
+    kept = [other for other in source.long_axes if other != axis]
+    if [source.dims[n] for n in kept] != [target.dims[n] for n in target.long_axes]:
+        shape = source.dims[:axis] + source.dims[axis + 1 :]
+        raise CompileError(f"{what} of {source!r} along dim {axis} has the shape {shape}, but the output is {target!r}")
+
+    def term(node: Expr) -> Expr:
+        node = build.cast(node, element)
+        return build.cast(build.unary("abs", node), element) if reduce_type.startswith("abs") else node
+
+    if source.space is Space.LOCAL or 0 in source.dims:
+        with copies.each_element([source.extents[n] for n in kept], target) as at:
+            total = target.at(at, target.long_axes)
+            if clear:
+                values.store([total], build.identity(op, element))
+            step = flow.open_nest(current(), [source.extents[axis]], "unroll")
+            value = term(source.at([*at, *step], [*kept, axis]))
+            combined = build.binary(op, total, value)
+            if nan_propagate:
+                is_nan = build.binary("or", build.unary("isnan", total), build.unary("isnan", value))
+                combined = build.select(is_nan, build.add(total, value), combined)
+            values.store([total], combined)
+        return
+    axes = sorted([*kept, axis])
+    terms, totals = tile_of(source, axes, what), tile_of(target, target.long_axes, what)
+    terms = replace(terms, element=term(terms.element))
+    current().emit(Reduce(op, terms, totals, axes.index(axis), bool(clear), bool(nan_propagate) and element.is_float))
+
+
+def _reduction(kind: str, doc: str) -> Any:
+    def function(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: Any = None,
+    ) -> None:
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+
+    function.__name__ = function.__qualname__ = f"reduce_{kind}"
+    function.__doc__ = f"{doc} along `dim`; see `T.reduce`."
+    return function
+
+
+reduce_sum = _reduction("sum", "The sum")
+reduce_max = _reduction("max", "The largest value, skipping NaN unless `nan_propagate`,")
+reduce_min = _reduction("min", "The smallest value, skipping NaN unless `nan_propagate`,")
+reduce_absmax = _reduction("absmax", "The largest magnitude")
+reduce_bitand = _reduction("bitand", "The bitwise and")
+reduce_bitor = _reduction("bitor", "The bitwise or")
+reduce_bitxor = _reduction("bitxor", "The bitwise exclusive or")
+
+
+def reduce_abssum(buffer: Any, out: Any, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
+    """The sum of magnitudes along `dim`; see `T.reduce`."""
+    reduce(buffer, out, "abssum", dim)
+
+
+def _scan(kind: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
+    what = f"T.cum{kind}"
+    source, target = _operands(src, src if dst is None else dst, what)
+    axis, element = _axis(source, dim, what), target.array.buffer.dtype
+    if source.space is Space.LOCAL or element is BOOL:
+        raise CompileError(f"{what} needs numbers in a shared buffer or a fragment, got {source!r}")
+    if [source.dims[n] for n in source.long_axes] != [target.dims[n] for n in target.long_axes]:
+        raise CompileError(f"{what} needs equal shapes, got {source!r} and {target!r}")
+    if source.dims[axis] == 1 or 0 in source.dims:
+        return copies.copy(source, target)
+    terms, totals = (tile_of(box, box.long_axes, what) for box in (source, target))
+    terms = replace(terms, element=build.cast(terms.element, element))
+    current().emit(Scan(combiner(kind, element), terms, totals, source.long_axes.index(axis), bool(reverse)))
+
+
+def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
+    """The inclusive running sum along `dim`, in place unless `dst` is given."""
+    _scan("sum", src, dst, dim, reverse)
+
+
+def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
+    """The inclusive running maximum along `dim`, in place unless `dst` is given."""
+    _scan("max", src, dst, dim, reverse)
+
+
+def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
+    """A fragment that many iterations of T.Parallel may update in one element."""
+    made = memory.alloc_fragment(shape, dtype)
+    made.combiner = combiner(op, made.buffer.dtype)
+    return made
+
+
+def _reducer(value: Any, what: str) -> tuple[Region, str]:
+    region = arrays.region(value, f"the operand of {what}")
+    if region.array.combiner is None:
+        raise CompileError(f"{what} needs a T.alloc_reducer, but {region.array.name} is not one")
+    return region, region.array.combiner
+
+
+def reducer_init(reducer: Any, init: Any = None) -> None:
+    """Starts a reducer at `init`, or at the value that changes nothing."""
+    region, op = _reducer(reducer, "T.reducer_init")
+    copies.fill(region, build.identity(op, region.array.buffer.dtype) if init is None else init)
+
+
+def reducer_update(target: Any, value: Any) -> None:
+    """Combines `value` into one element of a reducer, once for each iteration of the T.Parallel around it."""
+    region, op = _reducer(target, "T.reducer_update")
+    if region.long_axes or not current().in_parallel:
+        raise CompileError("T.reducer_update takes one element, and must be inside T.Parallel")
+    element = region.at((), ())
+    current().emit(Atomic(op, element, build.cast(values.expr(value), element.dtype)))
+
+
+def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
+    """Ends a reducer's updates, and copies the result to `dst` if that is given."""
+    region, _ = _reducer(reducer, "T.finalize_reducer")
+    if dst is not None:
+        copies.copy(region, dst)
+
+
+def _logical(op: str, buffer: Any, what: str) -> Value:
+    region, builder = arrays.region(buffer, f"the operand of {what}"), current()
+    neutral = build.identity(op, BOOL)
+    count = values.constant_of(fold(build.mul, region.extents, arrays.ONE))  # type: ignore[arg-type]
+    if count is not None and count <= _UNROLLED_TERMS:
+        terms = (build.cast(element, BOOL) for element in (region.elements() if count else ()))
+        return Value(fold(lambda a, b: build.binary(op, a, b), terms, neutral))  # type: ignore[arg-type]
+    with lazy.effect("found", BOOL) as result:
+        total, axes = build.load(lazy.local(builder, "found", BOOL), ()), region.long_axes
+        values.store([total], neutral)
+        with builder.nested():
+            at = flow.open_nest(builder, [region.extents[axis] for axis in axes], "vectorized")
+            values.store([total], build.binary(op, total, build.cast(region.at(at, axes), BOOL)))
+        builder.emit(Let(result, total))
+    return Value(result)
+
+
+def any_of(buffer: Any) -> Value:
+    """Whether any element of a buffer or a slice is non-zero."""
+    return _logical("or", buffer, "T.any_of")
+
+
+def all_of(buffer: Any) -> Value:
+    """Whether every element of a buffer or a slice is non-zero."""
+    return _logical("and", buffer, "T.all_of")

@@ -1,0 +1,267 @@
+"""Scalar types, conversions, conditionals and integer operations."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import arrays, dtypes, functions, lazy, values
+from tl2triton.frontend.values import Symbolic, Value, dtype, elementwise, plain
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import BOOL, E5M2, INT32, INT64, UINT32
+from tl2triton.ir.expr import Expr
+
+__all__ = [
+    "And",
+    "Cast",
+    "FloatImm",
+    "IntImm",
+    "Not",
+    "Or",
+    "PrimExpr",
+    "Ref",
+    "Select",
+    "Var",
+    "__ffs",
+    "__fns",
+    "abs",
+    "align_up",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "cast",
+    "cdiv",
+    "ceildiv",
+    "clamp",
+    "clamp_symmetric",
+    "clz",
+    "dtype",
+    "floordiv",
+    "floormod",
+    "get_tvm_dtype",
+    "if_then_else",
+    "index_to_coordinates",
+    "infinity",
+    "is_float4",
+    "is_float4_e2m1fn",
+    "isnullptr",
+    "likely",
+    "max",
+    "max_value",
+    "min",
+    "min_value",
+    "popcount",
+    "ptr",
+    "reinterpret",
+    "shift_left",
+    "shift_right",
+    "truncdiv",
+    "truncmod",
+]
+
+PrimExpr, Ref, Var = Symbolic, values.Ref, functions.Variable
+ptr = dtype("handle")
+get_tvm_dtype = dtype
+
+_NAMES = (*dtypes.ELEMENTS, *dtypes.WITHOUT_TRITON_TYPE)
+TYPES = {
+    **{name: dtype(name) for name in (*_NAMES, *dtypes.SYNONYMS)},
+    **{f"{name}x{n}": dtype(f"{name}x{n}") for name in _NAMES if name != "handle" for n in dtypes.LANES},
+}
+"""Every type that is an attribute of `T`."""
+
+
+def is_float4(value: Any) -> bool:
+    """Whether a dtype is a 4-bit float."""
+    return dtype(value).is_float4()
+
+
+def is_float4_e2m1fn(value: Any) -> bool:
+    """Whether a dtype is the packed 4-bit float."""
+    return dtype(value).is_float4_e2m1fn()
+
+
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None, span: Any = None) -> Any:
+    """Converts a value. To an integer it truncates; to a float it rounds to nearest even, and fp8 saturates."""
+    if round not in ("", "rn") or rbits is not None or not sat:
+        hint = "T.call_triton can apply your own conversion"
+        raise UnsupportedError("T.cast rounds to nearest even and saturates, and has no other mode", hint=hint)
+    return values.cast(value, dtype)
+
+
+def Cast(dtype: Any, value: Any, span: Any = None) -> Any:
+    """`T.cast` with the type first."""
+    return values.cast(value, dtype)
+
+
+IntImm = FloatImm = Cast
+
+
+def reinterpret(value: Any, dtype: Any, span: Any = None) -> Any:
+    """The same bits as another type. The arguments may come in either order."""
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    parts, to = values.parts_of(value), values.dtype(dtype)
+    if to == "handle" and not parts[0].dtype.is_float:
+        return values.cast(value, to)
+    if (have := parts[0].dtype.bits * len(parts)) != to.bits * to.lanes:
+        raise CompileError(f"cannot reinterpret {have} bits as {to}: their widths differ")
+    return values.wrap(values.repacked(parts, to.element))
+
+
+def if_then_else(cond: Any, t: Any, f: Any, span: Any = None) -> Any:
+    """`t` where `cond` holds, else `f`. Only the chosen one's loads and atomics happen."""
+    return _result(lazy.select(cond, t, f), cond, t, f)
+
+
+def Select(condition: Any, true_value: Any, false_value: Any, span: Any = None) -> Any:
+    """`T.if_then_else`, but the atomics of both values happen."""
+    return elementwise(build.select, condition, true_value, false_value)
+
+
+def likely(cond: Any, span: Any = None) -> Any:
+    """The condition itself."""
+    return cond
+
+
+def _result(value: Any, *operands: Any) -> Any:
+    """Python's integers give a Python integer."""
+    if all(isinstance(operand, int) for operand in operands) and build.as_int(values.expr(value)) is not None:
+        return int(value)
+    return value
+
+
+def _binary(name: str, doc: str) -> Any:
+    def function(a: Any, b: Any, span: Any = None) -> Any:
+        if "div" in name or "mod" in name:
+            values.check_divisor(b)
+        return _result(elementwise(partial(build.binary, name), a, b), a, b)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+ceildiv = cdiv = _binary("ceildiv", "a / b, rounded up.")
+floordiv = _binary("floordiv", "a // b, rounded down.")
+floormod = _binary("floormod", "a % b, with the sign of b.")
+truncdiv = _binary("truncdiv", "a / b, rounded towards zero.")
+truncmod = _binary("truncmod", "The remainder with the sign of a.")
+bitwise_and = _binary("and", "a & b.")
+bitwise_or = _binary("or", "a | b.")
+bitwise_xor = _binary("xor", "a ^ b.")
+shift_left = _binary("shl", "a << b.")
+shift_right = _binary("shr", "a >> b, arithmetic if a is signed.")
+And, Or = bitwise_and, bitwise_or
+
+
+def _extreme(name: str, operands: tuple[Any, ...]) -> Any:
+    return _result(reduce(partial(elementwise, partial(build.binary, name)), operands), *operands)
+
+
+def min(a: Any, b: Any, *others: Any) -> Any:
+    """The smallest operand, skipping NaN."""
+    return _extreme("min", (a, b, *others))
+
+
+def max(a: Any, b: Any, *others: Any) -> Any:
+    """The largest operand, skipping NaN."""
+    return _extreme("max", (a, b, *others))
+
+
+def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
+    """A value limited to a range; NaN gives `min_val`."""
+    return min(max(dst, min_val), max_val)
+
+
+def clamp_symmetric(x: Any, limit: Any) -> Any:
+    """A value limited to the range from -limit to limit."""
+    return clamp(x, -limit, limit)
+
+
+def align_up(x: Any, y: Any) -> Any:
+    """The first multiple of y that is not below x."""
+    return ceildiv(x, y) * y
+
+
+def abs(x: Any, span: Any = None) -> Any:
+    """The magnitude."""
+    return _result(elementwise(partial(build.unary, "abs"), x), x)
+
+
+def bitwise_not(x: Any, span: Any = None) -> Any:
+    """~x."""
+    return elementwise(partial(build.unary, "not"), x)
+
+
+def Not(a: Any, span: Any = None) -> Any:
+    """The opposite of a condition."""
+    return bitwise_not(values.cast(a, BOOL.name))
+
+
+def popcount(x: Any) -> Any:
+    """The number of set bits."""
+    return elementwise(partial(build.unary, "popcount"), x)
+
+
+def clz(x: Any) -> Any:
+    """The number of leading zero bits, as int32."""
+    return values.cast(elementwise(partial(build.unary, "clz"), x), INT32.name)
+
+
+def __ffs(value: Any) -> Any:
+    """The position of the lowest set bit, counted from 1; 0 if there is none."""
+    word = Value(values.integer(value, "the operand of T.__ffs"))
+    return word.dtype.bits - clz(word & (~word + 1).astype(word.dtype))
+
+
+def __fns(mask: Any, base: Any, offset: Any) -> Any:
+    """The position of the `offset`-th set bit from bit `base`, downwards if it is negative; else 0xFFFFFFFF."""
+    word, start, count = (values.cast(x, kind) for x, kind in ((mask, "uint32"), (base, "int32"), (offset, "int32")))
+    above, below = word >> start << start, word << (31 - start) >> (31 - start)
+    word = Select(count > 0, above, Select(count < 0, below, above & below))
+    total = values.cast(popcount(word), "int32")
+    rank = Select(count > 0, count, Select(count < 0, total + count + 1, 1))
+    word, rank, place = lazy.kept(word), lazy.kept(rank), values.cast(0, "int32")
+    for step in (16, 8, 4, 2, 1):
+        reached = values.cast(popcount(word << (32 - step - place)), "int32")
+        place = lazy.kept(place + Select(reached < rank, step, 0))
+    return values.cast(Select((rank >= 1) & (rank <= total), place, -1), UINT32.name)
+
+
+def isnullptr(x: Any, span: Any = None) -> Any:
+    """Whether a pointer is null."""
+    return Value(build.binary("eq", build.cast(values.expr(x), INT64), 0))
+
+
+def _constant(to: Any, value: Any) -> Any:
+    kind = dtype(to)
+    return values.wrap([build.const(value(kind.element), kind.element)] * kind.lanes)
+
+
+def infinity(dtype: Any, span: Any = None) -> Any:
+    """Positive infinity, in a float type that has it."""
+    element = values.dtype(dtype).element
+    if not element.is_float or (element.bits <= 8 and element is not E5M2):
+        raise CompileError(f"{element} has no infinity", hint="use T.max_value")
+    return reinterpret(values.cast(0x7C, "uint8"), dtype) if element is E5M2 else _constant(dtype, lambda _: math.inf)
+
+
+def max_value(dtype: Any, span: Any = None) -> Any:
+    """The largest finite value of a type."""
+    return _constant(dtype, lambda element: element.highest)
+
+
+def min_value(dtype: Any, span: Any = None) -> Any:
+    """The lowest finite value of a type."""
+    return _constant(dtype, lambda element: element.lowest)
+
+
+def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
+    """The row-major coordinates of a flat index, each taken modulo its extent."""
+    extents: list[Expr] = [arrays.extent(size, "an extent") for size in shape]
+    first, *rest = build.unflatten(values.integer(index, "an index"), extents)
+    return list(map(plain, (build.binary("floormod", first, extents[0]), *rest)))
