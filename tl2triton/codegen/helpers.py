@@ -105,3 +105,10 @@ def grid_sync(counter):
     while arrived < goal:
         arrived = tl.atomic_add(counter, 0, sem="acquire")
     tl.debug_barrier()
+
+
+@triton.jit
+def afresh(x):
+    """`x`, made anew in each iteration of a loop, so that ptxas keeps its registers."""
+    unknown = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, is_pure=False, pack=1)
+    return tl.where(unknown >= 0, x, tl.zeros_like(x))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from tl2triton.ir.lowered import Assign, LoweredKernel, PointerArg, ScratchArg, Step, Steps, Symbol
+from tl2triton.ir.lowered import Assign, Do, LoweredKernel, PointerArg, ScratchArg, Step, Steps, Symbol, Value
 from tl2triton.passes.tidy_dead import drop_dead
 from tl2triton.passes.tidy_names import name_repeats
 from tl2triton.passes.tidy_steps import map_blocks, operands, symbols_in, walk
@@ -25,6 +25,12 @@ def tidy_steps(body: Steps, params: Collection[Symbol], pointers: Collection[Sym
     body = name_repeats(number(drop_dead(body), params), pointers)
     body = drop_dead(restore(number(body, params)))
     return _fold_copies(body, _reads(body))
+
+
+def tidy_function(body: Steps, params: Collection[Symbol], result: Value) -> tuple[Steps, Value]:
+    """A device function's steps, and what it returns."""
+    *steps, last = tidy_steps((*body, Do(result)), params)
+    return tuple(steps), operands(last)[0]
 
 
 def _reads(body: Steps) -> Counter[Symbol]:

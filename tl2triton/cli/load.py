@@ -1,0 +1,178 @@
+"""Runs a user's file, finds its kernels, and builds them with the values given by `-D`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tl2triton.cli.errors import UsageError, users_code
+from tl2triton.compat import install
+from tl2triton.frontend import PrimFunc
+from tl2triton.frontend.functions import prim_func
+from tl2triton.runtime import jit
+from tl2triton.runtime.kernel import Kernel
+
+_RUNS_ON_IMPORT = 'the file is run to find its kernels; keep other work under `if __name__ == "__main__":`'
+
+
+def parse_values(definitions: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for definition in definitions:
+        name, equals, text = definition.partition("=")
+        if not equals or not name.isidentifier():
+            raise UsageError(f"expected -D name=value, got -D {shlex.quote(definition)}")
+        try:
+            values[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            values[name] = text
+    return values
+
+
+def split_source(source: str) -> tuple[Path, str | None]:
+    file, colon, name = source.rpartition(":")
+    if not colon or not name.isidentifier() or Path(source).exists():
+        return Path(source), None
+    return Path(file), name
+
+
+def load_kernels(source: str, definitions: Sequence[str]) -> dict[str, Kernel]:
+    """The kernels that `FILE[:NAME]` means, by name. What the file prints goes to standard error."""
+    (path, name), values = split_source(source), parse_values(definitions)
+    with contextlib.redirect_stdout(sys.stderr):
+        module = _run_file(path)
+        found = {key: _buildable(value) for key, value in _chosen(module, path, name).items()}
+        with users_code(str(path)):
+            _check_values(found, values)
+            return {key: _build(key, item, values) for key, item in found.items()}
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Runs the file as an import would, with its folder, or its package's, on the path."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    root, packages = path.resolve().parent, list[str]()
+    sys.path.insert(0, str(root))
+    while (root / "__init__.py").exists() and root != root.parent:
+        root, packages = root.parent, [root.name, *packages]
+    sys.path.insert(1, str(root))
+    name = ".".join([*packages, path.stem])
+    module = ModuleType(f"_{name}_" if name in sys.modules else name)
+    module.__file__, module.__package__ = str(path), ".".join(packages)
+    sys.modules[module.__name__], sys.argv = module, [str(path)]
+    install()
+    with users_code(str(path)):
+        code = compile(data, str(path), "exec", dont_inherit=True)
+    with users_code(str(path), _RUNS_ON_IMPORT):
+        exec(code, vars(module))
+    return module
+
+
+def _chosen(module: ModuleType, path: Path, name: str | None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    compiled = [value.prim_func for value in vars(module).values() if isinstance(value, Kernel)]
+    for key, value in vars(module).items():
+        if _is_kernel(value, str(path)) and not any(value is other for other in (*compiled, *found.values())):
+            found[key] = value
+    if name is None and found:
+        return found
+    if name is None:
+        raise UsageError(f"found no kernel in {path}; name a function that returns one, as {path}:NAME")
+    value = vars(module).get(name)
+    if not isinstance(inspect.unwrap(value) if callable(value) else value, FunctionType | Kernel | PrimFunc):
+        raise UsageError(f"{path} has no kernel named {name}" + (f"; it has {', '.join(found)}" if found else ""))
+    return {name: value}
+
+
+def _is_kernel(value: Any, file: str) -> bool:
+    """Whether a value is a kernel, or something written in `file` that makes one."""
+    if isinstance(value, Kernel):
+        return True
+    if isinstance(value, PrimFunc):
+        return value.program.loc is not None and value.program.loc.file == file
+    if isinstance(value, type | ModuleType) or not callable(value):
+        return False
+    function = inspect.unwrap(value)
+    if not isinstance(function, FunctionType) or function.__code__.co_filename != file:
+        return False
+    return isinstance(_buildable(value), jit.JitFunction) or _returns_program(function)
+
+
+def _returns_program(function: FunctionType) -> bool:
+    """Whether a plain function returns one that it defines under `T.prim_func`."""
+    try:
+        nodes = list(ast.walk(ast.parse(inspect.getsource(function))))
+    except (OSError, SyntaxError):
+        return False
+
+    def value_of(node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):
+            return getattr(value_of(node.value), node.attr, None)
+        return value_of(node.func) if isinstance(node, ast.Call) else function.__globals__.get(getattr(node, "id", ""))
+
+    definitions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+    programs = {node.name for node in definitions if any(value_of(item) is prim_func for item in node.decorator_list)}
+    results = (node.value for node in nodes if isinstance(node, ast.Return) and node.value)
+    return any(isinstance(node, ast.Name) and node.id in programs for result in results for node in ast.walk(result))
+
+
+def _buildable(value: Any) -> Any:
+    """The decorated function under wrappers such as `autotune`, which would need a GPU."""
+    inner = inspect.unwrap(value, stop=lambda wrapper: isinstance(wrapper, jit.JitFunction))
+    return inner if isinstance(inner, jit.JitFunction) else value
+
+
+def _takes(item: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that are meant for an item."""
+    if isinstance(item, Kernel | PrimFunc):
+        return {}
+    parameters = inspect.signature(inspect.unwrap(item)).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(values)
+    own = {name: value for name, value in values.items() if name in parameters}
+    sizes = item.missing(**own) if isinstance(item, jit.JitFunction) else ()
+    return {name: value for name, value in values.items() if name in own or name in sizes}
+
+
+def _missing(item: Any, values: Mapping[str, Any]) -> list[str]:
+    if isinstance(item, jit.JitFunction):
+        return item.missing(**values)
+    parameters = () if isinstance(item, Kernel | PrimFunc) else inspect.signature(item).parameters.values()
+    named = (
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    )
+    return [
+        parameter.name for parameter in named if parameter.default is parameter.empty and parameter.name not in values
+    ]
+
+
+def _check_values(found: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    taken = {name: _takes(item, values) for name, item in found.items()}
+    problems = [
+        f"{name} needs {' '.join(f'-D {value}=...' for value in missing)}"
+        for name, item in found.items()
+        if (missing := _missing(item, taken[name]))
+    ]
+    unused = [name for name in values if not any(name in own for own in taken.values())]
+    if unused and not problems:
+        problems.append(f"{' or '.join(found)} takes no value named {', '.join(unused)}")
+    if problems:
+        raise UsageError("\n  ".join(problems + ["FILE:NAME picks one kernel"] * (len(found) > 1 and not unused)))
+
+
+def _build(name: str, item: Any, values: Mapping[str, Any]) -> Kernel:
+    if not isinstance(item, Kernel | PrimFunc):
+        item = (item.compile if isinstance(item, jit.JitFunction) else item)(**_takes(item, values))
+    if isinstance(item, jit.JitFunction | PrimFunc):
+        item = item.compile() if isinstance(item, jit.JitFunction) else jit.compile(item)
+    if not isinstance(item, Kernel):
+        raise UsageError(f"{name} returned {type(item).__name__}, not a kernel or a T.prim_func")
+    return item
