@@ -1,0 +1,1 @@
+"""Runs an outside TileLang test suite, unmodified, on tl2triton. docs/compatibility.md has the method."""

@@ -1,0 +1,81 @@
+"""The conformance runner, on a small suite with one test of each fate."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from bench.conformance import results
+
+SUITE = """
+import os, time, pytest, torch, tilelang, tilelang.language as T
+
+def filled(value):
+    @T.prim_func
+    def main(Y: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Y[i] = value()
+    y = torch.zeros(4, device="cuda")
+    tilelang.compile(main)(y)
+    return y.tolist()
+
+@pytest.mark.parametrize("n", range(5))
+def test_passed(n):
+    assert filled(lambda: n) == [n] * 4 and n in (0, 2, 4)
+
+@pytest.mark.parametrize("n", range(3))
+def test_wrong(n):
+    assert filled(lambda: 1) == [1 + (n == 1)] * 4
+
+def test_refused():
+    filled(lambda: T.call_extern("float32", "my_own_function"))
+
+def test_died():
+    os.abort()
+
+def test_hung():
+    time.sleep(600)
+
+def test_raised():
+    raise KeyError("lost")
+
+def test_skipped():
+    pytest.skip("not today")
+
+def test_idle():
+    pass
+"""
+FATES = {
+    "passed": "passed",
+    "wrong": "wrong",
+    "refused": "refused",
+    "died": "crashed",
+    "raised": "crashed",
+    "absent": "crashed",
+    "skipped": "skipped",
+    "idle": "passed",
+}
+
+
+def score(folder, names, *options):
+    (folder / "test_suite.py").write_text(SUITE)
+    (folder / "list.txt").write_text("".join(f"test_suite.py::test_{name}\n" for name in names))
+    line = [sys.executable, "-m", "bench.conformance", "--suite", folder, folder / "list.txt", "--out", folder / "out"]
+    done = subprocess.run([*line, "-j1", *options], cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.returncode == 1 and "Totals" in done.stdout, done.stderr
+    return {test.rpartition("_")[2]: found for (_, test), found in results.load(folder / "out").items()}, done.stdout
+
+
+def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
+    found, printed = score(tmp_path, FATES)
+    assert {name: result.outcome for name, result in found.items()} == FATES
+    assert list(found["passed"].cases) == ["test_passed[0]", "test_passed[2]", "test_passed[4]"]
+    assert "my_own_function" in found["refused"].reason
+    assert [name for name, result in found.items() if result.idle] == ["idle"]
+    assert "| all | 8 | 2 | 1 | 1 | 3 | 1 | 1 |" in printed
+    kept = tmp_path / "out" / found["wrong"].slug
+    assert "assert" in (kept / "traceback.txt").read_text() and "@triton.jit" in (kept / "0.py").read_text()
+
+    again, printed = score(tmp_path, ["passed", "hung"], "--misses", tmp_path / "out", "--timeout", "3")
+    assert again["passed"] == found["passed"] and "1 functions" in printed
+    assert (again["hung"].outcome, again["hung"].reason) == ("crashed", "timed out after 3 s")

@@ -1,0 +1,89 @@
+"""`tilelang.carver.arch`: a device as the tile recommender and the analyzer see it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tl2triton.compat import cpu, cuda_driver
+from tl2triton.compat.targets import Target
+from tl2triton.hardware.target import PORTABLE, TARGETS
+
+# Data-sheet figures of each architecture's best-known part: dense fp16 TFLOP/s, and GB/s of device memory.
+_PEAKS = {"sm_80": (312, 2039), "sm_89": (330, 1008), "sm_90": (989, 3350), "gfx942": (1307, 5300)}
+
+
+class TileDevice:
+    """The GPU that is present if `target` describes it, else the architecture that `target` names."""
+
+    platform = "CPU"
+    fallback = PORTABLE
+
+    def __init__(self, target: Any = "auto") -> None:
+        self.target = Target(target)
+        present, name = cpu.target(), self.target.arch.removesuffix("a")
+        self.hardware = present if name == present.name else TARGETS.get(name, self.fallback)
+        self.name = cuda_driver.get_device_name() if name == present.name else self.hardware.name
+        self.sm_version = self.hardware.capability
+        self.compute_capability = str(self.hardware.capability)
+        self.compute_max_core = self.hardware.multiprocessors
+        self.warp_size = self.hardware.warp_size
+        self.reg_cap = self.hardware.registers
+        self.smem_cap = self.max_smem_usage = self.hardware.shared_bytes
+        self.peak_tflops, self.peak_bandwidth = _PEAKS.get(self.hardware.name, (None, None))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.target})"
+
+
+class CUDA(TileDevice):
+    platform = "CUDA"
+    fallback = TARGETS["sm_80"]
+
+
+class CDNA(TileDevice):
+    platform = "CDNA"
+    fallback = TARGETS["gfx942"]
+
+
+class CPU(TileDevice):
+    """Triton's interpreter."""
+
+
+def get_arch(target: Any = "cuda") -> TileDevice:
+    return {"cuda": CUDA, "hip": CDNA}.get(Target(target).kind.name, CPU)(target)
+
+
+def auto_infer_current_arch() -> TileDevice:
+    return get_arch("auto")
+
+
+def is_cpu_arch(arch: TileDevice) -> bool:
+    return isinstance(arch, CPU)
+
+
+def is_cuda_arch(arch: TileDevice) -> bool:
+    return isinstance(arch, CUDA)
+
+
+def is_cdna_arch(arch: TileDevice) -> bool:
+    return isinstance(arch, CDNA)
+
+
+def is_volta_arch(arch: TileDevice) -> bool:
+    return 70 <= arch.sm_version < 80
+
+
+def is_ampere_arch(arch: TileDevice) -> bool:
+    return 80 <= arch.sm_version < 89
+
+
+def is_ada_arch(arch: TileDevice) -> bool:
+    return arch.sm_version == 89
+
+
+def is_hopper_arch(arch: TileDevice) -> bool:
+    return arch.sm_version == 90
+
+
+def has_mma_support(arch: TileDevice) -> bool:
+    return arch.sm_version >= 80

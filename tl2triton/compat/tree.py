@@ -1,0 +1,142 @@
+"""Which modules `tilelang` and `tvm` have, and where each one's names come from.
+
+A source is a module of tl2triton, alone for all of its names, or followed by `:` and names (`alias=name` renames).
+"""
+
+from __future__ import annotations
+
+_LANGUAGE = ("language",)
+_JIT = "runtime.jit:jit compile par_compile lazy_jit=jit"
+_KERNEL = "runtime.kernel:JITKernel=Kernel"
+_CACHE = "compat.settings:enable_cache disable_cache is_cache_enabled clear_cache get_cache_dir set_cache_dir"
+_MATH = "compat.utils:cdiv next_power_of_2"
+_PROFILER = ("runtime.profiler:Profiler do_bench TensorSupplyType",)
+_TENSORS = (
+    "runtime.profiler:TensorSupplyType get_tensor_supply torch_assert_close",
+    "compat.utils:map_torch_type is_float8_dtype",
+)
+_BUFFERS = (
+    "compat.utils:is_global is_shared is_shared_dynamic is_fragment is_local is_local_var get_buffer_elems array_reduce"
+)
+_AUTOTUNER = ("runtime.autotuner",)
+_PASS_CONFIG = "compat.pass_config:PassConfigKey"
+_POLICY = "language:GemmWarpPolicy"
+_LAYOUT = ("language.layout",)
+_MMA_LAYOUT = ("compat.layouts:get_swizzle_layout make_mma_swizzle_layout get_mma_micro_size",)
+_TARGET = ("compat.targets",)
+_ARCH = ("compat.arch",)
+_DRIVER = ("compat.cuda_driver",)
+_TEMPLATES = ("compat.carver",)
+_ANALYZER = ("compat.analyzer:Analyzer AnalysisResult",)
+_TIR = ("compat.tir", "language")
+_TVM_ERRORS = "errors:TVMError=CompileError InternalError=CompileError DiagnosticError=CompileError"
+
+_LANGUAGE_PARTS = """
+    allocate annotations ast atomic builtin common copy copy_op customize dtypes eager experimental
+    experimental.gemm_sp experimental.gemm_sp_op fill fill_op frame gemm gemm_op kernel logical loop math_intrinsics
+    memscope parallel parser persistent pipeline print print_op proxy random reduce reduce_op scan_op symbolics
+    tir tir.entry tir.ir tir.op utils v2 v2.dtypes warp_specialize warpgroup
+""".split()  # noqa: SIM905
+_BACKENDS = ("cuda", "rocm", "cpu", "metal", "webgpu")
+
+MODULES: dict[str, tuple[str, ...]] = {
+    "tilelang": (
+        *(_JIT, _KERNEL, _CACHE, _MATH, _PASS_CONFIG),
+        "compat.settings:env set_log_level __version__=TILELANG_VERSION",
+        "compat.utils:deprecated",
+        "runtime.autotuner:autotune",
+        "runtime.profiler:Profiler TensorSupplyType",
+        "language:Layout Fragment DataType=dtype",
+    ),
+    "tilelang._typing": ("compat.aliases",),
+    "tilelang.autotuner": _AUTOTUNER,
+    **{f"tilelang.autotuner.{part}": _AUTOTUNER for part in ("tuner", "capture", "param")},
+    "tilelang.backend.target": _TARGET,
+    "tilelang.cache": (_CACHE, "runtime.jit:cached=compile"),
+    "tilelang.carver": (*_TEMPLATES, *_ARCH),
+    "tilelang.carver.arch": _ARCH,
+    **{f"tilelang.carver.arch.{part}": _ARCH for part in ("arch_base", "cuda", "cdna", "cpu")},
+    "tilelang.carver.arch.driver": _DRIVER,
+    "tilelang.carver.arch.driver.cuda_driver": _DRIVER,
+    **{f"tilelang.carver.{part}": _TEMPLATES for part in ("roller", "roller.hint", "roller.rasterization", "template")},
+    "tilelang.contrib.nvcc": ("compat.nvcc",),
+    "tilelang.cuda.debug": ("language:device_assert",),
+    "tilelang.cuda.intrinsics": _MMA_LAYOUT,
+    "tilelang.cuda.intrinsics.layout.mma_layout": _MMA_LAYOUT,
+    "tilelang.cuda.intrinsics.layout.utils": _MMA_LAYOUT,
+    "tilelang.cuda.intrinsics.sparse_layout": ("compat.layouts:GROUP_CONFIG get_e_factor get_e_replicate_factor",),
+    "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
+    "tilelang.cuda.target": _TARGET,
+    "tilelang.dtypes": _LANGUAGE,
+    "tilelang.engine": ("runtime.profiler:KernelParam",),
+    "tilelang.engine.param": ("runtime.profiler:KernelParam",),
+    "tilelang.env": ("compat.settings",),
+    "tilelang.intrinsics": _MMA_LAYOUT,
+    "tilelang.intrinsics.mma_layout": _MMA_LAYOUT,
+    "tilelang.intrinsics.utils": _MMA_LAYOUT,
+    "tilelang.jit": (_JIT, _KERNEL, "runtime.jit:JITImpl=JitFunction"),
+    "tilelang.jit.kernel": (_KERNEL,),
+    "tilelang.language": _LANGUAGE,
+    **{f"tilelang.language.{part}": _LANGUAGE for part in _LANGUAGE_PARTS},
+    "tilelang.language.fp8": ("compat.utils:determine_fp8_type determine_torch_fp8_type",),
+    **{f"tilelang.{backend}.language": _LANGUAGE for backend in _BACKENDS},
+    **{f"tilelang.{backend}.language.tir": _LANGUAGE for backend in _BACKENDS},
+    "tilelang.layout": _LAYOUT,
+    **{f"tilelang.layout.{part}": _LAYOUT for part in ("layout", "fragment", "swizzle")},
+    "tilelang.math": (_MATH,),
+    "tilelang.primitives": ("compat.primitives:gemm",),
+    "tilelang.primitives.gemm": ("compat.primitives:gemm GemmPrimitiveMMA", _POLICY),
+    "tilelang.primitives.gemm.base": ("compat.primitives:GemmBaseParams", _POLICY),
+    "tilelang.primitives.gemm.gemm_mma": ("compat.primitives:GemmPrimitiveMMA GemmBaseParams",),
+    "tilelang.profiler": _PROFILER,
+    "tilelang.profiler.bench": _PROFILER,
+    "tilelang.quantize": ("compat.quantize",),
+    **{f"tilelang.quantize.{part}": ("compat.quantize",) for part in ("quantization", "utils")},
+    "tilelang.rocm.target": _TARGET,
+    "tilelang.testing": ("compat.testing",),
+    "tilelang.tileop": (_POLICY,),
+    "tilelang.tileop.base": (_POLICY,),
+    "tilelang.tools": _ANALYZER,
+    "tilelang.tools.Analyzer": _ANALYZER,
+    "tilelang.transform": (_PASS_CONFIG, "compat.utils:simplify_prim_func"),
+    "tilelang.transform.pass_config": (_PASS_CONFIG,),
+    "tilelang.transform.simplify": ("compat.utils:simplify_prim_func apply_simplify=simplify_prim_func",),
+    "tilelang.utils": (*_TENSORS, _BUFFERS, "compat.utils:deprecated", "compat.targets:determine_target"),
+    "tilelang.utils.deprecated": ("compat.utils:deprecated",),
+    "tilelang.utils.device": (
+        "compat.cuda_driver:get_current_device get_max_dynamic_shared_memory device_synchronize",
+        "runtime.autotuner.trials:get_available_cpu_count=available_cpus",
+    ),
+    "tilelang.utils.language": (_BUFFERS,),
+    "tilelang.utils.target": (*_TARGET, "compat.utils:determine_fp8_type determine_torch_fp8_type"),
+    "tilelang.utils.tensor": _TENSORS,
+    "tvm": ("language:DataType=dtype", _TVM_ERRORS),
+    "tvm.error": (_TVM_ERRORS,),
+    "tvm.ir": ("compat.tir:PrimExpr",),
+    "tvm.runtime": ("language:DataType=dtype", "compat.tir:const"),
+    "tvm.target": ("compat.targets:Target",),
+    "tvm.testing": ("compat.testing",),
+    **{f"tvm.{tir}{part}": _TIR for tir in ("tir", "tirx") for part in ("", ".expr", ".op")},
+}
+
+ALIASES = {"tilelang.tvm": "tvm"}
+"""Attributes that are other modules."""
+
+INTERNALS = (
+    "tvm",
+    "tvm_ffi",
+    *(f"tilelang.{backend}" for backend in _BACKENDS),
+    *(
+        f"tilelang.{part}"
+        for part in """
+            _ffi_api analysis ascend backend cache contrib engine errors instrumentation intrinsics ir jit layout lower
+            quantize register_c_postproc register_cuda_postproc register_hip_postproc tileop tools transform
+            carver language.eager language.tir testing.ir
+            utils.language utils.sparse
+        """.split()  # noqa: SIM905
+    ),
+)
+"""Under these, a name that `MODULES` does not provide still imports, and raises UnsupportedError when it is used."""
+
+PACKAGES = frozenset(name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1))
+"""Every module above, and every package on the way to one."""

@@ -1,0 +1,157 @@
+"""`@autotune`, which goes above `@jit`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tl2triton.runtime import jit as plain
+from tl2triton.runtime.autotuner.inputs import get_autotune_inputs
+from tl2triton.runtime.autotuner.trials import ProfileArgs, split_options
+from tl2triton.runtime.autotuner.tuner import (
+    PASS_CONFIGS,
+    AutoTuner,
+    AutotuneResult,
+    Config,
+    check_configs,
+    keywords,
+    tune,
+)
+
+Configs = Sequence[Config] | Callable[..., Sequence[Config]]
+
+
+def _likeness(value: Any) -> Hashable:
+    """Equal for two arguments that the same configuration suits."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride(), value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_likeness, value))
+    if isinstance(value, Mapping):
+        return frozenset((name, _likeness(item)) for name, item in value.items())
+    plain_value = value is None or isinstance(value, int | float | str)
+    return value if plain_value else (type(value), repr(value))
+
+
+class TunedFunction:
+    """A jit function that finds its own tunable arguments, once for each set of the others."""
+
+    def __init__(self, function: Any, configs: Configs, args: ProfileArgs, ignored: Collection[str]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.jit_impl, self.configs, self._args, self._ignored = function, configs, args, ignored
+        self._signature = inspect.signature(function)
+        self._tuner_cache: dict[Hashable, tuple[Any, AutotuneResult | None]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kernel, arguments = self.resolve(*args, **kwargs)
+        return kernel if arguments is None else kernel(*arguments)
+
+    def resolve(self, *args: Any, **kwargs: Any) -> tuple[Any, Sequence[Any] | None]:
+        """The best kernel for a call, and its run-time arguments (None where the call gives the kernel)."""
+        function, result = self._best(args, kwargs, called=True)
+        kernel, arguments = function.resolve(*args, **kwargs, **keywords(result.config if result else {}))
+        return self._labelled(kernel, result), arguments
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        """The best kernel, not run. As with `jit`, sizes given by name may stand in for tensors."""
+        function, result = self._best(args, kwargs, called=False)
+        return self._labelled(function.compile(*args, **kwargs, **keywords(result.config if result else {})), result)
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compile(*args, **kwargs).prim_func
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    @staticmethod
+    def _labelled(kernel: Any, result: AutotuneResult | None) -> Any:
+        if result and kernel is not result.kernel:
+            kernel.update_tuner_result(result.latency, result.config, result.ref_latency)
+        return kernel
+
+    def _best(self, args: Sequence[Any], kwargs: Mapping[str, Any], called: bool) -> tuple[Any, AutotuneResult | None]:
+        """The jit function to call, and the tuner's result: None where the caller gave a tunable argument."""
+        given = {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
+        spare = args[len(self._signature.parameters) :]
+        key = _likeness([spare, {name: value for name, value in given.items() if name not in self._ignored}])
+        if key not in self._tuner_cache:
+            configs = list(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+            check_configs(configs, self.jit_impl)
+            if any(name in given for config in configs for name in keywords(config)):
+                self._tuner_cache[key] = self.jit_impl, None
+            else:
+                result = self._tune(configs, args, kwargs, called)
+                self._tuner_cache[key] = self._configured(result.config), result
+        return self._tuner_cache[key]
+
+    def _tune(
+        self, configs: Sequence[Config], args: Sequence[Any], kwargs: Mapping[str, Any], called: bool
+    ) -> AutotuneResult:
+        own: dict[Any, Sequence[Any] | None] = {}
+
+        def make(config: Config) -> Any:
+            function = self._configured(config)
+            if not called:
+                return function.compile(*args, **kwargs, **keywords(config))
+            kernel, own["arguments"] = function.resolve(*args, **kwargs, **keywords(config))
+            return kernel
+
+        def inputs() -> Sequence[Any] | None:
+            return get_autotune_inputs() or (None if self._args.supply_prog else own.get("arguments"))
+
+        return tune(make, configs, self._args, inputs)
+
+    def _configured(self, config: Config) -> Any:
+        if not config.get(PASS_CONFIGS):
+            return self.jit_impl
+        return self.jit_impl.with_pass_configs(config[PASS_CONFIGS])
+
+
+@dataclass
+class _Checked:
+    """What `autotuner.jit` makes of a function when it is given the options of a trial."""
+
+    function: Callable[..., Any]
+    options: Mapping[str, Any]
+
+
+def jit(func: Any = None, **options: Any) -> Any:
+    """`jit`, also taking `ref_prog` and the other options that TileLang kept here up to 0.1.4.
+
+    With any of those, a call of the tuned function gives an `AutotuneResult`, as it did then.
+    """
+    if split_options(options)[0]:
+        return lambda function: _Checked(function, options if func is None else {"out_idx": func, **options})
+    return plain.jit(func, **options)
+
+
+def autotune(
+    func: Any = None,
+    *,
+    configs: Configs,
+    do_not_specialize: Collection[str] | None = None,
+    keys: Sequence[str] | None = None,
+    **options: Any,
+) -> Any:
+    """Makes a jit function choose the fastest of `configs`, each a dict of its keyword arguments.
+
+    `configs` may be a function of the call's arguments. A call that gives a tunable argument is not tuned. A change in
+    an argument that `do_not_specialize` names keeps the configuration found before. `keys` has no effect, and the other
+    options are the fields of `ProfileArgs`.
+    """
+    args = ProfileArgs(**options)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, _Checked):
+            return (
+                AutoTuner(function.function, configs).set_profile_args(**options).set_compile_args(**function.options)
+            )
+        jitted = function if isinstance(function, plain.JitFunction) else plain.jit(function)
+        return TunedFunction(jitted, configs, args, frozenset(do_not_specialize or ()))
+
+    return decorate if func is None else decorate(func)
