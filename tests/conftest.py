@@ -15,7 +15,7 @@ def fixed_seed():
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    os.environ["TL2TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("TL2TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
 def pytest_collection_modifyitems(items):

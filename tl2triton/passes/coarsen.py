@@ -13,8 +13,9 @@ from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assume, Atomic, Block, Collective, For, Gemm, Let, Parallel, Print, Stmt, Store, Sync
 from tl2triton.passes.context import Context
 from tl2triton.passes.loops import constant_trips
-from tl2triton.passes.rewriting import box_of, inlined, with_annotations
+from tl2triton.passes.rewriting import covered_by, inlined, with_annotations
 from tl2triton.passes.stretch import Stretch
+from tl2triton.passes.variation import axes_inside
 
 _STEP_BYTES = 128
 """A step this deep fills a row of the widest shared-memory swizzle."""
@@ -50,7 +51,7 @@ def fuse_steps(kernel: Kernel, context: Context) -> Kernel:
         if not isinstance(loop, For) or not (gemms := [stmt for stmt in loop.body if isinstance(stmt, Gemm)]):
             return loop
         factor = context.options.fuse_steps or (_worthwhile_steps(loop, gemms) if _is_free(context) else 1)
-        if factor < 2 or (sources := _operand_sources(loop, gemms, kernel, scope)) is None:
+        if factor < 2 or (sources := _operand_sources(loop, gemms, kernel)) is None:
             return loop
         if scope.divisor(loop.stop) % factor and not _zero_after(loop, sources, kernel, scope):
             return loop
@@ -76,7 +77,7 @@ def _worthwhile_steps(loop: For, gemms: list[Gemm]) -> int:
     return 1 << max(factor.bit_length() - 1, 0)
 
 
-def _operand_sources(loop: For, gemms: list[Gemm], kernel: Kernel, scope: Scope) -> dict[Buffer, Expr] | None:
+def _operand_sources(loop: For, gemms: list[Gemm], kernel: Kernel) -> dict[Buffer, Expr] | None:
     """What fills each buffer, if all that a step hands on to the next, or out of the loop, is a sum of products."""
     sums = {gemm.c.target.buffer for gemm in gemms}
     if (build.as_int(loop.start), build.as_int(loop.step)) != (0, 1) or not all(buffer.on_chip for buffer in sums):
@@ -94,7 +95,7 @@ def _operand_sources(loop: For, gemms: list[Gemm], kernel: Kernel, scope: Scope)
         if any(load.buffer in changing and load.buffer not in sources for load in reads):
             return None
         for inner in stmt.body if isinstance(stmt, Parallel) else ():
-            if isinstance(stmt, Parallel) and isinstance(inner, Store) and _fills(stmt, inner.target, scope):
+            if isinstance(stmt, Parallel) and isinstance(inner, Store) and _fills(stmt, inner.target):
                 sources[inner.target.buffer] = inner.value
             elif not isinstance(inner, Let):
                 return None
@@ -103,9 +104,9 @@ def _operand_sources(loop: For, gemms: list[Gemm], kernel: Kernel, scope: Scope)
     return None if sources.keys() & (sums | elsewhere) else sources
 
 
-def _fills(loop: Parallel, target: Load, scope: Scope) -> bool:
-    box = box_of(loop, target, scope) if target.buffer.space in (Space.SHARED, Space.FRAGMENT) else None
-    return box is not None and all(span.fills(size) for span, size in zip(box, target.buffer.dims, strict=True))
+def _fills(loop: Parallel, target: Load) -> bool:
+    dims = target.buffer.dims if target.buffer.space in (Space.SHARED, Space.FRAGMENT) else None
+    return dims is not None and len(covered_by(target, axes_inside(loop, {}))) == len(dims)
 
 
 def _zero_after(loop: For, sources: dict[Buffer, Expr], kernel: Kernel, scope: Scope) -> bool:

@@ -91,20 +91,19 @@ class Stretch:
 
     def _fits(self, body: Block) -> bool:
         """Whether each thing that differs between parts has exactly one axis to take them."""
-        for stmt in body:
-            inside = list(visit.walk((stmt,)))
-            if not visit.is_tile_operation(stmt):
-                if isinstance(stmt, Parallel) or self._differs(visit.expressions(stmt)):
-                    return False
-                if not all(map(self._fits, visit.blocks(stmt))):
-                    return False
-            elif any(isinstance(inner, Parallel) for inner in inside[1:]) or self._differs(_scalars(stmt)) or not all(self._operand_fits(axes, nodes) for axes, nodes in _operands(stmt)):
-                return False
-            elif self.grows(stmt) and not isinstance(stmt, Gemm):
-                shared = [b for b in visit.written(inside) if b.on_chip and b.space is not Space.LOCAL]
-                if not all(map(self._dims_of, shared)):
-                    return False
-        return True
+        return all(self._operation_fits(s) if visit.is_tile_operation(s) else self._is_common(s) for s in body)
+
+    def _is_common(self, stmt: Stmt) -> bool:
+        same = not isinstance(stmt, Parallel) and not self._differs(visit.expressions(stmt))
+        return same and all(map(self._fits, visit.blocks(stmt)))
+
+    def _operation_fits(self, stmt: Stmt) -> bool:
+        inside = list(visit.walk((stmt,)))
+        if any(isinstance(inner, Parallel) for inner in inside[1:]) or self._differs(_scalars(stmt)):
+            return False
+        shared = [buffer for buffer in visit.written(inside) if buffer.space in (Space.SHARED, Space.FRAGMENT)]
+        collapses = self.grows(stmt) and not isinstance(stmt, Gemm) and not all(map(self._dims_of, shared))
+        return not collapses and all(self._operand_fits(axes, nodes) for axes, nodes in _operands(stmt))
 
     def _operand_fits(self, axes: dict[Var, int], nodes: list[Expr]) -> bool:
         grown = len(self.dimensions & axes.keys())
