@@ -87,7 +87,8 @@ def first_call(session):
             with Worker(case.side, session.settings, empty) as worker:
                 return worker.call(tasks.first_call, case)
 
-    cases = [Case(side, row, row.tiles[0]) for row in session.settings.rows for side in _compilers(session)]
+    slowest_first = reversed(_compilers(session))
+    cases = [Case(side, row, row.tiles[0]) for side in slowest_first for row in session.settings.rows]
     session.results["first_call"] = {row.name: {"workload": row.workload} for row in session.settings.rows}
     with ThreadPoolExecutor(session.settings.jobs) as threads:
         for case, reply in zip(cases, threads.map(measure, cases), strict=True):

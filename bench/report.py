@@ -68,12 +68,8 @@ def _rate(row, seconds):
 
 def _resources(record):
     """Registers, spilled bytes and KiB of shared memory: the most that any of a case's kernels takes."""
-    kernels = record.get("kernels")
-    if not kernels:
-        return ["-"] * 3
-    fields = ("registers", "spilled_bytes", "shared_bytes")
-    registers, spills, shared = (max(each[field] for each in kernels) for field in fields)
-    return [registers, spills, f"{shared / 1024:.0f}"]
+    used = record.get("resources")
+    return [used["registers"], used["spilled_bytes"], f"{used['shared_bytes'] / 1024:.0f}"] if used else ["-"] * 3
 
 
 def machine(facts):

@@ -14,6 +14,7 @@ import triton.testing
 from bench import cases
 from bench.cases import OURS, PYTORCH, UPSTREAM
 
+_PLANS = ("launch", "loop")
 _inputs, _kernels, _expected = {}, {}, {}
 
 
@@ -90,13 +91,12 @@ def warm(case):
     kernel(*cases.inputs(case.row, _device()))
     _finish()
     torch.cuda.empty_cache()  # many workers share the card
-    return {"kernels": _resources(kernel)} if _device() == "cuda" else {}
-
-
-def _resources(kernel):
-    from tl2triton.runtime.machine_code import inspect_code
-
-    return [dataclasses.asdict(inspect_code(compiled)) for compiled in kernel.build()]
+    built = kernel.build()
+    return {
+        "instructions": sorted(built.instructions),
+        "plans": [f"{note.subject}: {note.decision}" for note in built.variant.lowered.notes if note.kind in _PLANS],
+        "resources": {"registers": built.registers, "spilled_bytes": built.spills, "shared_bytes": built.shared},
+    }
 
 
 def _allocated(statistic):

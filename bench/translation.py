@@ -43,12 +43,11 @@ def _chain(count):
 
 def _seconds(makers):
     """The least time that it takes to make one of these kernels and print it for sm_90."""
-    runs = (functools.partial(lambda make: translate([make()], TARGETS["sm_90"], ["run"]), make) for make in makers)
-    return min(timeit.timeit(run, number=1) for run in runs)
+    return min(timeit.timeit(lambda make=make: make().get_kernel_source(target="sm_90"), number=1) for make in makers)
 
 
 def measure():
-    """Every timed kernel differs in one size, so that nothing is remembered from the one before."""
+    """The attention kernels differ in one size, since a factory remembers what it has made."""
     row = next(row for row in ROWS if row.name == "causal-2-stages")
     attention = functools.partial(cases.example(row)[0], **row.shape, **row.tiles[0])
     return {
