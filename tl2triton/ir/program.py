@@ -56,6 +56,10 @@ class Kernel:
     """For on-chip buffers whose annotated layout is a permutation: their dimensions, fastest first."""
     loc: Location | None = None
 
+    def safe_value(self, buffer: Buffer) -> Expr | None:
+        """A view has that of its tensor, unless it has its own."""
+        return self.safe_values.get(buffer, self.safe_values.get(buffer.root))
+
 
 @dataclass(frozen=True, eq=False)
 class Program:

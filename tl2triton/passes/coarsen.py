@@ -117,7 +117,7 @@ def _zero_after(loop: For, sources: dict[Buffer, Expr], kernel: Kernel, scope: S
             node = sources[node.buffer] if isinstance(node, Load) else node.operands[0]
             if isinstance(node, Load) and node.buffer in sources and node in sources[node.buffer].loads:
                 return False
-        if not isinstance(node, Load) or node.buffer in kernel.safe_values:
+        if not isinstance(node, Load) or kernel.safe_value(node.buffer):
             return False
         loads.append(node)
     return not _reads_unchecked(loop.body) and _past_the_end(loads, loop.var, loop.stop, scope)
@@ -193,9 +193,15 @@ def _cost(kernel: Kernel, context: Context) -> float:
     gemm = next(stmt for stmt in loops[0].body if isinstance(stmt, Gemm))
     (rows, columns), depth = gemm.c.extents, gemm.a.extents[1]
     words = sum(buffer.count for buffer in visit.written(loops[0].body) if buffer.on_chip and buffer.dtype.bits >= 32)
-    staged = (rows + columns) * depth * gemm.a.element.dtype.bits // 8
+    fills = [(stmt, visit.read((stmt,))) for stmt in loops[0].body if isinstance(stmt, Parallel)]
+    filled = visit.written(stmt for stmt, sources in fills if not all(source.on_chip for source in sources))
+    staged = sum(buffer.count * buffer.dtype.bits // 8 for buffer in filled if buffer.on_chip)
     area = rows * columns
-    if area not in _TENSOR_CORE_SHARE or words > _MAX_ACCUMULATOR_WORDS or staged > _MAX_STAGE_BYTES:
+    if (
+        area not in _TENSOR_CORE_SHARE
+        or words > _MAX_ACCUMULATOR_WORDS
+        or staged > context.facts.target.shared_bytes // 3
+    ):
         return math.inf
     if not 64 <= min(rows, columns) <= max(rows, columns) <= 256:
         return math.inf

@@ -12,6 +12,7 @@ from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.passes.blocks import map_blocks
 from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.conversions import cheapen_conversions
 from tl2triton.passes.cut import cut_buffers
 from tl2triton.passes.fences import place_fences
 from tl2triton.passes.forward import forward_copies
@@ -67,6 +68,7 @@ RESHAPE: tuple[Pass, ...] = (
     merge_blocks,
     fuse_steps,
     confine_masks,
+    cheapen_conversions,
     overlap_products,
 )
 """These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""

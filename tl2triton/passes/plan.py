@@ -10,7 +10,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Expr, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
-from tl2triton.ir.stmt import Atomic, Block, Fence, For, Gemm, Stmt, Store, Sync, While
+from tl2triton.ir.stmt import Atomic, Block, Fence, For, Gemm, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import own_loads
@@ -131,6 +131,7 @@ class _Planner:
         if self.gemms:
             self.warps_reason = "the fewest that keep the accumulators in registers"
             words = sum(_elements(buffer) * buffer.dtype.bits // 32 for buffer in self.accumulators())
+            words += 2 * max(self.computed_words(gemm) for gemm in self.gemms)
             return min(max(padded(math.ceil(words / (32 * _ACCUMULATOR_REGISTERS))), 4), 16)
         if self.kernel.thread in visit.variables(self.kernel.body):
             self.warps_reason = "one lane for each thread"
@@ -148,6 +149,13 @@ class _Planner:
         }
         return tiles | {gemm.c.target.buffer for gemm in self.gemms if gemm.c.target.buffer.on_chip}
 
+    def computed_words(self, gemm: Gemm) -> int:
+        """The registers for a left operand that is worked out from loaded tiles."""
+        held = {load.buffer for load in gemm.a.element.loads}
+        values = [stmt.value for stmt in self.stmts if isinstance(stmt, Store) and stmt.target.buffer in held]
+        copied = all(isinstance(value, Load) for value in values) or len(self.gemms) > 1
+        return 0 if copied else math.prod(gemm.a.extents) * gemm.a.element.dtype.bits // 32
+
     def swizzle(self) -> Swizzle | None:
         """Panels for a product whose blocks would otherwise each sweep a whole operand through L2."""
         along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
@@ -160,19 +168,19 @@ class _Planner:
         return math.prod(build.as_int(extent) or 1024 for extent in self.kernel.grid) / self.target.multiprocessors
 
     def product_traffic(self) -> Iterator[Load]:
-        results = {gemm.c.target.buffer for gemm in self.gemms}
-        yield from (
-            operand for operand in (t.element for g in self.gemms for t in (g.a, g.b)) if isinstance(operand, Load)
-        )
+        """The global accesses whose values go, through any on-chip copies, into operands or come from results."""
+        yield from (tile.element for g in self.gemms for tile in (g.a, g.b) if isinstance(tile.element, Load))
+        results, feeding = {gemm.c.target.buffer for gemm in self.gemms}, set(self.operands)
         for stmt in self.stmts:
-            if isinstance(stmt, Store | Atomic):
-                sources = {load.buffer for load in stmt.value.loads}
-                if stmt.target.buffer in self.operands and isinstance(stmt.value, Load) and _is_copy(stmt.value):
-                    yield stmt.value
-                elif sources & results and stmt.target.buffer.on_chip:
-                    results.add(stmt.target.buffer)
-                elif sources & results:
-                    yield stmt.target
+            if isinstance(stmt, Store | Atomic) and any(load.buffer in results for load in stmt.value.loads):
+                yield stmt.target
+                results |= {stmt.target.buffer} if stmt.target.buffer.on_chip else set()
+        for stmt in reversed(self.stmts):
+            if isinstance(stmt, Parallel) and visit.written(stmt.body) & feeding:
+                loads = [load for inner in visit.walk(stmt.body) for load in visit.loads_of(inner)]
+                if not any(load.buffer in results for load in loads):
+                    yield from loads
+                    feeding.update(load.buffer for load in loads if load.buffer.on_chip)
 
     def staged_bytes(self, body: Block) -> int:
         """The bytes that one iteration loads from global memory."""

@@ -19,7 +19,8 @@ from tl2triton.passes.vectorize.tensor import Axis, Tensor
 _TMA_ALIGNMENT = 16
 _TMA_MAX_RANK = 5
 _MIN_TMA_BYTES = 1024
-"""A smaller tile is not worth a descriptor."""
+"""A smaller tile is not worth a descriptor, unless its elements are too small for cp.async."""
+_SMALLEST_TMA_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Side:
 def _box(site: Site, element: Load) -> list[_Side] | None:
     """The access as a box, its unit dimensions first."""
     buffer, scope = element.buffer, site.scope
-    if buffer.space is not Space.GLOBAL or buffer.dtype is BOOL or site.masks or buffer in site.kernel.safe_values:
+    if buffer.space is not Space.GLOBAL or buffer.dtype is BOOL or site.masks or site.kernel.safe_value(buffer):
         return None
     sides: list[_Side] = []
     checks = pointers.unproven_bounds(element, scope)
@@ -83,7 +84,8 @@ def _why_no_descriptor(site: Site, element: Load, box: list[_Side], storing: boo
 
 def _descriptor(site: Site, element: Load, box: list[_Side], storing: bool) -> Value | None:
     buffer, forced = element.buffer, site.context.options.access
-    large = math.prod(tn.shape_of(_axes(box))) * buffer.dtype.bits // 8 >= _MIN_TMA_BYTES
+    least = _MIN_TMA_BYTES if storing or buffer.dtype.bits >= 32 else _SMALLEST_TMA_BYTES
+    large = math.prod(tn.shape_of(_axes(box))) * buffer.dtype.bits // 8 >= least
     if forced != "descriptor" and not (forced is None and element in site.plan.through_tma and large):
         return None
     if reason := _why_no_descriptor(site, element, box, storing):

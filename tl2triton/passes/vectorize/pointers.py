@@ -110,7 +110,7 @@ def load(site: Site, element: Load) -> Tensor:
     if buffer.space is Space.POINTER and len(guards) < len(site.masks):
         masks = [site.any_of([mask.tensor for mask in site.masks], keep=pointer.axes)]
     masks += _in_bounds(site, element, scope) + tn.real_lanes(pointer.axes)
-    dtype, safe = stored_type(buffer), site.kernel.safe_values.get(buffer)
+    dtype, safe = stored_type(buffer), site.kernel.safe_value(buffer)
     other: Value = Literal(0.0 if dtype.is_float else 0)
     if safe is not None:
         other = tn.bare(site.evaluate(build.cast(safe, dtype)))

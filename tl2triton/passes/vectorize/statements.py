@@ -39,6 +39,7 @@ from tl2triton.passes.vectorize import scalars, tileops
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.collectives import collective
 from tl2triton.passes.vectorize.elements import Elements
+from tl2triton.passes.vectorize.interleave import unpack
 from tl2triton.passes.vectorize.site import Mask
 from tl2triton.passes.vectorize.tensor import Tensor
 
@@ -146,7 +147,8 @@ class Statements(Elements):
     def _parallel(self, stmt: Parallel) -> None:
         with self.restoring():
             self.enter_axes({**self.axes, **self.new_axes(axes_inside(stmt, {}))})
-            self.block(stmt.body)
+            if not (stmt.body and unpack(self, stmt)):
+                self.block(stmt.body)
 
     @statement.register
     def _if(self, stmt: If) -> None:
