@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
@@ -150,8 +149,6 @@ class Array:
         if any(isinstance(item, Vector) for item in keys):
             return values.store(self._gathered(keys), value)
         region = self._region(keys)
-        if isinstance(value, Deferred):
-            return value.write(region)
         if not any(region.sliced) and isinstance(value, Vector | Region):
             region = region.along_last_axis(len(value.parts))
         targets = region.elements()
@@ -166,13 +163,6 @@ class Array:
         if isinstance(node, Op) and node.name == self.combiner and target in node.args:
             return Atomic(node.name, target, build.cast(node.args[node.args[0] is target], target.dtype))
         return None
-
-
-class Deferred:
-    """The result of an operation on whole tiles, which runs once it is known where the result goes."""
-
-    def write(self, target: Region) -> None:
-        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -268,12 +258,11 @@ class Barrier:
 
 @dataclass(frozen=True, eq=False)
 class Pointer(Symbolic):
-    """The address `offset` elements past one element of an array. `count` elements are meant, if it is given."""
+    """The address `offset` elements past one element of an array."""
 
     array: Array
     indices: tuple[Expr, ...]
     offset: Expr = ZERO
-    count: int | None = None
 
     @property
     def parts(self) -> tuple[Expr, ...]:
@@ -325,8 +314,7 @@ def pointer(value: Any, what: str) -> Pointer:
     if isinstance(value, Pointer):
         return value
     box = region(value, what)
-    count = constant_of(reduce(build.mul, box.extents, ONE)) if any(box.sliced) else None  # type: ignore[arg-type]
-    return Pointer(box.array, box.origin, count=count)
+    return Pointer(box.array, box.origin)
 
 
 def extent(value: Any, what: str) -> Expr:

@@ -35,6 +35,7 @@ class Frame:
     condition: Expr = build.TRUE
     items: list[Stmt | list[Stmt]] = field(default_factory=list)
     """A list among the items is a place reserved for statements that may be needed later."""
+    head: Stmt | None = None
     bound: list[Var] = field(default_factory=list)
     closed: bool = False
 
@@ -54,6 +55,16 @@ class Launch:
     def annotate(self, name: str, buffer: Buffer, value: Any) -> None:
         changed: dict[str, Any] = {name: {**getattr(self.kernel, name), buffer: value}}
         self.kernel = replace(self.kernel, **changed)
+
+    def finished(self, body: Block) -> Kernel:
+        """The kernel, with its annotations applied. A tensor's safe value holds for its views too."""
+        for rewrite in self.rewrites:
+            body = rewrite(body)
+        for tensor, value in self.kernel.safe_values.items():
+            for view in visit.buffers(body):
+                if view.root is tensor.root and view not in self.kernel.safe_values:
+                    self.annotate("safe_values", view, build.cast(value, view.dtype))
+        return replace(self.kernel, body=body)
 
 
 class Builder:
@@ -181,6 +192,10 @@ class Builder:
         definitions = self.scope.definitions
         return visit.substitute(node, {v: self.expanded(definitions[v]) for v in node.variables if v in definitions})
 
+    def on_this_path(self, condition: Expr) -> Expr:
+        """`condition` where the open branches are taken, and true elsewhere."""
+        return build.binary("or", build.unary("not", build.all_of(frame.condition for frame in self.frames)), condition)
+
     def is_known_at_launch(self, node: Expr) -> bool:
         return not node.loads and node.variables.isdisjoint(self._bound)
 
@@ -201,7 +216,7 @@ class Builder:
             stmt = replace(head, body=body)  # type: ignore[call-arg]
             return () if not body else finish(stmt) if finish else (stmt,)
 
-        self.open(kind, completed, head.condition if isinstance(head, If) else build.TRUE)
+        self.open(kind, completed, head.condition if isinstance(head, If) else build.TRUE).head = head
         self.bind(visit.bound_by(head))
 
     def take(self) -> Block:

@@ -86,6 +86,9 @@ class ElementType(str):
     def is_float4_e2m1fn(self) -> bool:
         return self.scalar_name == "float4_e2m1fn"
 
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return self.scalar_name == "float4_e2m1_unpacked"
+
     def as_torch(self) -> Any:
         """The torch type that stores this one; 4-bit types are stored in pairs."""
         import torch

@@ -15,7 +15,7 @@ from tl2triton import limits
 from tl2triton.errors import CompileError, Location
 from tl2triton.frontend import hooks, parameters, transformer
 from tl2triton.frontend.arrays import Array
-from tl2triton.frontend.builder import Builder, activated, current
+from tl2triton.frontend.builder import Builder, activated, active, current
 from tl2triton.frontend.locations import blamed
 from tl2triton.frontend.source import Source
 from tl2triton.frontend.values import Ref, Symbolic, Value, describe, dtype
@@ -67,8 +67,9 @@ class PrimFunc:
 class Macro:
     """A function that is inlined where it is called. Scalars are passed by value, unless annotated `T.Ref`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._source = Source(function)
+    def __init__(self, function: Callable[..., Any], anywhere: bool = False) -> None:
+        """With `anywhere`, a call outside a build runs the plain function."""
+        self._source, self._anywhere = Source(function), anywhere
         functools.update_wrapper(self, function)
 
     @functools.cached_property
@@ -85,6 +86,8 @@ class Macro:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._anywhere and active() is None:
+            return self._source.function(*args, **kwargs)
         builder = current()
         function, signature, references = self._prepared
         if len(builder.calls) > limits.MAX_MACRO_DEPTH:
@@ -115,7 +118,7 @@ class Variable(Value):
 
 
 def _nested(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function if inspect.isgeneratorfunction(function) else Macro(function)
+    return function if inspect.isgeneratorfunction(function) else Macro(function, anywhere=True)
 
 
 def rewritten(source: Source) -> Callable[..., Any]:

@@ -163,9 +163,8 @@ def holds(test: Any, message: str) -> bool:
     if builder.launch is not None:
         builder.emit(Assert(known, message))
         return True
-    skipped = build.unary("not", build.all_of(frame.condition for frame in builder.frames))
     builder.check(builder.settled(known))
-    builder.checks.append(Assert(build.binary("or", skipped, known), message, loc=builder.here()))
+    builder.checks.append(Assert(builder.on_this_path(known), message, loc=builder.here()))
     return True
 
 

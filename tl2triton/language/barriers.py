@@ -110,7 +110,7 @@ def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
-    """Arrives at the barrier once the copies that follow it have been made."""
+    """Arrives at the barrier. Copies are complete when they return, so the byte count is not needed."""
     arrive(mbarrier)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from tl2triton import limits
@@ -194,10 +193,7 @@ class Kernel:
         builder = current()
         launch = builder.launched()
         builder.close(self._depth + 1)
-        body = builder.take()
-        for rewrite in launch.rewrites:
-            body = rewrite(body)
-        builder.kernels.append(replace(launch.kernel, body=body))
+        builder.kernels.append(launch.finished(builder.take()))
         builder.launch = None
 
     @classmethod

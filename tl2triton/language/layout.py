@@ -20,6 +20,8 @@ __all__ = [
     "Fragment",
     "Layout",
     "PartialFragment",
+    "get_mma_micro_size",
+    "get_swizzle_layout",
     "make_full_bank_swizzled_layout",
     "make_fully_replicated_layout_fragment",
     "make_fully_replicated_partial_fragment",
@@ -27,6 +29,7 @@ __all__ = [
     "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
+    "make_mma_swizzle_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
     "make_tcgen05mma_swizzled_layout",
@@ -250,6 +253,19 @@ def make_linear_layout(buffer: Any) -> Layout:
     return Layout(extents, lambda *at: build.flatten(_indices(at), build.row_major(extents)))
 
 
+def get_swizzle_layout(row_idx: Any, col_idx: Any, row_size: Any, dtype: Any, swizzle_bytes: Any = None) -> Any:
+    """(panel, row, column) of an element, where rows are cut into panels whose 16-byte words are permuted by row."""
+    bits = values.dtype(dtype).bits
+    width, words = 128 // bits, int(swizzle_bytes or min(128, int(row_size) * bits // 8)) // 16
+    word, within = divmod(col_idx, width)
+    return word // words, row_idx, (word % words ^ row_idx % 8 * words // 8) * width + within
+
+
+def get_mma_micro_size(dtype: Any) -> tuple[int, int, int]:
+    """M, N and K of one tensor-core step."""
+    return 16, 16, 32 if values.dtype(dtype).bits == 8 else 16
+
+
 def _bank_swizzled(buffer: Any, words: int) -> Layout:
     """Rows cut into panels of at most `words` 16-byte words, which are permuted by the row."""
     shape, width = _shape(buffer), 128 // buffer.dtype.bits
@@ -257,12 +273,7 @@ def _bank_swizzled(buffer: Any, words: int) -> Layout:
         words //= 2
     if words == 1:
         return make_linear_layout(buffer)
-
-    def forward(*at: Any) -> list[Any]:
-        row, (word, within) = at[-2], divmod(at[-1], width)
-        return [*at[:-2], word // words, row, (word % words ^ row % 8 * words // 8) * width + within]
-
-    return Layout(shape, forward)
+    return Layout(shape, lambda *at: (*at[:-2], *get_swizzle_layout(at[-2], at[-1], None, buffer.dtype, words * 16)))
 
 
 def make_swizzled_layout(buffer: Any, *options: Any, **named: Any) -> Layout:
@@ -271,7 +282,7 @@ def make_swizzled_layout(buffer: Any, *options: Any, **named: Any) -> Layout:
 
 
 make_volta_swizzled_layout = make_wgmma_swizzled_layout = make_tcgen05mma_swizzled_layout = make_swizzled_layout
-make_full_bank_swizzled_layout = make_swizzled_layout
+make_full_bank_swizzled_layout = make_mma_swizzle_layout = make_swizzled_layout
 
 
 def make_half_bank_swizzled_layout(buffer: Any) -> Layout:

@@ -33,8 +33,11 @@ __all__ = [
     "alloc_global",
     "alloc_local",
     "alloc_shared",
+    "alloc_tmem",
     "alloc_var",
     "allocate",
+    "buffer",
+    "buffer_decl",
     "const",
     "decl_buffer",
     "dyn",
@@ -53,6 +56,7 @@ _SPACES = {
     "global": Space.GLOBAL,
     "shared": Space.SHARED,
     "shared.dyn": Space.SHARED,
+    "shared.tmem": Space.FRAGMENT,
     "local.fragment": Space.FRAGMENT,
     "local": Space.LOCAL,
     "local.var": Space.LOCAL,
@@ -70,7 +74,7 @@ class StridedTensor(TensorType):
         return super().__new__(cls, shape, dtype, data, strides)
 
 
-Buffer = FragmentBuffer = SharedBuffer = LocalBuffer = Tensor
+Buffer = buffer = FragmentBuffer = SharedBuffer = LocalBuffer = Tensor
 dyn = parameters.Dyn
 
 
@@ -135,7 +139,7 @@ def alloc_buffer(
     return made
 
 
-allocate = decl_buffer = sblock_alloc_buffer = alloc_buffer
+allocate = buffer_decl = decl_buffer = sblock_alloc_buffer = alloc_buffer
 
 
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Array:
@@ -146,6 +150,11 @@ def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Array:
 def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Array:
     """A tile in the block's registers. It starts undefined."""
     return alloc_buffer(shape, dtype, scope=scope)
+
+
+def alloc_tmem(shape: Any, dtype: Any) -> Array:
+    """An accumulator in Blackwell's tensor memory, which is a fragment here."""
+    return alloc_fragment(shape, dtype)
 
 
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Array:
@@ -219,9 +228,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
         raise CompileError(f"{source.name} is not contiguous", hint="give T.view the strides of the view")
     kind = TensorType(source.shape if shape is None else shape, dtype or source.dtype, strides=strides)
     made = _aliased(source, kind)
-    buffer = made.buffer
-    if buffer.on_chip and buffer.strides:
-        reach = values.static(build.flatten([size - 1 for size in buffer.dims], buffer.strides), "a view's strides")
-        if reach >= math.prod(buffer.dims):
-            raise CompileError(f"the strides {show(buffer.strides)} reach past the end of {source.name}")
+    dims, steps = (made.buffer.dims, made.buffer.strides) if made.buffer.on_chip else ((), None)
+    if steps and values.static(build.flatten([size - 1 for size in dims], steps), "a stride") >= math.prod(dims):
+        raise CompileError(f"the strides {show(steps)} reach past the end of {source.name}")
     return made

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from tl2triton.errors import CompileError
+from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Region
 from tl2triton.frontend.builder import current
@@ -24,6 +24,8 @@ __all__ = [
     "gemm_sp_v2",
     "gemm_v1",
     "gemm_v2",
+    "tcgen05_gemm",
+    "tcgen05_mma_arrive",
     "wgmma_gemm",
     "wgmma_gemm_sp",
 ]
@@ -136,6 +138,20 @@ def gemm(
 
 
 gemm_v1 = gemm_v2 = wgmma_gemm = gemm
+
+
+def tcgen05_gemm(*args: Any, use_2cta: bool = False, **kwargs: Any) -> None:
+    """T.gemm, in Blackwell's spelling."""
+    if use_2cta:
+        raise UnsupportedError("T.tcgen05_gemm with use_2cta joins two blocks, which Triton runs apart")
+    gemm(*args, **kwargs)
+
+
+def tcgen05_mma_arrive(mbar: Any, arrive_2cta: bool = False) -> None:
+    """One arrival at a barrier, once the products before it are complete."""
+    if arrive_2cta:
+        raise UnsupportedError("T.tcgen05_mma_arrive with arrive_2cta joins two blocks, which Triton runs apart")
+    barriers.arrive(mbar, elected=True)
 
 
 def _element(tile: Tile, *indices: Expr) -> Expr:

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import arrays, dtypes, functions, lazy, values
+from tl2triton.frontend import arrays, functions, lazy, values
 from tl2triton.frontend.values import Symbolic, Value, dtype, elementwise, plain
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, E5M2, INT32, INT64, UINT32
@@ -15,6 +15,7 @@ from tl2triton.ir.expr import Expr
 
 __all__ = [
     "And",
+    "AnyDType",
     "Cast",
     "FloatImm",
     "IntImm",
@@ -23,6 +24,7 @@ __all__ = [
     "PrimExpr",
     "Ref",
     "Select",
+    "SizeVar",
     "Var",
     "__ffs",
     "__fns",
@@ -39,6 +41,7 @@ __all__ = [
     "clamp_symmetric",
     "clz",
     "dtype",
+    "fabs",
     "floordiv",
     "floormod",
     "get_tvm_dtype",
@@ -46,6 +49,7 @@ __all__ = [
     "index_to_coordinates",
     "infinity",
     "is_float4",
+    "is_float4_e2m1_unpacked",
     "is_float4_e2m1fn",
     "isnullptr",
     "likely",
@@ -54,24 +58,17 @@ __all__ = [
     "min",
     "min_value",
     "popcount",
-    "ptr",
     "reinterpret",
     "shift_left",
     "shift_right",
     "truncdiv",
     "truncmod",
+    "tvm_thread_invariant",
 ]
 
 PrimExpr, Ref, Var = Symbolic, values.Ref, functions.Variable
-ptr = dtype("handle")
-get_tvm_dtype = dtype
-
-_NAMES = (*dtypes.ELEMENTS, *dtypes.WITHOUT_TRITON_TYPE)
-TYPES = {
-    **{name: dtype(name) for name in (*_NAMES, *dtypes.SYNONYMS)},
-    **{f"{name}x{n}": dtype(f"{name}x{n}") for name in _NAMES if name != "handle" for n in dtypes.LANES},
-}
-"""Every type that is an attribute of `T`."""
+SizeVar = Var
+AnyDType = get_tvm_dtype = dtype
 
 
 def is_float4(value: Any) -> bool:
@@ -82,6 +79,11 @@ def is_float4(value: Any) -> bool:
 def is_float4_e2m1fn(value: Any) -> bool:
     """Whether a dtype is the packed 4-bit float."""
     return dtype(value).is_float4_e2m1fn()
+
+
+def is_float4_e2m1_unpacked(value: Any) -> bool:
+    """Whether a dtype is the 4-bit float that takes a byte."""
+    return dtype(value).is_float4_e2m1_unpacked()
 
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None, span: Any = None) -> Any:
@@ -125,6 +127,9 @@ def Select(condition: Any, true_value: Any, false_value: Any, span: Any = None) 
 def likely(cond: Any, span: Any = None) -> Any:
     """The condition itself."""
     return cond
+
+
+tvm_thread_invariant = likely
 
 
 def _result(value: Any, *operands: Any) -> Any:
@@ -190,6 +195,9 @@ def align_up(x: Any, y: Any) -> Any:
 def abs(x: Any, span: Any = None) -> Any:
     """The magnitude."""
     return _result(elementwise(partial(build.unary, "abs"), x), x)
+
+
+fabs = abs
 
 
 def bitwise_not(x: Any, span: Any = None) -> Any:

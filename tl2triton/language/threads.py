@@ -137,7 +137,7 @@ def shfl_up(value: Any, delta: Any, width: Any = WARP, mask: Any = ALL_LANES) ->
     return _shuffle(value, width, lambda own, size: scalars.Select(own % size >= delta, own - delta, own))
 
 
-def _mask_first(shuffle: Callable[..., Any]) -> Any:
+def mask_first(shuffle: Callable[..., Any]) -> Any:
     def function(mask: Any, value: Any, lane: Any, width: Any = WARP, warp_size: Any = WARP) -> Any:
         return shuffle(value, lane, width)
 
@@ -145,7 +145,7 @@ def _mask_first(shuffle: Callable[..., Any]) -> Any:
     return function
 
 
-tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up = map(_mask_first, (shfl_sync, shfl_down, shfl_up))
+tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up = map(mask_first, (shfl_sync, shfl_down, shfl_up))
 
 
 def _warp_reduction(kind: str, doc: str) -> Any:

@@ -17,7 +17,7 @@ from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
 from tl2triton.hardware.target import PORTABLE
-from tl2triton.language.hints import configs_of_flags
+from tl2triton.language.directives import configs_of_flags
 from tl2triton.runtime import torch_handles
 from tl2triton.runtime.kernel import Kernel
 
