@@ -5,6 +5,7 @@ The operators are opaque, because `torch.compile` can drop a Triton launch that 
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -49,8 +50,8 @@ def traced_call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     """What a call of a kernel, or of a decorated function, is while `torch.compile` traces it."""
     if not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
         made = _made_by(handle, *[_fixed(arg) for arg in args], **{name: _fixed(arg) for name, arg in kwargs.items()})
-        if made is not None:
-            return made
+        if made:
+            return functools.partial(traced_call, made)
     return _launch(handle, *args, **kwargs)
 
 
@@ -60,10 +61,10 @@ def _fixed(value: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _made_by(handle: str, /, *args: Any, **kwargs: Any) -> Kernel | None:
-    """The kernel that the call returns, if it is a factory's."""
+def _made_by(handle: str, /, *args: Any, **kwargs: Any) -> str:
+    """The handle of the kernel that a factory's call returns, which the factory keeps. Empty for any other call."""
     kernel, arguments = _resolved(handle, args, kwargs)
-    return kernel if arguments is None else None
+    return kernel.handle if arguments is None else ""
 
 
 @torch.compiler.allow_in_graph
