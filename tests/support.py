@@ -4,22 +4,9 @@ import torch
 
 from tl2triton import reference
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.runtime.sanitize import call_triton, placed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def placed(args, device):
-    """Copies of the tensors on a device, with the same strides and offsets, sharing memory where those did."""
-    storages = {}
-
-    def place(tensor):
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in storages:
-            storages[storage.data_ptr()] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
-        copied = torch.empty(0, dtype=tensor.dtype, device=device)
-        return copied.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    return [place(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
 def assert_same(actual, expected, rtol=None, atol=None, name="result"):
@@ -44,13 +31,13 @@ def check(prim_func, *args, rtol=None, atol=None, out_idx=None, pass_configs=Non
     The arguments end up holding the results, wherever they live. With no GPU, the code for sm_90 is interpreted as
     well as the portable code, if it differs. Returns the kernel, with what its call returned as `.result`.
     """
-    from tl2triton.runtime.sanitize import call_triton
-
     if isinstance(prim_func, Kernel):
         out_idx, pass_configs, options = prim_func.out_idx, prim_func.pass_configs, options or prim_func.options
         prim_func = prim_func.prim_func
     kernel = Kernel(prim_func, out_idx, pass_configs=pass_configs, options=options)
     expected = kernel.arguments(*placed(args, "cpu"))
+    for position in kernel.out_idx:
+        expected[position] = placed([expected[position]], "cpu")[0]
     reference.evaluate(kernel.program, expected, triton_caller=call_triton)
 
     def run(runner):

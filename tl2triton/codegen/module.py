@@ -77,4 +77,4 @@ def generate(entries: Sequence[Entry]) -> Module:
 @functools.cache
 def _copy(helper: str, name: str) -> Any:
     text = inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1)
-    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg]
+    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg, arg-type]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import re
 import struct
 import threading
@@ -30,10 +31,10 @@ _SCALARS = {
     **{"fp16": "e", "fp32": "f", "fp64": "d"},
 }
 _SCRATCH_POINTERS = ["Q", "Q"]
-"""Triton adds these two parameters to every kernel."""
+"""Triton adds these two parameters to every kernel. We pass null for both."""
 _MAP_TYPES = {8: 10, 9: 8, 10: 9}
 """The element types that the driver numbers differently from the device."""
-_KEPT_MAPS = 256
+_KEPT_MAPS = 1024
 """Encoded descriptors kept for each argument."""
 
 # Numbers from cuda.h.
@@ -114,7 +115,7 @@ def can_launch(kernel: LoweredKernel, binary: Binary) -> bool:
 
 
 def _aligned_buffer(size: int) -> Any:
-    memory = ctypes.create_string_buffer(size + 128)
+    memory = (ctypes.c_char * (size + 128))()
     return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % 128)
 
 
@@ -129,7 +130,7 @@ class Direct:
 
     def describer(self, arg: DescriptorArg) -> Callable[..., tuple[Any, ...]]:
         """A map depends only on its address, shape and strides, so keeping it keeps no tensor alive."""
-        return functools.lru_cache(_KEPT_MAPS)(functools.partial(_encode, self._layouts[arg], self._index))
+        return functools.lru_cache(_KEPT_MAPS)(_encoder(self._layouts[arg], self._index))
 
 
 def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
@@ -139,8 +140,7 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
         layout += f"{-struct.calcsize(layout) % struct.calcsize(code)}x"
         offsets.append(struct.calcsize(layout))
         layout += code
-    # The scratch pointers come last, and stay null.
-    pack = struct.Struct(layout[: -len("Q0xQ")]).pack_into
+    pack = struct.Struct(layout).pack_into
     function = _load(binary.asm["cubin"], binary.name, binary.metadata.shared, index)
     threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
     attributes, count = ctypes.addressof(_COOPERATIVE), int(kernel.cooperative)
@@ -155,14 +155,14 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
             pointers = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
             self.frame = buffer, functools.partial(start, buffer, function, pointers, None)
             _call("cuCtxGetCurrent", byref(context))
-            if not context.value:
-                _call("cuCtxSetCurrent", _primary_context(current_device()))
+            if not context.value and current_device() == index:
+                _call("cuCtxSetCurrent", _primary_context(index))
 
     frames = Frames()
 
     def launch(x: int, y: int, z: int, /, *args: Any) -> None:
         buffer, submit = frames.frame
-        pack(buffer, 0, x, y, z, threads, 1, 1, shared, current_stream(index), attributes, count, *args)
+        pack(buffer, 0, x, y, z, threads, 1, 1, shared, current_stream(index), attributes, count, *args, 0, 0)
         if current_device() != index or submit():
             # The thread is in another device's context, or the launch has a fault and fails again.
             with _on_device(index):
@@ -175,19 +175,25 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
     return launch
 
 
-def _encode(layout: Any, index: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
-    """A descriptor as a kernel takes it: the map, the shape and the strides. The driver counts axes from the last."""
-    rank, size, kind = len(shape), layout["elem_size"], layout["elem_type"]
-    encoded, version = _aligned_buffer(128), c_int()
-    extents = (c_uint64 * 5)(*shape[::-1])
-    pitches = (c_uint64 * 5)(*(stride * size for stride in strides[-2::-1]))
-    box, steps = (c_uint32 * 5)(*layout["block_size"][::-1]), (c_uint32 * 5)(1, 1, 1, 1, 1)
-    with _on_device(index):
-        tensor = (_MAP_TYPES.get(kind, kind), rank, c_void_p(address), extents, pitches)
-        _call("cuTensorMapEncodeTiled", encoded, *tensor, box, steps, 0, layout["swizzle"], _PROMOTE_128_BYTES, 0)
+def _encoder(layout: Any, index: int) -> Callable[..., tuple[Any, ...]]:
+    """Makes a descriptor as a kernel takes it: map, shape and strides. The driver's first axis is our last."""
+    rank, size, kind = len(layout["block_size"]), layout["elem_size"], layout["elem_type"]
+    box, steps = (c_uint32 * rank)(*layout["block_size"][::-1]), (c_uint32 * rank)(*[1] * rank)
+    kind, settings = _MAP_TYPES.get(kind, kind), (box, steps, 0, layout["swizzle"], _PROMOTE_128_BYTES, 0)
+    pack, fill, version = struct.Struct(f"{rank}Q").pack, hardware.cuda_driver().cuTensorMapEncodeTiled, c_int()
     _call("cuDriverGetVersion", byref(version))
-    last = size * sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-    if version.value <= 13010 and last + 1 < 128 << 10:
-        # These drivers set a bit that lets TMA fault near a small tensor. CUTLASS and Triton 3.9 clear it too.
-        (c_uint64 * 16).from_buffer(encoded)[1] &= ~(1 << 21)
-    return (encoded.raw, *shape, *strides)
+
+    def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
+        encoded, pitches = _aligned_buffer(128), [stride * size for stride in strides[-2::-1]]
+        args = (encoded, kind, rank, c_void_p(address), pack(*shape[::-1]), pack(*pitches, 0), *settings)
+        if fill(*args):
+            # A new thread may have no context yet.
+            with _on_device(index):
+                _check(fill(*args), f"a tensor descriptor of shape {shape} and strides {strides}")
+        last = size * (sum(map(operator.mul, shape, strides)) - sum(strides))
+        if version.value <= 13010 and last + 1 < 128 << 10:
+            # These drivers set a bit that is wrong for a small tensor. CUTLASS and Triton 3.9 clear it too.
+            (c_uint64 * 16).from_buffer(encoded)[1] &= ~(1 << 21)
+        return (encoded.raw, *shape, *strides)
+
+    return encode

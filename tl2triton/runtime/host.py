@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -44,7 +43,7 @@ class Situation:
 
 
 class Host:
-    """Writes and loads the host functions of one program. Each takes the caller's arguments as one tuple."""
+    """Writes and loads the host functions of one program. `caller` and `runner` take new names, so need a lock."""
 
     def __init__(self, program: Program, out_idx: Sequence[int]) -> None:
         self._names = Names()
@@ -56,29 +55,26 @@ class Host:
         self.doubts = call.doubts(self._addresses.__getitem__)
         self._numbers = [call.name[item] for item in (*program.params, *call.sizes) if isinstance(item, Var)]
 
+        result = f"return {call.device}, [{self._params}]"
+        self._arguments = self._define("arguments", [*self._checked(), *self._completed(), result])
+        body = [f"[{self._params}] = {self._args}", *call.solve_sizes(checked=False), *self._addressed()]
+        result = f"return {', '.join(map(tuple_of, (self._tests, self._magnitudes, self._operands)))}"
+        self._bind = self._define("bind", [*body, result], f"{call.device}, {self._args}")
+
     def facts(self, target: Target, held: Iterable[bool]) -> Facts:
         facts = Facts(target)
         for doubt, holds in zip(self.doubts, held, strict=True):
             facts = doubt.admit(facts) if holds else facts
         return facts
 
-    @cached_property
-    def arguments(self) -> Callable[[tuple[Any, ...]], tuple[torch.device, list[Any]]]:
+    def arguments(self, args: tuple[Any, ...]) -> tuple[torch.device, list[Any]]:
         """Checks a call, and gives its device and an argument for every parameter, the outputs newly allocated."""
-        result = f"return {self.call.device}, [{self._params}]"
-        return self._define("arguments", [*self._checked(), *self._completed(), result])
+        return self._arguments(args)
 
     def bind(self, device: torch.device, arguments: Sequence[Any]) -> tuple[Situation, tuple[Any, ...]]:
         """From an argument for every parameter: the call's situation, and the operands of a runner."""
         doubts, magnitudes, operands = self._bind(device, arguments)
         return Situation(device, doubts, magnitudes), operands
-
-    @cached_property
-    def _bind(self) -> Any:
-        call = self.call
-        body = [f"[{self._params}] = {self._args}", *call.solve_sizes(checked=False), *self._addressed()]
-        results = map(tuple_of, (self._tests, self._magnitudes, self._operands))
-        return self._define("bind", [*body, f"return {', '.join(results)}"], f"{call.device}, {self._args}")
 
     def caller(self, tuned: bool, prepare: Callable[..., Any], recent: list[Any]) -> Callable[..., Any]:
         """The whole call. In a new situation `prepare` gives a (runner, variant); `recent[0]` is the last one used."""

@@ -371,7 +371,7 @@ def interpret(
         for param, arg in zip(jit.params, args, strict=False)
     ]
     x, y, z = (*grid, 1, 1)[:3]
-    with _patched():
+    with _patched(), np.errstate(all="ignore"):
         function = _as_python(jit)
         values = [arg if kind == "constexpr" else _argument(arg, kind) for arg, kind in zip(args, types, strict=True)]
 

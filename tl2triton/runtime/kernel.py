@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tl2triton.codegen import module
+from tl2triton.codegen.launcher import Lowering
 from tl2triton.codegen.launcher_call import written_params
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.hardware import device as hardware
@@ -242,7 +244,7 @@ class Kernel(TileLangMembers):
 
         def time(options: Options) -> float:
             run, _ = self._load(device, facts, options)
-            return tuning.milliseconds(lambda: (rehearsal.restore(), run(*operands)), device)
+            return tuning.milliseconds(partial(rehearsal.run, partial(run, *operands)), device)
 
         winner = tuning.fastest(candidates(self.program, facts, self.options), partial(self._build, facts), time)
         tuning.remember(key, winner)
@@ -263,16 +265,25 @@ def translate(
 def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry:
     """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
 
-    def lowering(facts: Facts) -> Any:
-        variant = kernel._build(facts, kernel.options).variant if fit else kernel._variant(facts, kernel.options)
-        return variant.lowering
+    def lowering(facts: Facts) -> Lowering:
+        return (
+            kernel._build(facts, kernel.options).variant if fit else kernel._variant(facts, kernel.options)
+        ).lowering
 
-    usual = module.Entry(name, lowering(Facts(target)), kernel.out_idx)
-    anything = kernel._host.facts(target, [True] * len(kernel._host.doubts))
-    try:
-        general = lowering(anything)
-    except UnsupportedError:
-        return usual
-    alone, widened = replace(usual, usual=general), replace(usual, usual=replace(usual.usual, facts=anything))
-    is_same = module.generate([alone]).source == module.generate([widened]).source
-    return alone if is_same else replace(usual, general=general)
+    def serves(facts: Facts) -> bool:
+        """Whether the usual code is what these facts would give too."""
+        widened = module.Entry(kernel.program.name, replace(usual, facts=facts), kernel.out_idx)
+        with suppress(UnsupportedError):
+            return module.generate([widened]).source == kernel._variant(facts, usual.options).module.source
+        return False
+
+    usual, doubts = lowering(Facts(target)), kernel._host.doubts
+    anything = kernel._host.facts(target, [True] * len(doubts))
+    if serves(anything):
+        return module.Entry(name, replace(usual, facts=anything), kernel.out_idx)
+    for doubt in doubts:
+        if doubt.fact == "ragged" and serves(doubt.admit(usual.facts)):
+            usual = replace(usual, facts=doubt.admit(usual.facts))
+    with suppress(UnsupportedError):
+        return module.Entry(name, usual, kernel.out_idx, lowering(anything))
+    return module.Entry(name, usual, kernel.out_idx)

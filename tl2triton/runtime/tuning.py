@@ -65,10 +65,11 @@ class Rehearsal:
         has_tensors = all(isinstance(arguments[position], torch.Tensor) for position in written)
         return has_tensors and all(target.on_chip or target in named for target in targets)
 
-    def restore(self) -> None:
-        """Undoes a run's changes to what the next one reads."""
+    def run(self, launch: Callable[[], None]) -> None:
+        """Each run reads the caller's values, not those that the last run left."""
         for copy, original in self._restored.values():
             copy.copy_(original)
+        launch()
 
 
 def _storage(tensor: torch.Tensor) -> Any:
