@@ -6,7 +6,6 @@ Triton has no slices, and pads each side of a tile to a power of two.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -17,9 +16,9 @@ from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Gemm, Parallel, Reduce, Stmt, Tile
 from tl2triton.passes.context import Context
 from tl2triton.passes.cut_plan import Cuts, Seeds, Survey, at_powers_of_two, at_slices, pieces, shared_axes
-from tl2triton.passes.liveness import exposed, locals_in
 from tl2triton.passes.loops import on_chip_accesses
-from tl2triton.passes.rewriting import own_loads, shortened, whole_scope
+from tl2triton.passes.rewriting import shortened, whole_scope
+from tl2triton.passes.threads import separate_temporaries
 from tl2triton.passes.variation import axes_inside
 
 
@@ -43,13 +42,12 @@ def _cut(kernel: Kernel, context: Context, seeds: Seeds, reason: str) -> Kernel:
     cuts = Survey(kernel, whole_scope(kernel, context)).plan(seeds)
     if not cuts:
         return kernel
-    splitter = _Splitter(kernel.body, cuts)
-    split = replace(kernel, body=visit.transform(kernel.body, splitter.statement))
-    homes = _Homes(cuts, splitter.originals, whole_scope(split, context))
+    split = replace(kernel, body=visit.transform(kernel.body, lambda stmt: _split(stmt, cuts)))
+    homes = _Homes(cuts, whole_scope(split, context))
     for buffer in dict.fromkeys(line[0] for line in cuts if not isinstance(line, Var)):
         sides = (_described(side) for side in homes.sides(buffer))
         context.note("buffer", buffer.name, f"pieces of {' x '.join(sides)}", reason, buffer.loc)
-    return replace(split, body=visit.rewrite_block(split.body, homes.element))
+    return separate_temporaries(replace(split, body=visit.rewrite_block(split.body, homes.element)), context)
 
 
 def _described(side: list[range]) -> str:
@@ -59,45 +57,13 @@ def _described(side: list[range]) -> str:
     return f"({len(sizes)} * {sizes[0]})" if len(sizes) > 1 else str(sizes[0])
 
 
-class _Splitter:
-    """Repeats a statement for each piece of its axes."""
-
-    def __init__(self, body: Block, cuts: Cuts) -> None:
-        self.cuts = cuts
-        self.originals: dict[Buffer, Buffer] = {}
-        self._uses = _uses(body)
-
-    def statement(self, stmt: Stmt) -> Stmt | Iterator[Stmt]:
-        cut = [axes for axes in shared_axes(stmt) if axes[0] in self.cuts]
-        if not cut:
-            return stmt
-        extents = axes_inside(stmt, {})
-        choices = itertools.product(*(pieces(self.cuts[axes[0]], extents[axes[0]]) for axes in cut))
-        parts = ({axis: piece for axes, piece in zip(cut, choice, strict=True) for axis in axes} for choice in choices)
-        before, own = _uses((stmt,)), self._temporaries(stmt)
-        copies = [self._with_own(own, visit.clone((_part(stmt, part),))) for part in parts]
-        self._uses.subtract(before)
-        self._uses.update(_uses(tuple(itertools.chain(*copies))))
-        return itertools.chain(*copies)
-
-    def _temporaries(self, stmt: Stmt) -> list[Buffer]:
-        """The locals that hold a value for each iteration of a loop, which therefore no other loop can share."""
-        if not isinstance(stmt, Parallel):
-            return []
-        inside, written = _uses((stmt,)), locals_in(visit.written(stmt.body))
-        carried = exposed(stmt.body) if stmt.per_thread else frozenset()
-        return [buffer for buffer in inside if buffer in written - carried and inside[buffer] == self._uses[buffer]]
-
-    def _with_own(self, buffers: list[Buffer], body: Block) -> Block:
-        fresh = {buffer: replace(buffer) for buffer in buffers}
-        self.originals.update({new: self.originals.get(old, old) for old, new in fresh.items()})
-        return visit.rewrite_block(
-            body, lambda x: Load(fresh.get(x.buffer, x.buffer), x.indices) if isinstance(x, Load) else x
-        )
-
-
-def _uses(body: Block) -> Counter[Buffer]:
-    return Counter(load.buffer for stmt in visit.walk(body) for load in own_loads(stmt))
+def _split(stmt: Stmt, cuts: Cuts) -> Iterator[Stmt]:
+    """A statement, once for each piece of its axes."""
+    cut = [axes for axes in shared_axes(stmt) if axes[0] in cuts]
+    extents = axes_inside(stmt, {})
+    for choice in itertools.product(*(pieces(cuts[axes[0]], extents[axes[0]]) for axes in cut)):
+        part = {axis: piece for axes, piece in zip(cut, choice, strict=True) for axis in axes}
+        yield from visit.clone((_part(stmt, part),)) if part else (stmt,)
 
 
 def _part(stmt: Stmt, part: Mapping[Var, range]) -> Stmt:
@@ -127,13 +93,12 @@ def _part(stmt: Stmt, part: Mapping[Var, range]) -> Stmt:
 class _Homes:
     """Sends each access to the piece that holds it."""
 
-    def __init__(self, cuts: Cuts, originals: Mapping[Buffer, Buffer], scope: Scope) -> None:
-        self.cuts, self.originals, self.scope = cuts, originals, scope
+    def __init__(self, cuts: Cuts, scope: Scope) -> None:
+        self.cuts, self.scope = cuts, scope
         self._pieces: dict[tuple[Buffer, tuple[range, ...]], Buffer] = {}
 
     def sides(self, buffer: Buffer) -> list[list[range]]:
-        original = self.originals.get(buffer, buffer)
-        return [pieces(self.cuts.get((original, dim), ()), size) for dim, size in enumerate(buffer.dims)]
+        return [pieces(self.cuts.get((buffer, dim), ()), size) for dim, size in enumerate(buffer.dims)]
 
     def element(self, node: Expr) -> Expr:
         if not isinstance(node, Load) or not node.buffer.on_chip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -15,9 +16,10 @@ from tl2triton.ir.stmt import Assume, Block, If, Let, Parallel, Stmt, Store, Syn
 from tl2triton.passes.context import Context
 from tl2triton.passes.effects import may_alias
 from tl2triton.passes.fields import Gap, place
-from tl2triton.passes.rewriting import covered_by, thread_bound
+from tl2triton.passes.rewriting import covered_by, own_loads, thread_bound
 from tl2triton.passes.variation import Variation, axes_inside, sites
 
+_TILES = (Space.SHARED, Space.FRAGMENT)
 _MAX_NODES = 96
 _MAX_LOADS = 4
 _MAX_NEIGHBOURS = 4
@@ -48,7 +50,7 @@ def forward_copies(kernel: Kernel, context: Context) -> Kernel:
         for stmt, scope, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads})
         if stmt not in bound
         for load in visit.loads_of(stmt)
-        if load.buffer.space in (Space.SHARED, Space.FRAGMENT) and _is_awkward(load, axes, scope, varies)
+        if load.buffer.space in _TILES and _is_awkward(load, axes, scope, varies)
     }
     if not awkward:
         return kernel
@@ -62,8 +64,16 @@ def forward_copies(kernel: Kernel, context: Context) -> Kernel:
     for buffer in visit.buffers(kernel.body):
         if buffer in unread and buffer not in forwarder.forwarded:
             context.note("buffer", buffer.name, "no storage", "nothing needs its copy of global memory", buffer.loc)
-    kept = visit.transform(body, lambda stmt: () if isinstance(stmt, Store) and stmt.target.buffer in unread else stmt)
-    return replace(kernel, body=kept)
+
+    return replace(kernel, body=visit.transform(body, lambda stmt: () if _only_writes(stmt, unread) else stmt))
+
+
+def _only_writes(stmt: Stmt, buffers: set[Buffer]) -> bool:
+    """Whether a store or a parallel loop does nothing but store to some of `buffers`."""
+    return isinstance(stmt, Store | Parallel) and all(
+        isinstance(inner, Parallel | Let | If | Assume) or (isinstance(inner, Store) and inner.target.buffer in buffers)
+        for inner in visit.walk((stmt,))
+    )
 
 
 def _is_awkward(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Variation) -> bool:
@@ -78,13 +88,20 @@ def _is_awkward(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Varia
 
 
 def _needed(body: Block, staged: set[Buffer]) -> set[Buffer]:
-    """The buffers that something reads, other than a store to a `staged` buffer that is not itself needed."""
-    sources: dict[Buffer | None, set[Buffer]] = {}
-    for stmt in visit.walk(body):
-        into = stmt.target.buffer if isinstance(stmt, Store) and stmt.target.buffer in staged else None
-        sources.setdefault(into, set()).update(load.buffer for load in visit.loads_of(stmt))
-        if not isinstance(stmt, Store) and (target := visit.target_of(stmt)):
-            sources[into].add(target.buffer)
+    """The buffers that something reads, other than the fills of `staged` buffers that are not themselves needed."""
+    sources: dict[Buffer | None, set[Buffer]] = defaultdict(set)
+
+    def visit_block(block: Block) -> None:
+        for stmt in block:
+            if _only_writes(stmt, staged):
+                for buffer in visit.written((stmt,)):
+                    sources[buffer] |= visit.read((stmt,))
+            else:
+                sources[None].update(load.buffer for load in own_loads(stmt))
+                for inner in visit.blocks(stmt):
+                    visit_block(inner)
+
+    visit_block(body)
     needed: set[Buffer] = set()
     pending = list(sources.pop(None, ()))
     while pending:
@@ -153,18 +170,13 @@ class _Forwarder:
         if not isinstance(loop, Parallel) or loop.per_thread or loop in self.bound:
             return {}
         axes = axes_inside(loop, {})
-        targets: dict[Buffer, set[Load]] = {}
-        for stmt in visit.walk(loop.body):
-            if not isinstance(stmt, Let | If | Store | Assume):
-                return {}
-            if isinstance(stmt, Store):
-                targets.setdefault(stmt.target.buffer, set()).add(stmt.target)
-        if any(buffer.space not in (Space.SHARED, Space.FRAGMENT) for buffer in targets):
+        elements = list(dict.fromkeys(stmt.target for stmt in visit.walk(loop.body) if isinstance(stmt, Store)))
+        tiles = {x.buffer for x in elements if x.buffer.space in _TILES and len(covered_by(x, axes)) == len(x.indices)}
+        if len(tiles) < len(elements) or not _only_writes(loop, tiles):
             return {}
-        if any(len(own) > 1 or len(covered_by(*own, axes)) < len(buffer.shape) for buffer, own in targets.items()):  # type: ignore[call-arg,arg-type]
+        if any(isinstance(stmt, Parallel) for stmt in visit.walk(loop.body)):
             return {}
-        elements = [element for own in targets.values() for element in own]
-        values = _Values(before, set(targets)).after(loop.body, {x: _held(x, before) for x in elements})
+        values = _Values(before, tiles).after(loop.body, {x: _held(x, before) for x in elements})
         filled = {
             element.buffer: _Content(element.indices, value)
             for element in elements

@@ -13,7 +13,7 @@ from tl2triton.ir.expr import Buffer, Const, Expr, Load, Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, If, Parallel, Stmt, Store
 from tl2triton.passes.context import Context
-from tl2triton.passes.rewriting import covered_by, inlined, own_loads, thread_bound, whole_scope
+from tl2triton.passes.rewriting import covered_by, inlined, own_loads, shortened, thread_bound, whole_scope
 from tl2triton.passes.variation import Variation, axes_inside
 
 
@@ -69,8 +69,8 @@ class _Checker:
     def __init__(self, rings: set[Buffer], scope: Scope, varies: Variation) -> None:
         self.rings, self.scope, self.varies = rings, scope, varies
 
-    def _plain(self, node: Expr) -> Expr:
-        return self.scope.simplify(inlined(node, self.scope))
+    def _stage(self, element: Load) -> Expr:
+        return shortened(inlined(element.indices[0], self.scope), self.scope)
 
     def block(self, body: Block, before: dict[Buffer, _Slot], holding: frozenset[Expr]) -> dict[Buffer, _Slot]:
         slots = dict(before)
@@ -85,21 +85,21 @@ class _Checker:
                 continue
             for inner in visit.blocks(stmt):
                 self.block(inner, slots, holding)
-            slots.update({x.buffer: _Slot(self._plain(x.indices[0])) for x in _fills(stmt) if x.buffer in self.rings})
+            slots.update({x.buffer: _Slot(self._stage(x)) for x in _fills(stmt) if x.buffer in self.rings})
         return slots
 
     def _is_held(self, load: Load, slots: dict[Buffer, _Slot], holding: frozenset[Expr]) -> bool:
         slot = slots.get(load.buffer)
-        return slot is not None and slot.index is self._plain(load.indices[0]) and slot.conditions <= holding
+        return slot is not None and slot.index is self._stage(load) and slot.conditions <= holding
 
     def _forget_overwritten(self, stmt: Stmt, slots: dict[Buffer, _Slot]) -> None:
         for target in filter(None, map(visit.target_of, visit.walk((stmt,)))):
-            if target.buffer in slots and slots[target.buffer].index is not self._plain(target.indices[0]):
+            if target.buffer in slots and slots[target.buffer].index is not self._stage(target):
                 del slots[target.buffer]
 
     def _branch(self, stmt: If, slots: dict[Buffer, _Slot], holding: frozenset[Expr]) -> dict[Buffer, _Slot]:
         steady = not stmt.condition.loads and not self.varies(stmt.condition)
-        tests = frozenset(conjuncts(self._plain(stmt.condition)) if steady else ())
+        tests = frozenset(conjuncts(inlined(stmt.condition, self.scope)) if steady else ())
         if not steady:
             # Where the condition varies, both arms run.
             self._forget_overwritten(stmt, slots)

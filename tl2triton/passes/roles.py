@@ -61,7 +61,8 @@ def _roles(bones: Block, threads: Threads) -> list[np.ndarray]:
 def _live_samples(kernel: Kernel, context: Context) -> tuple[list[Sample], Stmt | None]:
     """Samples under which the program finishes, and a wait that blocks in lockstep under one of them.
 
-    Samples grow until each loop of unknown length has been round often enough to reuse its barriers.
+    Samples grow until each loop of unknown length has been round often enough to reuse its barriers. One under
+    which the program hangs is taken for a bad call only if the program gets further under another.
     """
     bones = skeleton(kernel.body)
     roles = _roles(bones, Threads(kernel, whole_scope(kernel, context)))
@@ -69,25 +70,27 @@ def _live_samples(kernel: Kernel, context: Context) -> tuple[list[Sample], Stmt 
     short = {loop for loop in loops if any(node.variables or node.loads for node in visit.expressions(loop))}
     rows = (len(stmt.barrier.arrive_counts) for stmt in visit.walk(bones) if isinstance(stmt, Wait))
     enough = _ENOUGH_TRIPS + 2 * max(rows, default=0)
-    samples: list[Sample] = []
-    blocked = deadlock = None
+    live: list[Run] = []
+    hung: list[Run] = []
+    blocked = None
     for position, sample in enumerate(Sample(size, seed) for size in _SIZES for seed in (0, size + 1)):
-        if position >= 2 * _SMALL_SIZES and samples and not short:
+        if position >= 2 * _SMALL_SIZES and not short and not hung:
             break
         lockstep = _in_lockstep(kernel, bones, sample)
         run = Run(kernel, bones, sample, roles) if lockstep.blocked else lockstep
-        if run.blocked:
-            deadlock = run.blocked
-        else:
-            samples.append(sample)
+        if not run.blocked:
+            live.append(run)
             blocked = blocked or lockstep.blocked
             short = {loop for loop in short if run.trips.get(loop, 0) < enough}
+        elif position < 2 * _SMALL_SIZES or short:
+            hung.append(run)
+        hung = [stuck for stuck in hung if not any(other.goes_beyond(stuck) for other in live)]
         if not run.sampled:
             break
-    if deadlock and not samples:
+    if hung and (wait := hung[0].blocked):
         hint = "check each barrier's arrive count and each wait's parity; roles must be chosen by thread index alone"
-        raise UnsupportedError("this wait cannot be shown to end", deadlock.loc, hint)
-    return samples, blocked
+        raise UnsupportedError("this wait cannot be shown to end", wait.loc, hint)
+    return [run.sample for run in live], blocked
 
 
 def _reordered(kernel: Kernel, context: Context, samples: list[Sample], blocked: Stmt) -> Block:

@@ -80,6 +80,11 @@ class _Lifter:
             self._note_locals(stmt, mask, differs or diverged)
             for block, inside in zip(visit.blocks(stmt), masks, strict=False):
                 self.find_private(block, inside, diverged or differs)
+            diverged = diverged or (self._binds_private(stmt) and not mask.all())
+
+    def _binds_private(self, stmt: Stmt) -> bool:
+        """Such a binding keeps the rest of its block under the guard, where it can be seen."""
+        return isinstance(stmt, Let | Atomic | Collective) and not self.private.isdisjoint(visit.bound_by(stmt))
 
     def _note_locals(self, stmt: Stmt, mask: np.ndarray, differs: bool) -> None:
         target = visit.target_of(stmt)
@@ -104,30 +109,15 @@ class _Lifter:
         if not self.threads.possible(guard).any():
             return
         for position, stmt in enumerate(body):
-            if isinstance(stmt, If) and (_has_tiles(stmt) or guard is not build.TRUE):
+            if isinstance(stmt, If):
                 yield from self._branch(stmt, guard)
             elif isinstance(stmt, For | While) and not any(map(self._differs, visit.expressions(stmt))):
                 yield build.TRUE, replace(stmt, body=self.block(stmt.body, guard))
-            elif guard is build.TRUE or self._is_common(stmt):
-                yield build.TRUE, stmt
-            elif isinstance(stmt, Let | Atomic | Collective) and visit.bound_by(stmt):
-                # A binding keeps its users under the same branch.
-                end = self._last_user(body, position) + 1
-                yield from ((guard, user) for user in body[position:end])
-                yield from self._guarded(body[end:], guard)
+            elif self._binds_private(stmt) and not self.threads.possible(guard).all():
+                yield from ((guard, later) for later in body[position:])
                 return
             else:
-                yield guard, stmt
-
-    def _last_user(self, body: Block, position: int) -> int:
-        bound: set[Var] = set()
-        last = position
-        for later in range(position, len(body)):
-            if not bound.isdisjoint(visit.variables(body[later : later + 1])):
-                last = later
-            if later == last:
-                bound.update(var for stmt in body[position : last + 1] for var in visit.bound_by(stmt))
-        return last
+                yield build.TRUE if self._is_common(stmt) or self.threads.possible(guard).all() else guard, stmt
 
     def _branch(self, stmt: If, guard: Expr) -> Iterator[_Guarded]:
         static, rest = self._parts(stmt)

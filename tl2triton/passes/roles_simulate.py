@@ -138,6 +138,7 @@ class Run:
         self.barriers: dict[tuple[Buffer | None, int], _Barrier] = {}
         self.needs: set[Need] = set()
         self.trips: dict[Stmt, int] = {}
+        self.passed_waits: set[Stmt] = set()
         self.sampled = False
         """Whether the sample mattered."""
         self.steps = 0
@@ -159,10 +160,16 @@ class Run:
                 return next((wait for wait in waits if wait and is_event(wait)), waits[0])
         return None
 
+    def goes_beyond(self, other: Run) -> bool:
+        """Whether this run passed the wait that blocks another, and went round each loop at least as often."""
+        further = all(self.trips.get(loop, 0) >= trips for loop, trips in other.trips.items())
+        return further and other.blocked in self.passed_waits
+
     def barrier(self, row: Buffer | None, index: int) -> _Barrier:
         return self.barriers.setdefault((row, index), _Barrier())
 
     def passed(self, barrier: _Barrier, wait: Stmt, at: tuple[int, ...]) -> None:
+        self.passed_waits.add(wait)
         for arrival, made in barrier.completed_by:
             pairs = list(zip(made, at, strict=False))
             shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
