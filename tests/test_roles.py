@@ -6,7 +6,6 @@ import torch
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
 from tl2triton.errors import UnsupportedError
-from tl2triton.ir import visit
 from tl2triton.ir.stmt import Arrive, For, If, Wait
 from tl2triton.passes import pipeline
 from tl2triton.passes.rings import collapse_rings
@@ -78,8 +77,7 @@ def test_a_producer_and_a_consumer_become_one_pipelined_loop(stages, producer_fi
 
 
 def test_roles_that_count_their_stages_in_variables():
-    result = product(lift_guards, specialised_gemm(3, False, counters=True), 112)
-    assert result.kernel.thread not in visit.variables(result.kernel.body)
+    assert not product(lift_guards, specialised_gemm(3, False, counters=True), 112).all(Arrive | Wait)
 
 
 def test_a_wait_that_never_ends_is_refused():
