@@ -105,7 +105,9 @@ class Source:
         raise CompileError(f"cannot find the source of {code.co_name}", loc, hint)
 
     def location(self, node: Any = None) -> Location:
-        line = (node or self.definition).lineno
+        line = self.code.co_firstlineno
+        with contextlib.suppress(CompileError):
+            line = (node or self.definition).lineno
         return Location(self.code.co_filename, line, linecache.getline(self.code.co_filename, line).strip())
 
     def parameter_location(self, name: str) -> Location:

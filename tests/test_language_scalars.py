@@ -1,0 +1,232 @@
+"""Types, arithmetic, vectors, threads and random numbers."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tl2triton.language as T
+from tests.tracing import counting, fails, ints, run, zeros
+from tl2triton import CompileError, UnsupportedError
+
+
+def applied(function, *operands, dtype=None, threads=None):
+    """`function` of each element, computed by one thread each."""
+    data = torch.stack(operands)
+    out = zeros(data.shape[1], dtype=dtype or data.dtype)
+
+    @run(data, out, threads=len(out))
+    def _(X, Y):
+        t = T.get_thread_binding()
+        Y[t] = function(*(X[n, t] for n in range(len(operands))))
+
+    return out
+
+
+def test_dtypes_are_their_names():
+    assert T.float16 == "float16" and T.dtype(torch.bfloat16) == T.bfloat16 and T.dtype(np.int8) == T.int8
+    assert (T.float, T.int, T.dtype("e4m3_float8").as_torch()) == ("float32", "int32", torch.float8_e4m3fn)
+    assert (T.float16x4.bits, T.float16x4.lanes, T.float16x4.bytes, T.int4.bits) == (16, 4, 8, 4)
+    with pytest.raises(CompileError, match="'float17' is not a dtype"):
+        T.dtype("float17")
+
+
+def test_integer_helpers_give_python_integers_for_python_integers():
+    found = [
+        T.ceildiv(-8, 3),
+        T.ceildiv(7, -2),
+        T.max(1, 5, 3),
+        T.align_up(5, 4),
+        T.truncmod(-7, 2),
+        T.cdiv(1 << 40, 2),
+    ]
+    assert found == [-2, -3, 5, 8, -1, 1 << 39] and {type(value) for value in found} == {int}
+
+
+@pytest.mark.parametrize(
+    "function, given, expected",
+    [
+        (lambda x: x // 2 * 10 + x % 2, [-7, 7], [-39, 31]),
+        (lambda x: T.truncdiv(x, 2) * 10 + T.truncmod(x, 2), [-7, 7], [-31, 31]),
+        (lambda x: T.cast(x, "uint8") + 1, [255, 256], [256, 1]),
+        (lambda x: (x > 0) + (x > 1), [2, 1], [2, 1]),
+        (lambda x: T.pow(x, 5), [-2, 3], [-32, 243]),
+        (lambda x: T.__ffs(x) * 100 + T.clz(x), [0, 8, -(1 << 31)], [32, 428, 3200]),
+        (lambda x: T.__fns(0b1011010, 3, x), [1, 3, 4, -1, -2, -3, 0], [3, 6, -1, 3, 1, -1, 3]),
+        (lambda x: T.call_extern("int32", "__brev", x), [1, 6], [-(1 << 31), 0x60000000]),
+        (lambda x: T.call_extern("int32", "__byte_perm", 0x03020100, 0x07060504, x), [0x0527], [0x00050207]),
+        (lambda x: T.call_extern("__umulhi", x, 6, dtype="int32"), [-1, 1 << 30], [5, 1]),
+    ],
+)
+def test_integer_arithmetic(function, given, expected):
+    assert applied(function, ints(*given)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "function, reference",
+    [
+        (T.sigmoid, torch.sigmoid),
+        (T.round, torch.round),
+        (lambda x: T.round(x, "ties-away-from-zero"), lambda x: (x.abs() + 0.5).floor().copysign(x)),
+        (lambda x: T.clamp(x, -1, 2), lambda x: x.nan_to_num(-1).clamp(-1, 2)),
+        (lambda x: T.ldexp(x, -3), lambda x: x / 8),
+        (lambda x: T.nextafter(x, 0.5), lambda x: x.nextafter(torch.tensor(0.5))),
+        (lambda x: T.isfinite(x) + 2 * T.isinf(x), lambda x: x.isfinite() + 2.0 * x.isinf()),
+        (lambda x: T.ieee_sub(T.ieee_fdiv(x, 3), 1), lambda x: x / 3 - 1),
+        (lambda x: T.call_extern("float32", "fmaxf", x, 1), lambda x: x.fmax(torch.ones(1))),
+    ],
+)
+def test_float_functions(function, reference):
+    data = torch.tensor([-2.5, 0.0, 0.5, 3.5, math.inf, math.nan])
+    exact = {} if function is T.sigmoid else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(applied(function, data), reference(data), equal_nan=True, **exact)
+
+
+def test_a_float_literal_is_fp32():
+    assert applied(lambda h: h * 2.0 - h, torch.tensor([60000.0]).half()).item() == 60000
+
+
+@pytest.mark.parametrize(
+    "mode, expected",
+    [("rz", [2048, -2050, 65504, 0]), ("ru", [2050, -2050, math.inf, 2**-24]), ("rd", [2048, -2052, 65504, 0])],
+)
+def test_directed_rounding_to_fp16(mode, expected):
+    data = torch.tensor([2049.5, -2050.5, 1e6, 1e-10])
+    assert applied(lambda x: T.call_extern("float16", f"__float2half_{mode}", x), data).tolist() == expected
+
+
+def test_vectors_are_read_before_they_are_written():
+    @run(data := counting(3, 4, dtype=torch.float16))
+    def _(X):
+        X[0, 1:4] = X[0, 0:3] * 2
+        X[1, T.Ramp(3, -1, 4)] = X[1, T.Ramp(0, 1, 4)] + T.Broadcast(T.float16(1), 4)
+        word = T.ldg64(X[2, 0])
+        T.stg32(X[2, 0], word[1])
+        T.stg32(X[2, 2], T.ldg32(X[2, 0], pred=X[2, 0] < 0))
+
+    assert data.tolist() == [[0, 0, 2, 4], [8, 7, 6, 5], [10, 11, 0, 0]]
+
+
+def test_dp4a():
+    @run(torch.tensor([1, -2, 3, 127, 5, 6, 7, -128], dtype=torch.int8), out := ints(1000))
+    def _(X, Y):
+        T.dp4a(X[0], X[4], Y[0])
+
+    assert out.item() == 1000 + 5 - 12 + 21 - 127 * 128
+
+
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (lambda x: T.shfl_xor(x, 5), lambda t: t ^ 5),
+        (lambda x: T.shfl_down(x, 3, width=8), lambda t: t + 3 if t % 8 < 5 else t),
+        (lambda x: T.shfl_up(x, 1), lambda t: t - 1 if t % 32 else t),
+        (lambda x: T.shfl_sync(x, 18, 16), lambda t: t // 16 * 16 + 2),
+        (T.warp_reduce_max, lambda t: t | 31),
+        (lambda x: T.ballot(x % 16 == 1), lambda t: 0x20002),
+        (lambda x: T.any_sync(x == 40) * 2 + T.all_sync(x < 40), lambda t: 1 + t // 32),
+        (lambda x: T.all_sync(x % 32 < 4, mask=0xF), lambda t: 1),
+        (lambda x: T.match_any_sync(x // 4), lambda t: 15 << t % 32 // 4 * 4),
+        (lambda x: T.match_all_sync(x // 40), lambda t: 0xFFFFFFFF * (t < 32)),
+        (lambda x: T.syncthreads_count(x > 9) * 10 + T.syncthreads_and(x), lambda t: 540),
+        (
+            lambda x: T.get_warp_idx() * 100 + T.get_lane_idx() + T.shuffle_elect(0),
+            lambda t: t // 32 * 68 + t + (t == 0),
+        ),
+    ],
+)
+def test_warps(function, expected):
+    assert applied(function, counting(64), dtype=torch.int64).tolist() == [expected(t) for t in range(64)]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_allreduce_along_one_dimension_of_the_block(dim):
+    @run(data := counting(2, 4), out := zeros(2, 4), threads=(4, 2))
+    def _(X, Y):
+        x, y, _ = T.get_thread_bindings()
+        total = T.alloc_local((1,), "int32")
+        with T.attr(T.comm_reducer(lambda a, b: a + b, [T.int32(0)]), "reduce_scope", 0):
+            T.evaluate(T.tvm_thread_allreduce(T.uint32(1), X[y, x], True, total[0], (x, y)[dim], dtype="handle"))
+        Y[y, x] = total[0]
+
+    assert torch.equal(out, data.sum(1 - dim, keepdim=True).expand(2, 4).int())
+
+
+def test_a_consumer_written_first_waits_for_its_producer():
+    @run(data := counting(3, 8), out := zeros(3, 8), threads=256)
+    def _(X, Y):
+        tile, turns = T.alloc_shared((8,), "int32"), T.alloc_barrier([1, 128])
+        with T.ws(0):
+            for k in range(3):
+                T.barrier_wait(turns[0], k % 2)
+                T.copy(tile, Y[k, :])
+                T.barrier_arrive(turns[1])
+        with T.ws(1):
+            for k in range(3):
+                T.barrier_wait(turns[1], (k + 1) % 2)
+                T.tma_copy(X[k, :], tile, barrier=turns[0], annotations={"emit_arrive": 1})
+
+    assert torch.equal(out, data)
+
+
+def test_cp_async_fills_with_zeros_where_its_predicate_fails():
+    @run(counting(8), out := zeros(8), threads=2)
+    def _(X, Y):
+        tile, t = T.alloc_shared((2, 4), "int32"), T.get_thread_binding()
+        T.ptx_cp_async(T.access_ptr(tile[t, 0], "w", 4), T.access_ptr(X[4 - 4 * t], "r", 4), 4, t == 0)
+        T.ptx_commit_group()
+        T.ptx_wait_group(0)
+        T.sync_threads()
+        T.copy(T.reshape(tile, (8,)), Y)
+
+    assert out.tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
+
+
+def test_a_threads_stream_is_philox():
+    @run(out := zeros(2, 4, dtype=torch.int64), threads=2)
+    def _(Y):
+        t = T.get_thread_binding()
+        T.rng_init(0, 0, t)
+        for k in range(4):
+            Y[t, k] = T.rng_rand()
+
+    assert out[0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert out[1, :3].tolist() == out[0, 1:].tolist()
+
+
+def test_each_iteration_draws_its_own_numbers():
+    @run(out := zeros(2, 2, 2, 256, dtype=torch.float32), threads=32, blocks=2)
+    def _(Y):
+        T.rng_init(7)
+        for k in range(2):
+            for i in T.Parallel(256):
+                Y[0, T.get_block_binding(), k, i] = T.rng_rand_float()
+                Y[1, T.get_block_binding(), k, i] = T.rng_rand_float(dist="normal")
+
+    uniform, normal = out
+    assert len(out.unique()) == out.numel() and uniform.min() > 0 and uniform.max() <= 1
+    assert abs(uniform.mean() - 0.5) < 0.03 and abs(normal.mean()) < 0.1 and abs(normal.std() - 1) < 0.1
+
+
+def test_what_has_no_meaning_is_refused():
+    @fails("my_decode", zeros(1), error=UnsupportedError)
+    def _(X):
+        T.import_source("int my_decode(int x) { return x; }")
+        X[0] = T.call_extern("int32", "my_decode", X[0])  # here
+
+    @fails("nearest only", zeros(1), error=UnsupportedError)
+    def _(X):
+        X[0] = T.ieee_add(1.0, X[0], "rz")  # here
+
+    @fails("widths differ", zeros(1))
+    def _(X):
+        X[0] = T.reinterpret(X[0], "float16")  # here
+
+    @fails("needs a @triton.jit function", zeros(1))
+    def _(X):
+        X[0] = T.call_triton(lambda x: x, X[0])  # here
+
+    @fails("no stream", zeros(1))
+    def _(X):
+        X[0] = T.rng_rand()  # here
