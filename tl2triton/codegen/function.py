@@ -11,7 +11,7 @@ from typing import Any
 from tl2triton.codegen import helpers
 from tl2triton.codegen.carry import Carrier
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import Comment
+from tl2triton.codegen.printer import Comment, Verbatim
 from tl2triton.errors import Location, UnsupportedError, located
 from tl2triton.ir import dtypes, lowered
 from tl2triton.ir.lowered import (
@@ -51,7 +51,13 @@ _BINARY: dict[str, Any] = {
     **{"&": ast.BitAnd, "|": ast.BitOr, "^": ast.BitXor, "<<": ast.LShift, ">>": ast.RShift},
 }
 _COMPARISONS: dict[str, Any] = {"<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE, "==": ast.Eq, "!=": ast.NotEq}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _BOOLEAN: dict[str, Any] = {"and": ast.And, "or": ast.Or}
+_STAND_INS = {
+    "libdevice.exp": "tl.exp",
+    **{f"libdevice.fast_{name}f": f"tl.{name}" for name in ("log", "log2", "sin", "cos")},
+}
+"""What the interpreter computes precisely, under a name that a GPU would compute differently."""
 
 
 def triton_type(dtype: dtypes.DType) -> str:
@@ -68,6 +74,22 @@ def source_tag(loc: Location) -> str:
 
 class DeviceCode(Carrier):
     """Writes a module's Triton functions, and collects the `imports()` and `definitions` that they need."""
+
+    def __init__(self, names: Names) -> None:
+        super().__init__(names)
+        self._stood_in: set[str] = set()
+
+    def resolve(self, path: str) -> str:
+        """The expression for a `Global`."""
+        module, _, name = path.partition(".")
+        if module == "helpers":
+            return self.refer(getattr(helpers, name))
+        if path in _STAND_INS and path not in self._stood_in:
+            self._stood_in.add(path)
+            text = "if triton.knobs.runtime.interpret:  # Triton's interpreter has no libdevice\n"
+            text += f"    {path} = lambda x: {self.resolve(_STAND_INS[path])}(x)"
+            self.definitions.append(Verbatim(text, ast.parse(text).body))  # type: ignore[call-arg, arg-type]
+        return f"{self.module(module)}.{name}"
 
     def kernel(self, kernel: LoweredKernel, hint: str) -> ast.FunctionDef:
         """Scalars are annotated, or Triton would type each by its value and turn a 1 into a constant."""
@@ -116,10 +138,7 @@ class _Writer:
     def _resolve(self, value: Global | UserFunction) -> str:
         if isinstance(value, UserFunction):
             return self._code.refer(value.function, getattr(value.function, "__name__", "function"))
-        module, _, name = value.path.partition(".")
-        return (
-            self._code.refer(getattr(helpers, name)) if module == "helpers" else f"{self._code.module(module)}.{name}"
-        )
+        return self._code.resolve(value.path)
 
     def name(self, symbol: Symbol, prefix: str = "") -> str:
         if symbol not in self._symbols:
@@ -127,7 +146,13 @@ class _Writer:
         return self._symbols[symbol]
 
     def steps(self, body: Steps) -> Iterator[ast.stmt]:
+        indices: dict[tuple[str, bool], str] = {}
         for step in body:
+            if isinstance(step, Loop):
+                # Loops side by side share an index's name. At other depths, Triton would carry it between them.
+                key = step.index.hint, step.index in self._read
+                indices[key] = indices.get(key) or self.name(step.index, "" if key[1] else "_")
+                self._symbols[step.index] = indices[key]
             if step.loc and source_tag(step.loc) != self._tag:
                 self._tag = source_tag(step.loc)
                 yield Comment(f"{self._tag}  {step.loc.text.strip()}")  # type: ignore[call-arg]
@@ -149,7 +174,7 @@ class _Writer:
         if isinstance(step, Do):
             return ast.Expr(self.value(step.value))
         if isinstance(step, Loop):
-            index = ast.Name(self.name(step.index, "" if step.index in self._read else "_"), ast.Store())
+            index = ast.Name(self.name(step.index), ast.Store())
             return ast.For(index, self._range(step), self._block(step.body), [])
         if isinstance(step, Repeat):
             return ast.While(self.value(step.condition), self._block(step.body), [])
@@ -173,6 +198,8 @@ class _Writer:
                 return ast.Name(self.name(value), ast.Load())
             case Literal(constant):
                 return self.literal(constant)
+            case Operator(spelling, (Literal() as left, right)) if spelling in _MIRRORED:
+                return _operator(_MIRRORED[spelling], [self.value(right), self.value(left)])
             case Operator(spelling, args):
                 return _operator(spelling, [self.value(arg) for arg in args])
             case Call(function, args, keywords):

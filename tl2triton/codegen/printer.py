@@ -101,6 +101,8 @@ class _Printer(SourceGenerator):
         text = re.sub(r'"(?="|\Z)', r'\\"', node.value.value.replace("\\", "\\\\"))
         lines = f"\n{_UNWRAPPED}".join(map(_escaped, text.split("\n")))
         self.statement(node, f'{_UNWRAPPED}"""{lines}"""')
+        if not self.indentation:
+            self.newline(extra=1)
 
     def visit_Constant(self, node: ast.Constant) -> None:
         value = node.value

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from tl2triton.ir.lowered import Assign, Branch, Do, Loop, Operator, Repeat, Step, Steps, Symbol, Value, operator
-from tl2triton.passes.tidy_steps import Effect, assigned, blocks, effect_of, operands, values_in
+from tl2triton.passes.tidy_steps import COMPARISONS, Effect, assigned, blocks, effect_of, operands, values_in
 
 
 @dataclass(eq=False)
@@ -106,6 +106,6 @@ def _trimmed(entry: _Entry) -> Step:
 def _negated(condition: Value) -> Value:
     if isinstance(condition, Operator) and condition.spelling in ("==", "!="):
         return Operator("!=" if condition.spelling == "==" else "==", condition.args)
-    if isinstance(condition, Operator) and condition.spelling in ("<", "<=", ">", ">="):
+    if isinstance(condition, Operator) and condition.spelling in COMPARISONS:
         return operator("not", condition)
     return operator("==", condition, 0)

@@ -8,8 +8,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tl2triton.errors import Location
-from tl2triton.ir.lowered import Assign, Attribute, Call, Expand, Operator, Repeat, Step, Steps, Symbol, Value
+from tl2triton.ir.lowered import Assign, Call, Operator, Repeat, Step, Steps, Symbol, Value
+from tl2triton.passes.tidy_roles import Roles
 from tl2triton.passes.tidy_steps import (
+    COMPARISONS,
     Effect,
     blocks,
     callee,
@@ -23,9 +25,11 @@ from tl2triton.passes.tidy_values import CONSTANT_TILES, Node, plain
 
 _WORTH_A_NAME = 4
 """How many nodes a name must save."""
+_SHORT = 3
+"""A value of this many nodes, such as `offs * 64`, is clearer than any name for it."""
 _LONG_CALL = 30
+_LONG_OPERATION = 48
 _LONG_ARGUMENT = 10
-_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 Path = tuple[int, ...]
 """A step's position in the top block, then for each level inwards the block's number and the position in it."""
@@ -52,13 +56,12 @@ def name_repeats(body: Steps, pointers: Collection[Symbol]) -> Steps:
 
 class _Naming:
     def __init__(self, body: Steps, pointers: Collection[Symbol]) -> None:
-        self._pointers = pointers
+        self._roles = Roles(pointers)
         self._uses: dict[Node, _Uses] = {}
         self._queue: list[tuple[int, Node]] = []
         self._given: dict[Node, str] = {}
-        self._symbols: dict[Node, Symbol] = {}
+        self._spelled: dict[Node, tuple[Value, int]] = {}
         self._before: dict[Path, list[Node]] = defaultdict(list)
-        self._subjects: dict[Node, tuple[str, str]] = {}
         self._count(body, ())
         self._choose()
 
@@ -68,9 +71,8 @@ class _Naming:
             for node in () if isinstance(step, Repeat) else operands(step):
                 if isinstance(node, Node):
                     self._use(node, 1, (*prefix, position))
-                    # In program order, so that no long chain of variables is followed at once.
-                    self._subject(node)
                     if isinstance(step, Assign):
+                        self._roles.assign(step.target, node)
                         self._given.setdefault(node, step.target.hint)
             for number, block in enumerate(blocks(step)):
                 self._count(block, (*prefix, position, number))
@@ -87,17 +89,14 @@ class _Naming:
         while self._queue:
             _, node = heapq.heappop(self._queue)
             uses = self._uses[node]
-            saving = (node.size - 1) * (uses.count - 1) if node.size > 3 else 0
+            saving = (node.size - 1) * (uses.count - 1) if node.size > _SHORT or _is_comparison(node) else 0
             rereads = uses.count > 1 and effect_of(node.value) is Effect.READS
-            if (
-                _can_be_named(node)
-                and callee(node.value) not in CONSTANT_TILES
-                and (saving >= _WORTH_A_NAME or rereads)
-            ):
-                self._symbols[node] = Symbol(self._hint(node))
+            worthy = (saving >= _WORTH_A_NAME or rereads) and callee(node.value) not in CONSTANT_TILES
+            named = worthy and _can_be_named(node)
+            if named:
                 self._before[uses.first].append(node)
             for child in node.children:
-                self._use(child, 1 if node in self._symbols else uses.count, uses.first)
+                self._use(child, 1 if named else uses.count, uses.first)
 
     def block(self, body: Steps, prefix: Path) -> Steps:
         out: list[Step] = []
@@ -107,8 +106,10 @@ class _Naming:
 
     def _step(self, step: Step, place: Path, out: list[Step]) -> None:
         for node in reversed(self._before.get(place, ())):
-            value, _ = self._spell(node, out, step.loc)
-            out.append(Assign(self._symbols[node], value, loc=step.loc))
+            value, size = self._spell(node, out, step.loc)
+            if size > _SHORT or not isinstance(value, Operator) or _is_comparison(node):
+                value, size = self._assigned(node, value, out, step.loc)
+            self._spelled[node] = value, size
         if isinstance(step, Repeat):
             step = map_operands(step, plain)
         else:
@@ -118,60 +119,31 @@ class _Naming:
         out.append(map_blocks(step, lambda block: self.block(block, (*place, next(numbers)))))
 
     def _refer(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
-        return (self._symbols[node], 1) if node in self._symbols else self._spell(node, out, loc)
+        return self._spelled.get(node) or self._spell(node, out, loc)
+
+    def _assigned(self, node: Node, value: Value, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+        symbol = Symbol(self._given.get(node) or self._roles.hint(node))
+        out.append(Assign(symbol, value, loc=loc))
+        return symbol, 1
 
     def _spell(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
-        """A node as a value, and that value's size. A long call's long arguments are assigned in `out`."""
+        """A node as a value, and that value's size. A long one's long operands are assigned in `out`."""
         spelled = [self._refer(child, out, loc) for child in node.children]
-        if isinstance(node.value, Call) and sum(size for _, size in spelled) > _LONG_CALL:
+        if _is_long(node, sum(size for _, size in spelled)):
             for position, (child, (value, size)) in enumerate(zip(node.children, spelled, strict=True)):
                 if size > _LONG_ARGUMENT and _can_be_named(child):
-                    symbol = Symbol(self._hint(child))
-                    out.append(Assign(symbol, value, loc=loc))
-                    spelled[position] = (symbol, 1)
+                    spelled[position] = self._assigned(child, value, out, loc)
         return with_parts(node.value, [value for value, _ in spelled]), 1 + sum(size for _, size in spelled)
 
-    def _hint(self, node: Node) -> str:
-        if node in self._given:
-            return self._given[node]
-        kind, subject = self._subject(node)
-        patterns = {"pointer": "{}_ptrs", "loaded": "{}_value", "axis": "offs_{}", "mask": "mask_{}"}
-        if subject and kind in patterns:
-            return patterns[kind].format(subject.removeprefix("offs_"))
-        return {"axis": "offs", "mask": "mask", "scalar": "index"}.get(kind, "value")
 
-    def _subject(self, node: Node) -> tuple[str, str]:
-        """What sort of thing a node is, and the name of the tensor or axis that it is about."""
-        if node not in self._subjects:
-            self._subjects[node] = self._find_subject(node)
-        return self._subjects[node]
+def _is_comparison(node: Node) -> bool:
+    return isinstance(node.value, Operator) and node.value.spelling in COMPARISONS
 
-    def _find_subject(self, node: Node) -> tuple[str, str]:
-        value = node.value
-        if isinstance(value, Symbol):
-            if value in self._pointers:
-                return "pointer", value.hint.removesuffix("_ptr")
-            kind, subject = self._subjects.get(node.source, ("", "")) if node.source else ("scalar", "")
-            return kind or "data", subject or value.hint
-        found = [self._subject(child) for child in node.children]
-        if callee(value) == "arange":
-            return "axis", ""
-        if callee(value) == "load":
-            return "loaded", next((subject for kind, subject in found if kind == "pointer"), "")
-        kinds = {kind for kind, _ in found}
-        axes = {subject for kind, subject in found if kind in ("axis", "mask")}
-        axis = axes.pop() if len(axes) == 1 else ""
-        if isinstance(value, Operator) and value.spelling in _COMPARISONS:
-            return "mask", axis
-        if isinstance(value, Attribute | Expand) or callee(value) == "to":
-            return found[0]
-        if "pointer" in kinds:
-            return next(pair for pair in found if pair[0] == "pointer")
-        if "mask" in kinds and isinstance(value, Operator):
-            return "mask", axis
-        if kinds & {"data", "loaded", "mask"}:
-            return "data", ""
-        return ("axis", axis) if "axis" in kinds else ("scalar", "")
+
+def _is_long(node: Node, size: int) -> bool:
+    if isinstance(node.value, Operator):
+        return size > _LONG_OPERATION and node.value.spelling not in ("and", "or")
+    return size > _LONG_CALL and isinstance(node.value, Call)
 
 
 def _can_be_named(node: Node) -> bool:

@@ -34,6 +34,7 @@ _OPERANDS = {
 }
 _BLOCKS = {Loop: ("body",), Repeat: ("body",), Branch: ("body", "orelse")}
 
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _ACTING = ("store", "scatter", "atomic_", "debug_barrier", "device_", "assume", "grid_sync", "inline_asm")
 _PURE_HELPERS = ("floordiv", "floormod", "ceildiv", "combine_")
 

@@ -37,6 +37,7 @@ from tl2triton.passes.tidy_steps import (
     effect_of,
     map_blocks,
     map_operands,
+    walk,
     with_parts,
 )
 
@@ -81,6 +82,8 @@ def plain(node: Node) -> Value:
 class _Numbering:
     def __init__(self, body: Steps, params: Collection[Symbol]) -> None:
         self._writes = Counter([*params, *assigned(body)])
+        self._numbers = {*params, *(step.index for step in walk(body) if isinstance(step, Loop))}
+        """What the interpreter may keep as a Python number, where an assignment would make it a tensor."""
         self._current: dict[Symbol, Node] = {}
         self._table: dict[Any, Node] = {}
         self._holders: dict[Node, Node] = {}
@@ -161,9 +164,8 @@ class _Numbering:
         if isinstance(value, Symbol):
             variable = self._variable(value)
             origin = variable.source
-            # Only an assigned variable is surely a tensor; the interpreter keeps indices and arguments as numbers.
-            copied = origin and origin.source and self._writes[value] == 1 and self._is_current(origin)
-            return origin if origin and copied else variable
+            copied = origin and self._writes[value] == 1 and self._is_current(origin)
+            return origin if origin and copied and origin.value not in self._numbers else variable
         if id(value) not in self._memo:
             node = self._computed(value, Effect.ACTS if acts else effect_of(value))
             if node.pinned:
