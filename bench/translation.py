@@ -5,11 +5,9 @@ import timeit
 
 import tilelang
 import tilelang.language as T
-from tl2triton.runtime.kernel import translate
 
 from bench import cases
 from bench.rows import ROWS
-from tl2triton.hardware.target import TARGETS
 
 SHORT, LONG = 5, 50
 
