@@ -174,7 +174,7 @@ class Machine:
             self.monitor.access("read", elements, readers)
         if readers is lanes:
             return elements.read()
-        safe = self.launch.kernel.safe_values.get(node.buffer)
+        safe = self.launch.kernel.safe_value(node.buffer)
         result = np.zeros(lanes.count, node.dtype.numpy)
         if safe is not None:
             result[:] = scalars.convert(self.value(safe, lanes), node.dtype)
