@@ -1,5 +1,6 @@
 """What Python's own constructs mean inside a kernel."""
 
+import functools
 import linecache
 import sys
 import threading
@@ -185,6 +186,19 @@ def test_kernels_in_host_loops_and_branches():
         execute(steps, out, -1)
 
 
+def test_a_thread_binding_may_be_assigned():
+    @run(out := zeros(2, 4), threads=(4, 2))
+    def _(Y):
+        y = T.thread_binding(0, 2, thread="threadIdx.y")
+        if y == 1:
+            x = T.thread_binding(3, thread="threadIdx.x")
+            Y[y, x] = x + 1
+        else:
+            Y[0, 0] = 9
+
+    assert out.tolist() == [[9, 0, 0, 0], [1, 2, 3, 0]]
+
+
 def test_the_frames_of_tvm_script():
     @run(out := zeros(3))
     def _(Y):
@@ -332,7 +346,7 @@ def test_threads_build_at_once(request):
 
         return str(program(body, torch.zeros(1)))
 
-    request.addfinalizer(lambda interval=sys.getswitchinterval(): sys.setswitchinterval(interval))
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-5)
     found = {}
     workers = [threading.Thread(target=lambda n=n: found.update({n: build(n)})) for n in range(4)]

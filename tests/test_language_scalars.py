@@ -96,6 +96,12 @@ def test_directed_rounding_to_fp16(mode, expected):
     assert applied(lambda x: T.call_extern("float16", f"__float2half_{mode}", x), data).tolist() == expected
 
 
+def test_rounding_to_tf32():
+    data = ints(0x3F801000, 0x3F803000, 0x3F801001, 0x7F7FFFFF).view(torch.float32)
+    rounded = applied(lambda x: T.cast(x, T.tfloat32, round="rn", sat=False), data)
+    assert rounded.view(torch.int32).tolist() == [0x3F800000, 0x3F804000, 0x3F802000, 0x7F800000]
+
+
 def test_vectors_are_read_before_they_are_written():
     @run(data := counting(3, 4, dtype=torch.float16))
     def _(X):

@@ -283,6 +283,21 @@ def test_tensors_at_pointers_are_checked_like_others():
     assert out.tolist() == [[5, 6, 7, 8], [6, 7, 0, 0]]
 
 
+def test_a_shared_buffer_of_a_run_time_shape():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def reversed_rows(X: T.Tensor((2, n), "int32")):
+        with T.Kernel(2) as row:
+            line = T.alloc_shared((n,), "int32")
+            T.copy(X[row, 0], line)
+            for i in T.Parallel(n):
+                X[row, i] = line[n - 1 - i]
+
+    execute(reversed_rows, data := counting(2, 3))
+    assert data.tolist() == [[2, 1, 0], [5, 4, 3]] and isinstance(n, T.Var) and not isinstance(n + 1, T.Var)
+
+
 def test_annotations_reach_the_kernel():
     def body(X):
         T.use_swizzle(4, order="column")

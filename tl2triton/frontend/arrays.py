@@ -36,6 +36,8 @@ class Array:
         self.buffer, self.dtype, self._locate = buffer, element_type, locate
         self.extents = buffer.shape if extents is None else tuple(extents)
         self.rank = len(self.extents) - (element_type.lanes > 1)
+        self.space = buffer.space
+        """Where the program put it, which is the buffer's space unless its shape is known only at run time."""
         self.combiner: str | None = None
         """How a reducer combines its updates."""
 
@@ -56,7 +58,7 @@ class Array:
         return Pointer(self, (ZERO,) * len(self.extents))
 
     def scope(self) -> str:
-        return _SCOPES.get(self.buffer.space, "global")
+        return _SCOPES.get(self.space, "global")
 
     def access_ptr(self, access_mask: Any = "r", *_: Any, offset: Any = 0, **__: Any) -> Pointer:
         return replace(self.data, offset=integer(offset, "an offset"))
@@ -184,7 +186,7 @@ class Region(Symbolic):
 
     @property
     def space(self) -> Space:
-        return self.array.buffer.space
+        return self.array.space
 
     @property
     def shape(self) -> list[Any]:

@@ -219,9 +219,10 @@ class Builder:
         self.open(kind, completed, head.condition if isinstance(head, If) else build.TRUE).head = head
         self.bind(visit.bound_by(head))
 
-    def take(self) -> Block:
-        """Closes the open block, and gives its body."""
-        frame = self.frames.pop()
+    def take(self, frame: Frame) -> Block:
+        """Closes a block and those still open inside it, and gives its body."""
+        self.close(self.frames.index(frame) + 1)
+        self.frames.pop()
         frame.closed = True
         self.effects.clear()
         self._expired.update(frame.bound)
@@ -232,8 +233,8 @@ class Builder:
     def close(self, depth: int) -> None:
         """Closes blocks until `depth` are open."""
         while len(self.frames) > depth:
-            finish = self.frames[-1].finish
-            done = finish(self.take())
+            frame = self.frames[-1]
+            done = frame.finish(self.take(frame))
             self.frames[-1].items.extend(done)
 
     @contextmanager

@@ -36,18 +36,18 @@ class Branch:
 
     def then(self) -> bool:
         if isinstance(self._test, Expr):
-            self._builder.open("branch", when=self._test)
+            self._arm = self._builder.open("branch", when=self._test)
         return self._test is not False
 
     def otherwise(self) -> bool:
         if isinstance(self._test, Expr):
-            self._body = self._builder.take()  # type: ignore[assignment]
-            self._builder.open("branch", when=build.unary("not", self._test))
+            self._body = self._builder.take(self._arm)  # type: ignore[assignment]
+            self._arm = self._builder.open("branch", when=build.unary("not", self._test))
         return self._test is not True
 
     def end(self, has_else: bool) -> None:
         if isinstance(self._test, Expr):
-            last = self._builder.take()
+            last = self._builder.take(self._arm)
             body, orelse = (self._body, last) if has_else else (last, ())
             if body or orelse:
                 self._builder.frames[-1].items.append(If(self._test, body, orelse, loc=self._loc))
@@ -60,6 +60,8 @@ class DeviceLoop:
     enter: Callable[[Builder], Sequence[Expr]]
     unrolled: Iterable[Any] | None = None
     """Its iterations, if they are constant; around a T.Kernel it is unrolled."""
+    assignable: bool = False
+    """Whether `name = loop` opens it for the rest of the block."""
 
     def __iter__(self) -> Iterator[Any]:
         builder = current()
@@ -153,6 +155,8 @@ class Looping:
     """A `for` statement while it runs."""
 
     def __init__(self, iterable: Any, has_else: bool = False) -> None:
+        if isinstance(iterable, range):
+            iterable = counted(iterable.start, iterable.stop, iterable.step)
         self._builder, self._iterable = current(), iterable
         self._outside = self._inside = len(self._builder.frames)
         self._on_device = isinstance(iterable, DeviceLoop) and self._builder.launch is not None

@@ -110,7 +110,12 @@ class Macro:
             builder.calls.pop()
 
 
-class Variable(Value):
+class _AnyVariable(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Value) and isinstance(value.parts[0], Var)
+
+
+class Variable(Value, metaclass=_AnyVariable):
     """`T.Var(name, dtype)`: a symbolic scalar. As a macro's annotation, it is the old spelling of `T.Ref`."""
 
     def __init__(self, name: str = "value", element_type: Any = "int32") -> None:

@@ -32,6 +32,8 @@ def bind(name: str, value: Any, previous: Thunk | None = None) -> Any:
         held = previous() if previous and name != "_" else None
     except NameError:
         held = None
+    if isinstance(value, flow.DeviceLoop) and value.assignable:
+        value = values.wrap(value.enter(builder))
     if isinstance(held, Ref) and not held.frame.closed and _is_storable(value):
         held.store(value)
         return held

@@ -77,10 +77,10 @@ def choose(condition: Expr, then: Callable[[], Any], otherwise: Callable[[], Any
     builder = current()
     earlier, found = dict(builder.effects), []
     for arm, when in ((then, condition), (otherwise, build.unary("not", condition))):
-        builder.open("branch", when=when)
+        frame = builder.open("branch", when=when)
         value = arm()
         value = value if type(value) is float else values.wrap(values.parts_of(value))
-        found += [builder.take(), value]
+        found += [builder.take(frame), value]
     builder.effects = earlier
     return tuple(found)  # type: ignore[return-value]
 

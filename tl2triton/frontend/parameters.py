@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tl2triton.errors import CompileError
+from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Array, Pointer
 from tl2triton.frontend.builder import Builder, current
@@ -89,10 +89,13 @@ class TensorType:
         strides = self.steps and tuple(map(builder.expanded, self.steps))
         strides = None if strides == build.row_major(shape) else strides
         for node in (*shape, *(strides or ())):
-            if space is not Space.GLOBAL:
-                values.static(node, "the shape of an on-chip buffer")
-            elif not builder.is_known_at_launch(node):
+            if not builder.is_known_at_launch(node):
                 raise CompileError(f"the size `{show(node)}` is not known when the kernel is launched")
+            if space is not Space.GLOBAL and build.as_int(node) is None:
+                hint = "pass the size when the kernel is built, or loop over tiles of a fixed size"
+                raise UnsupportedError(
+                    f"a {space.value} buffer cannot have the run-time size `{show(node)}`", hint=hint
+                )
         buffer = Buffer(name, self.dtype.element, shape, space, strides, base, loc=builder.here())
         if lanes == 1:
             return Array(buffer, self.dtype)
@@ -105,6 +108,8 @@ class TensorType:
 
 
 def view_of(source: Array, kind: TensorType) -> Array:
+    if source.space is not source.buffer.space or source.space is Space.BARRIER:
+        raise UnsupportedError(f"{source.name} has no views: it is a barrier, or its shape is known only at run time")
     view = kind.array(f"{source.name}_view", source.buffer.space, source.buffer.root)
     current().unnamed.add(view.buffer)
     return view

@@ -160,8 +160,7 @@ class Kernel:
         if len(self._blocks) > 3:
             raise CompileError(f"a grid has at most 3 dimensions, got {len(self._blocks)}")
         builder.launch = launch = self._started(builder)
-        self._depth = len(builder.frames)
-        builder.open("kernel", when=build.all_of(builder.assumptions))
+        self._frame = builder.open("kernel", when=build.all_of(builder.assumptions))
         kernel = launch.kernel
         for var, extent in (*zip(kernel.blocks, kernel.grid, strict=True), (kernel.thread, kernel.threads)):
             builder.scope.bind_range(var, 0, extent)
@@ -192,8 +191,7 @@ class Kernel:
             return
         builder = current()
         launch = builder.launched()
-        builder.close(self._depth + 1)
-        builder.kernels.append(launch.finished(builder.take()))
+        builder.kernels.append(launch.finished(builder.take(self._frame)))
         builder.launch = None
 
     @classmethod

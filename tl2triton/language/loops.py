@@ -151,7 +151,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
         builder.guard(build.binary("lt", own, count))
         return [build.add(first, own)]
 
-    return DeviceLoop(enter)
+    return DeviceLoop(enter, assignable=True)
 
 
 def loop_break() -> None:

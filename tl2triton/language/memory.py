@@ -124,6 +124,19 @@ def _allocated(name: str, kind: TensorType, space: Space) -> Array:
     return made
 
 
+def _shared_in_workspace(kind: TensorType) -> Array:
+    """A Triton tile has a fixed shape, so a shared buffer of a run-time shape is the block's slice of a tensor."""
+    builder = current()
+    kernel = builder.launched("an on-chip allocation").kernel
+    slices = alloc_global((*kernel.grid, *kind.extents), kind.dtype)
+    made = Array(
+        slices.buffer, kind.dtype, slices.extents[3:], lambda at: slices.element((*kernel.blocks, *at)).indices
+    )
+    made.space = Space.SHARED
+    builder.note(f"a shared buffer of shape {show(kind.extents)}", "kept in device memory", "its shape is not constant")
+    return made
+
+
 def alloc_buffer(
     shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, *, scope: str = "global", **hints: Any
 ) -> Array:
@@ -133,6 +146,8 @@ def alloc_buffer(
         return kind
     if scope not in _SPACES:
         raise UnsupportedError(f"Triton has no memory of scope {scope!r}", hint=f"use one of {', '.join(_SPACES)}")
+    if _SPACES[scope] is Space.SHARED and any(build.as_int(size) is None for size in kind.extents):
+        return _shared_in_workspace(kind)
     made = _allocated(_SPACES[scope].value.replace("global", "workspace"), kind, _SPACES[scope])
     if scope == "global":
         current().workspaces.append(made.buffer)

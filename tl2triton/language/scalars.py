@@ -88,10 +88,20 @@ def is_float4_e2m1_unpacked(value: Any) -> bool:
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None, span: Any = None) -> Any:
     """Converts a value. To an integer it truncates; to a float it rounds to nearest even, and fp8 saturates."""
-    if round not in ("", "rn") or rbits is not None or not sat:
+    to = values.dtype(dtype)
+    if round not in ("", "rn") or rbits is not None or (not sat and to.bits <= 8):
         hint = "T.call_triton can apply your own conversion"
         raise UnsupportedError("T.cast rounds to nearest even and saturates, and has no other mode", hint=hint)
-    return values.cast(value, dtype)
+    result = values.cast(value, to)
+    return _rounded_to_tf32(result, sat) if round and to.scalar_name == "tfloat32" else result
+
+
+def _rounded_to_tf32(x: Any, saturate: bool) -> Any:
+    """A tfloat32 is held as the fp32 that has its value."""
+    bits = reinterpret(x, dtype("uint32").with_lanes(x.dtype.lanes))
+    rounded = reinterpret((bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13, x.dtype)
+    largest = (2 - 2**-10) * 2.0**127
+    return Select(x != x, x, clamp(rounded, -largest, largest) if saturate else rounded)
 
 
 def Cast(dtype: Any, value: Any, span: Any = None) -> Any:

@@ -120,9 +120,9 @@ def _arm(name: str) -> Iterator[None]:
     test, arms = builder.attributes.get("if") or (None, {name: ()})
     if name in arms:
         raise CompileError(f"T.{name} must be inside `with T.If(...)`, once")
-    builder.open("branch", when=test if name == "Then" else build.unary("not", test))
+    frame = builder.open("branch", when=test if name == "Then" else build.unary("not", test))
     yield
-    arms[name] = builder.take()
+    arms[name] = builder.take(frame)
 
 
 def Then() -> Any:
