@@ -112,3 +112,18 @@ def afresh(x):
     """`x`, made anew in each iteration of a loop, so that ptxas keeps its registers."""
     unknown = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, is_pure=False, pack=1)
     return tl.where(unknown >= 0, x, tl.zeros_like(x))
+
+
+@triton.jit
+def launched():
+    """True, but Triton cannot tell. A product just before a pipelined loop would keep its operand's shared memory
+    for the whole loop; in a branch, it gives it back."""
+    return tl.num_programs(0) > 0
+
+
+@triton.jit
+def pick(x, chosen, axis: tl.constexpr):
+    """The one slice of `x` along `axis` that `chosen` marks. Summing bits, not values, keeps it exact."""
+    width: tl.constexpr = x.dtype.primitive_bitwidth
+    word: tl.constexpr = tl.int64 if width == 64 else tl.int32 if width == 32 else tl.int16 if width == 16 else tl.int8
+    return tl.sum(tl.where(chosen, x.to(word, bitcast=True), 0), axis).to(word).to(x.dtype, bitcast=True)

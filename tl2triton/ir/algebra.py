@@ -216,6 +216,7 @@ class Scope:
             if whole.name == "floordiv":
                 q_atom = build.binary("floordiv", whole.args[0], inner * n)
             elif whole.name == "floormod" and inner % n == 0:
+                q_atom = build.binary("floormod", self._divided(self.linear(whole.args[0]), n)[0].expr(), inner // n)
                 r_atom = build.binary("floormod", whole.args[0], n)
         return quotient + Linear({q_atom: 1}), Linear({r_atom: 1})
 

@@ -12,6 +12,7 @@ from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assume, Atomic, Block, Collective, For, Gemm, Let, Parallel, Print, Stmt, Store, Sync
 from tl2triton.passes.context import Context
+from tl2triton.passes.footprint import Footprint, blocks_per_sm, has_product, tile_bytes
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import covered_by, inlined, with_annotations
 from tl2triton.passes.stretch import Stretch
@@ -23,6 +24,7 @@ _MAX_STAGE_BYTES = 48 << 10
 _MAX_ACCUMULATOR_WORDS = 128 * 256
 _TENSOR_CORE_SHARE = {64 * 64: 0.45, 64 * 128: 0.62, 128 * 128: 0.88, 128 * 256: 1.0}
 """By a block's elements, the speed that its product reaches on sm_90."""
+_ROUNDS_WHEN_LARGE = 4
 _BLOCK_OVERHEAD = 200
 """What the start and end of a block cost where it has a multiprocessor to itself, as a depth of product."""
 
@@ -65,7 +67,7 @@ def fuse_steps(kernel: Kernel, context: Context) -> Kernel:
         context.note("loop", loop.var.name, f"{factor} steps fused into one", "deeper steps wait less", loop.loc)
         return loop
 
-    if not any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)):
+    if not has_product(kernel.body):
         return kernel
     return with_annotations(replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change)), renamed)
 
@@ -135,15 +137,17 @@ def merge_blocks(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     best = trial = kernel
     merged = factor = 1
-    while factor < (wanted or 8):
+    least = math.inf if wanted else _cost(kernel, context)
+    while factor < (wanted or 8) and (wanted or _area(trial) < _MAX_ACCUMULATOR_WORDS):
         options = [found for axis in range(3) if (found := _doubled(trial, axis, context))]
         if not options:
             break
         trial, factor = min(options, key=_squareness), factor * 2
-        if wanted or _cost(trial, context) < 0.97 * _cost(best, context):
-            best, merged = trial, factor
-        elif _cost(trial, context) == math.inf:
+        cost = 0.0 if wanted else _cost(trial, context)
+        if cost == math.inf:
             break
+        if cost <= 0.97 * least:
+            best, merged, least = trial, factor, cost
     if merged > 1:
         reason = "as asked" if wanted else "a larger tile loads less for each product, and the grid still fills the GPU"
         context.note("launch", kernel.name, f"{merged} neighbouring blocks merged into one", reason, kernel.loc)
@@ -161,7 +165,7 @@ def _has_plain_blocks(kernel: Kernel) -> bool:
 
 def _doubled(kernel: Kernel, axis: int, context: Context) -> Kernel | None:
     var, count, scope = kernel.blocks[axis], kernel.grid[axis], context.scope(kernel)
-    if (build.as_int(count) or 0) < 2:
+    if build.as_int(count) in (0, 1):
         return None
     stmts = [stmt for stmt, _ in scoped(kernel.body, scope)]
     writes = [target for stmt in stmts if (target := visit.target_of(stmt)) and not target.buffer.on_chip]
@@ -179,33 +183,35 @@ def _doubled(kernel: Kernel, axis: int, context: Context) -> Kernel | None:
     return with_annotations(doubled, stretch.buffers)
 
 
+def _area(kernel: Kernel) -> int:
+    return sum(math.prod(stmt.c.extents) for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm))
+
+
 def _squareness(kernel: Kernel) -> list[tuple[int, int]]:
     """Less is better: the operands' size, then the rows, since one instruction covers up to 256 columns."""
     return [(sum(stmt.c.extents), stmt.c.extents[0]) for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
 
 
 def _cost(kernel: Kernel, context: Context) -> float:
-    """The time of a kernel with one product, in arbitrary units; infinite where it is not known or does not fit."""
-    loops = [s for s in visit.walk(kernel.body) if isinstance(s, For) and any(isinstance(g, Gemm) for g in s.body)]
-    sizes = [build.as_int(extent) for extent in kernel.grid]
-    if not loops or None in sizes:
-        return math.inf
-    gemm = next(stmt for stmt in loops[0].body if isinstance(stmt, Gemm))
+    """The time of a kernel with one product, in arbitrary units; infinite where it does not fit."""
+    use = Footprint(kernel, context)
+    (gemm,), target = use.gemms, context.facts.target
     (rows, columns), depth = gemm.c.extents, gemm.a.extents[1]
-    words = sum(buffer.count for buffer in visit.written(loops[0].body) if buffer.on_chip and buffer.dtype.bits >= 32)
-    fills = [(stmt, visit.read((stmt,))) for stmt in loops[0].body if isinstance(stmt, Parallel)]
-    filled = visit.written(stmt for stmt, sources in fills if not all(source.on_chip for source in sources))
-    staged = sum(buffer.count * buffer.dtype.bits // 8 for buffer in filled if buffer.on_chip)
     area = rows * columns
     if (
-        area not in _TENSOR_CORE_SHARE
-        or words > _MAX_ACCUMULATOR_WORDS
-        or staged > context.facts.target.shared_bytes // 3
+        not use.product_loops
+        or area not in _TENSOR_CORE_SHARE
+        or not 64 <= min(rows, columns) <= max(rows, columns) <= 256
     ):
         return math.inf
-    if not 64 <= min(rows, columns) <= max(rows, columns) <= 256:
+    loop = use.product_loops[-1]
+    # Where each step waits for its product, two small blocks on a multiprocessor do better than one large one.
+    waits = gemm.clear is not build.FALSE or not gemm.c.element.dtype.is_float
+    words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if waits else 1)
+    if words > _MAX_ACCUMULATOR_WORDS or use.staged_bytes(loop.body) > target.shared_bytes // 3:
         return math.inf
-    depth *= constant_trips(loops[0]) or 32
-    rounds = math.ceil(math.prod(size or 0 for size in sizes) / context.facts.target.multiprocessors)
-    overhead = _BLOCK_OVERHEAD * words / _MAX_ACCUMULATOR_WORDS
-    return rounds * area * (depth / _TENSOR_CORE_SHARE[area] + overhead)
+    rounds = blocks_per_sm(kernel, context)
+    if None in map(build.as_int, kernel.grid) and not context.facts.small_grid:
+        rounds = _MAX_ACCUMULATOR_WORDS * _ROUNDS_WHEN_LARGE / area
+    overhead = _BLOCK_OVERHEAD * area / _MAX_ACCUMULATOR_WORDS
+    return math.ceil(rounds) * area * (depth * (constant_trips(loop) or 32) / _TENSOR_CORE_SHARE[area] + overhead)

@@ -26,6 +26,8 @@ class Facts:
     """Whether a tensor that is written may share memory with another argument."""
     large_grid: bool = False
     """Whether a dynamic second or third grid axis may pass 65,535."""
+    small_grid: bool = False
+    """Whether a kernel with a product has a dynamic grid of fewer than four blocks for each multiprocessor."""
 
 
 @dataclass(frozen=True)

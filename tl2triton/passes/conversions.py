@@ -15,6 +15,7 @@ from tl2triton.ir.expr import Expr, Op
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import For, Gemm, Stmt
 from tl2triton.passes.context import Context
+from tl2triton.passes.footprint import has_product
 
 _MANTISSA_BITS = {FLOAT16: 10, FLOAT32: 23}
 
@@ -25,8 +26,7 @@ def cheapen_conversions(kernel: Kernel, context: Context) -> Kernel:
             return loop
         return visit.map_blocks(loop, lambda body: visit.rewrite_block(body, lambda node: _by_addition(node, scope)))
 
-    has_product = any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body))
-    if not has_product or context.facts.target.backend != "cuda" or context.options.schedule == "literal":
+    if not has_product(kernel.body) or context.facts.target.backend != "cuda" or context.options.schedule == "literal":
         return kernel
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
 

@@ -10,13 +10,15 @@ from tl2triton.ir.algebra import Scope, padded, transform_scoped
 from tl2triton.ir.expr import Expr, Load, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, Store
+from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Reduce, Scan, Stmt, Store
 from tl2triton.passes.context import Context
 from tl2triton.passes.fields import place
 from tl2triton.passes.variation import Variation, axes_inside
 
 MAX_UNROLLED_TRIPS = 64
 _MAX_UNROLLED_STATEMENTS = 400
+_MAX_SELECTED_ELEMENTS = 1024
+"""Beside a reduction, selecting part of a tile this small at run time costs nothing that shows."""
 _MAX_WHOLE_LOOP = 16384
 """A parallel loop over global memory alone is cut into strips when it has more iterations than this."""
 _STRIP = 4096
@@ -144,6 +146,9 @@ def _worth_unrolling(loop: For) -> bool:
             derived.add(stmt.var)
     indexed = [load.buffer for load in on_chip_accesses(loop.body) if load.variables & derived]
     if not indexed or (trips > 8 and any(isinstance(stmt, Gemm) for stmt in visit.walk(loop.body))):
+        return False
+    reduces = any(isinstance(stmt, Reduce | Scan) for stmt in visit.walk(loop.body))
+    if reduces and loop.kind == "serial" and max(buffer.count for buffer in indexed) <= _MAX_SELECTED_ELEMENTS:
         return False
     if trips > 16 and loop.kind == "serial" and min(buffer.count for buffer in indexed) > MAX_UNROLLED_TRIPS:
         return False

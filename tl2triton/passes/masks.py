@@ -11,6 +11,7 @@ from tl2triton.ir.expr import Const, Expr, Load, Op, Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, Store, Tile
 from tl2triton.passes.context import Context
+from tl2triton.passes.footprint import has_product
 from tl2triton.passes.rewriting import inlined
 from tl2triton.passes.variation import axes_inside
 
@@ -73,8 +74,7 @@ def fold_accumulators(kernel: Kernel, context: Context) -> Kernel:
                 out[position:] = rest
         return tuple(out)
 
-    has_product = any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body))
-    return replace(kernel, body=block(kernel.body)) if has_product else kernel
+    return replace(kernel, body=block(kernel.body)) if has_product(kernel.body) else kernel
 
 
 def _folded(fill: _Fill, rest: list[Stmt]) -> list[Stmt] | None:
@@ -118,7 +118,7 @@ def confine_masks(kernel: Kernel, context: Context) -> Kernel:
             body += confined or (stmt,)
         return replace(loop, body=tuple(body))
 
-    if context.options.schedule == "literal" or not any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)):
+    if context.options.schedule == "literal" or not has_product(kernel.body):
         return kernel
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
 

@@ -19,8 +19,7 @@ from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import copy_tile, whole_tile
 
 LAUNCHED = Var("launched", BOOL)
-"""True, in a way that Triton cannot fold. A product before a loop keeps its operand's shared memory for the whole
-loop, unless it stands in a branch."""
+"""True, in a way that Triton cannot fold; `codegen.helpers.launched` says why."""
 
 _MAX_WORDS = 224 * 256
 """What two warp groups can hold in registers beside their addresses."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
-from tl2triton.ir.expr import Buffer, Expr, Load, Var
+from tl2triton.ir.expr import Buffer, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
-from tl2triton.ir.stmt import Atomic, Block, Fence, For, Gemm, Parallel, Stmt, Store, Sync, While
+from tl2triton.ir.stmt import Atomic, Fence, For, Store, Sync, While
 from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.footprint import Footprint, blocks_per_sm, has_product
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import own_loads
-from tl2triton.passes.storage import tile_shape
-from tl2triton.passes.variation import Variation, sites
 
 PLAN_STEPS = 3
 """Each step down asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
@@ -24,6 +24,8 @@ _ACCUMULATOR_REGISTERS = 192
 """Of a thread's 255 registers, how many the accumulators may fill before the rest spills."""
 _RESERVED_SHARED_BYTES = 1024
 _PANEL = 8
+_STAGES = 3
+_BYTES_IN_FLIGHT = 96 << 10
 
 
 @dataclass
@@ -49,179 +51,125 @@ class Plan:
 
 def candidates(program: Program, facts: Facts, options: Options) -> list[Options]:
     """The schedules worth measuring for a program, the planner's own first."""
-    stmts = [stmt for kernel in program.kernels for stmt in visit.walk(kernel.body)]
-    if any(isinstance(stmt, Gemm) for stmt in stmts):
-        changes: list[dict[str, object]] = [{"num_warps": w, "num_stages": s} for w in (4, 8) for s in (2, 3, 4)]
-        changes += [
-            {"fuse_steps": 1},
-            {"fuse_steps": 2},
-            {"persistent": True},
-            {"persistent": False},
-            {"access": "pointers"},
-        ]
-    else:
-        changes = [{"num_warps": warps} for warps in (1, 2, 4, 8, 16)]
+    changes: list[dict[str, Any]] = [{"num_warps": warps} for warps in (1, 2, 4, 8, 16)]
+    if any(has_product(kernel.body) for kernel in program.kernels):
+        changes = [{"num_warps": warps, "num_stages": stages} for warps in (4, 8) for stages in (2, 3, 4)]
+        changes += [{name: factor} for name in ("fuse_steps", "merge_blocks") for factor in (1, 2, 4)]
+        changes += [{name: wanted} for name in ("persistent", "overlap") for wanted in (True, False)]
+        changes.append({"access": "pointers"})
     free = [change for change in changes if all(getattr(options, name) is None for name in change)]
-    return [options, *(replace(options, **change) for change in free)]  # type: ignore[arg-type]
+    return [options, *(replace(options, **change) for change in free)]
 
 
 def make_plan(
     kernel: Kernel, context: Context, scratch: Collection[Buffer], ordered: Collection[Buffer], tma_in_loops: bool
 ) -> Plan:
-    return _Planner(kernel, context, scratch, ordered).plan(tma_in_loops)
-
-
-def _elements(buffer: Buffer) -> int:
-    return math.prod(tile_shape(buffer))
-
-
-def _is_copy(value: Expr) -> bool:
-    return isinstance(value, Load) and not value.buffer.on_chip
+    planner = _Planner(kernel, context, Plan(scratch=scratch, ordered=ordered))
+    planner.choose_warps()
+    planner.choose_accesses(tma_in_loops)
+    planner.choose_order()
+    planner.choose_stages()
+    return planner.plan
 
 
 class _Planner:
-    def __init__(
-        self, kernel: Kernel, context: Context, scratch: Collection[Buffer], ordered: Collection[Buffer]
-    ) -> None:
-        self.kernel, self.context, self.scratch, self.ordered = kernel, context, scratch, ordered
+    def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
+        self.kernel, self.context, self.plan = kernel, context, plan
         self.options, self.target = context.options, context.facts.target
-        self.stmts = list(visit.walk(kernel.body))
-        self.gemms = [stmt for stmt in self.stmts if isinstance(stmt, Gemm)]
-        self.operands = {load.buffer for g in self.gemms for tile in (g.a, g.b) for load in tile.element.loads}
-        varies = Variation(kernel)
-        self.lanes: dict[tuple[Stmt, Load], int] = {}
-        for stmt, _, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads}):
-            for load in (load for node in visit.expressions(stmt) for load in node.loads):
-                self.lanes[stmt, load] = math.prod(padded(axes.get(axis, 1)) for axis in varies(load))
+        self.use = Footprint(kernel, context)
+        self.stmts, self.gemms = self.use.stmts, self.use.gemms
+        self.free = self.options.schedule == "auto"
+        plan.cooperative = any(isinstance(stmt, Sync) for stmt in self.stmts)
 
-    def plan(self, tma_in_loops: bool) -> Plan:
-        cooperative = any(isinstance(stmt, Sync) for stmt in self.stmts)
-        plan = Plan(self.warps(), scratch=self.scratch, ordered=self.ordered, cooperative=cooperative)
-        plan.swizzle = self.kernel.swizzle or self.swizzle()
-        plan.product_traffic = set(self.product_traffic())
-        allowed = self.target.has_tma and self.options.step_down < 2 and not cooperative and self.options.access is None
-        plan.through_tma = plan.product_traffic if allowed else ()
+    def choose_warps(self) -> None:
+        written = max(padded(self.kernel.threads) // 32, 1)
+        if self.options.num_warps or not self.free:
+            warps, reason = self.options.num_warps or written, "as asked"
+        elif self.gemms:
+            warps = min(max(padded(math.ceil(self.use.register_words() / (32 * _ACCUMULATOR_REGISTERS))), 4), 16)
+            reason = "the fewest that keep the accumulators in registers"
+        elif self.kernel.thread in visit.variables(self.kernel.body):
+            warps, reason = written, "one lane for each thread"
+        else:
+            largest = max(self.use.lanes.values(), default=1)
+            warps = min(max(min(written, largest // 32), largest // (32 * 32), 1), 16)
+            reason = "by the size of the largest tile"
+        self.plan.num_warps = warps = min(warps, 1024 // self.target.warp_size)
+        self.context.note("launch", self.kernel.name, f"{warps} warps", reason, self.kernel.loc)
+
+    def choose_accesses(self, tma_in_loops: bool) -> None:
+        plan = self.plan
+        plan.product_traffic = set(self.use.product_traffic())
         if not tma_in_loops:
             loops = [stmt for stmt in self.stmts if isinstance(stmt, For | While)]
             plan.never_tma = {load for stmt in visit.walk(loops) for load in own_loads(stmt)}
-            plan.through_tma = set(plan.through_tma) - plan.never_tma
-        plan.orders = {
-            stmt.value: self.kernel.orders[stmt.target.buffer]
-            for stmt in self.stmts
-            if isinstance(stmt, Store) and isinstance(stmt.value, Load) and stmt.target.buffer in self.kernel.orders
-        }
-        for loop in self.stmts:
-            if isinstance(loop, For) and (stages := self.stages(loop, plan)) > 1:
-                plan.loop_options[loop.var] = {"num_stages": stages}
-        plan.persistent = (
-            bool(self.options.persistent) and not cooperative and not self.ordered and not self.options.step_down
-        )
-        if plan.persistent:
-            plan.num_stages = max((int(options["num_stages"]) for options in plan.loop_options.values()), default=1)
-        plan.programs_per_sm = 1 if plan.persistent else max(1, min(8, 32 // plan.num_warps))
-        self.context.note("launch", self.kernel.name, f"{plan.num_warps} warps", self.warps_reason, self.kernel.loc)
-        return plan
+        if self.target.has_tma and self.options.step_down < 2 and not plan.cooperative and not self.options.access:
+            # Triton gives an accumulator that TMA stores unconverted its own shared memory, beside the stages.
+            widest = max((gemm.c.element.dtype.bits for gemm in self.gemms), default=0)
+            unconverted = [target for target in self.use.final_stores() if target.dtype.bits >= widest]
+            plan.through_tma = set(plan.product_traffic).difference(plan.never_tma, unconverted)
+        orders = self.kernel.orders
+        copies = (stmt for stmt in self.stmts if isinstance(stmt, Store) and stmt.target.buffer in orders)
+        plan.orders = {stmt.value: orders[stmt.target.buffer] for stmt in copies if isinstance(stmt.value, Load)}
 
-    def warps(self) -> int:
-        written = max(padded(self.kernel.threads) // 32, 1)
-        most = 1024 // self.target.warp_size
-        if self.options.num_warps or self.options.schedule == "literal":
-            self.warps_reason = "as asked"
-            return self.options.num_warps or min(written, most)
-        if self.gemms:
-            self.warps_reason = "the fewest that keep the accumulators in registers"
-            words = sum(_elements(buffer) * buffer.dtype.bits // 32 for buffer in self.accumulators())
-            words += 2 * max(self.computed_words(gemm) for gemm in self.gemms)
-            return min(max(padded(math.ceil(words / (32 * _ACCUMULATOR_REGISTERS))), 4), 16)
-        if self.kernel.thread in visit.variables(self.kernel.body):
-            self.warps_reason = "one lane for each thread"
-            return min(written, most)
-        self.warps_reason = "by the size of the largest tile"
-        largest = max(self.lanes.values(), default=1)
-        return min(max(min(written, largest // 32), largest // (32 * 32), 1), 16)
-
-    def accumulators(self) -> set[Buffer]:
-        """The results of products, and the tiles that a loop with a product updates."""
-        loops = [s for s in self.stmts if isinstance(s, For) and any(isinstance(g, Gemm) for g in visit.walk(s.body))]
-        updates = (s.target for s in visit.walk(loops) if isinstance(s, Store) and s.target in s.value.loads)
-        tiles = {
-            target.buffer for target in updates if len(tile_shape(target.buffer) if target.buffer.on_chip else ()) > 1
-        }
-        return tiles | {gemm.c.target.buffer for gemm in self.gemms if gemm.c.target.buffer.on_chip}
-
-    def computed_words(self, gemm: Gemm) -> int:
-        """The registers for a left operand that is worked out from loaded tiles."""
-        held = {load.buffer for load in gemm.a.element.loads}
-        values = [stmt.value for stmt in self.stmts if isinstance(stmt, Store) and stmt.target.buffer in held]
-        copied = all(isinstance(value, Load) for value in values) or len(self.gemms) > 1
-        return 0 if copied else math.prod(gemm.a.extents) * gemm.a.element.dtype.bits // 32
-
-    def swizzle(self) -> Swizzle | None:
-        """Panels for a product whose blocks would otherwise each sweep a whole operand through L2."""
-        along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
+    def choose_order(self) -> None:
+        """Which blocks run together, and whether a program runs more than one."""
+        plan = self.plan
         waits = any(isinstance(s, While | Sync) or (isinstance(s, Atomic) and s.result) for s in self.stmts)
-        free = self.options.schedule == "auto" and self.target.backend != "portable" and not waits
-        return Swizzle(_PANEL) if free and len(self.gemms) == 1 and along > 2 * _PANEL and across > 2 else None
+        one_product = self.free and len(self.gemms) == 1 and not waits and self.target.backend != "portable"
+        along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
+        sweeps = one_product and along > 2 * _PANEL and across > 2
+        plan.swizzle = self.kernel.swizzle or (Swizzle(_PANEL) if sweeps else None)
+        wanted = self.options.persistent
+        if wanted is None:
+            wanted = one_product and self.target.has_wgmma and self._gains_by_persisting()
+        plan.persistent = wanted and not plan.cooperative and not plan.ordered and not self.options.step_down
+        plan.programs_per_sm = 1 if plan.persistent else max(1, min(8, 32 // plan.num_warps))
 
-    def blocks_per_sm(self) -> float:
-        """How many blocks the grid has for each multiprocessor; a size that is not known counts as large."""
-        return math.prod(build.as_int(extent) or 1024 for extent in self.kernel.grid) / self.target.multiprocessors
+    def _gains_by_persisting(self) -> bool:
+        """Whether a block has a multiprocessor to itself, and is a plain loop of TMA loads and one TMA store."""
+        loops = [stmt for stmt in self.stmts if isinstance(stmt, For)]
+        if len(loops) != 1 or loops[0] not in self.kernel.body or (constant_trips(loops[0]) or 0) < _STAGES:
+            return False
+        stores = [stmt for stmt in visit.walk(loops) if isinstance(stmt, Store)]
+        moved = [x for _, x in self.use.lanes if not x.buffer.on_chip]
+        boxes = all(x in self.plan.through_tma and not x.loads[:-1] for x in moved)
+        plain = boxes and all(isinstance(s.value, Load) and len(s.value.indices) <= 3 for s in stores)
+        needed = _STAGES * self.use.staged_bytes(loops[0].body) + sum(self.use.final_stores().values())
+        fits = needed <= self.target.shared_bytes - _RESERVED_SHARED_BYTES
+        return plain and fits and self.plan.num_warps == 8 and blocks_per_sm(self.kernel, self.context) > 1
 
-    def product_traffic(self) -> Iterator[Load]:
-        """The global accesses whose values go, through any on-chip copies, into operands or come from results."""
-        yield from (tile.element for g in self.gemms for tile in (g.a, g.b) if isinstance(tile.element, Load))
-        results, feeding = {gemm.c.target.buffer for gemm in self.gemms}, set(self.operands)
-        for stmt in self.stmts:
-            if isinstance(stmt, Store | Atomic) and any(load.buffer in results for load in stmt.value.loads):
-                yield stmt.target
-                results |= {stmt.target.buffer} if stmt.target.buffer.on_chip else set()
-        for stmt in reversed(self.stmts):
-            if isinstance(stmt, Parallel) and visit.written(stmt.body) & feeding:
-                loads = [load for inner in visit.walk(stmt.body) for load in visit.loads_of(inner)]
-                if not any(load.buffer in results for load in loads):
-                    yield from loads
-                    feeding.update(load.buffer for load in loads if load.buffer.on_chip)
+    def choose_stages(self) -> None:
+        for loop in self.stmts:
+            if isinstance(loop, For) and (loop.kind == "pipelined" or loop in self.use.product_loops):
+                stages, reason = self._stages(loop)
+                loads = (load for stmt in visit.walk(loop.body) for load in visit.loads_of(stmt))
+                by_tma = any(load in self.plan.through_tma for load in loads)
+                kind = "TMA pipeline" if by_tma else "cp.async pipeline" if self.target.has_async_copy else "pipeline"
+                decision = f"{kind}, {stages} stages" if stages > 1 else "basic, not pipelined"
+                self.context.note("loop", loop.var.name, decision, reason, loop.loc)
+                if stages > 1:
+                    self.plan.loop_options[loop.var] = {"num_stages": stages}
+                    self.plan.num_stages = max(self.plan.num_stages, stages if self.plan.persistent else 1)
 
-    def staged_bytes(self, body: Block) -> int:
-        """The bytes that one iteration loads from global memory."""
-        loads = ((stmt, load) for stmt in visit.walk(body) for load in visit.loads_of(stmt) if not load.buffer.on_chip)
-        return sum(self.lanes[stmt, load] * load.dtype.bits // 8 for stmt, load in loads)
-
-    def stages(self, loop: For, plan: Plan) -> int:
-        inside = list(visit.walk(loop.body))
-        has_product = any(isinstance(stmt, Gemm) for stmt in inside)
-        if loop.kind != "pipelined" and not has_product:
-            return 1
-        stages, reason = self.fitting_stages(loop, inside, has_product, plan.num_warps)
-        by_tma = any(load in plan.through_tma for stmt in inside for load in visit.loads_of(stmt))
-        kind = "TMA pipeline" if by_tma else "cp.async pipeline" if self.target.has_async_copy else "pipeline"
-        decision = f"{kind}, {stages} stages" if stages > 1 else "basic, not pipelined"
-        self.context.note("loop", loop.var.name, decision, reason, loop.loc)
-        return stages
-
-    def fitting_stages(self, loop: For, inside: list[Stmt], has_product: bool, warps: int) -> tuple[int, str]:
-        staged = self.staged_bytes(loop.body)
+    def _stages(self, loop: For) -> tuple[int, str]:
+        inside, staged = list(visit.walk(loop.body)), self.use.staged_bytes(loop.body)
         if any(isinstance(stmt, Fence | Sync) for stmt in inside):
             return 1, "it may write memory that it later reads"
-        if not staged or any(isinstance(stmt, For) and self.staged_bytes(stmt.body) for stmt in inside):
+        if not staged or any(isinstance(stmt, For) and self.use.staged_bytes(stmt.body) for stmt in inside):
             return 1, "it has no loads of its own to run ahead"
-        literal = self.options.schedule == "literal" or not has_product
-        wanted = self.options.num_stages or (loop.stages if literal else max(min(loop.stages, 4), 3))
-        wanted = min(wanted, (wanted, max(wanted - 1, 2), 2, 1)[self.options.step_down], constant_trips(loop) or wanted)
-        filled = {
-            stmt.target.buffer
-            for stmt in inside
-            if isinstance(stmt, Store) and stmt.value.loads and not stmt.value.loads[-1].buffer.on_chip
-        }
-        in_registers = {g.a.element.loads[-1].buffer for g in self.gemms if g.a.element.loads} & visit.written(
-            loop.body
-        )
-        resident = sum(_elements(b) * b.dtype.bits // 8 for b in self.operands - filled - in_registers if b.on_chip)
-        room = (self.target.shared_bytes - _RESERVED_SHARED_BYTES - resident) // staged
-        paired = (self.target.shared_bytes // 2 - _RESERVED_SHARED_BYTES - resident) // staged
-        chosen = not literal and not self.options.num_stages
-        if chosen and warps <= 4 and self.blocks_per_sm() > 1 and (2 if len(self.gemms) > 1 else 3) <= paired < wanted:
-            return paired, "two blocks then share a multiprocessor"
+        taken = _RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
+        taken += sum(self.use.final_stores().values()) if self.plan.persistent else 0
+        room, paired = ((self.target.shared_bytes // share - taken) // staged for share in (1, 2))
+        shares = self.plan.num_warps <= 4 and blocks_per_sm(self.kernel, self.context) > 1
+        if self.options.num_stages or not self.free or loop not in self.use.product_loops:
+            wanted, reason = self.options.num_stages or loop.stages, "as written"
+        elif shares and paired >= (2 if len(self.gemms) > 1 else _STAGES):
+            wanted, reason = min(paired, max(min(loop.stages, 4), _STAGES)), "two blocks then share a multiprocessor"
+        else:
+            wanted = min(max(_BYTES_IN_FLIGHT // staged, _STAGES + 1), 2 * _STAGES) if self.target.has_tma else _STAGES
+            reason = "enough to hide the latency of its loads"
         if room < wanted:
-            return max(room, 1), "more stages do not fit in shared memory"
-        return max(wanted, 1), "as written" if wanted == loop.stages else "chosen to hide the latency of its loads"
+            wanted, reason = room, "more stages do not fit in shared memory"
+        wanted = min(wanted, (wanted, max(wanted - 1, 2), 2, 1)[self.options.step_down], constant_trips(loop) or wanted)
+        return max(wanted, 1), "a faster plan did not fit" if self.options.step_down else reason

@@ -111,7 +111,8 @@ def separate_temporaries(kernel: Kernel, context: Context) -> Kernel:
     def change(loop: Stmt, live: Locals) -> Stmt:
         if not isinstance(loop, Parallel):
             return loop
-        own = locals_in(visit.written(loop.body)) - live - exposed(loop.body)
+        own = locals_in(visit.written(loop.body))
+        own = own - live - exposed(loop.body) if loop.per_thread else own
         return replace(loop, body=renamed(loop.body, own)) if own else loop
 
     if not locals_in(visit.written(kernel.body)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
-from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call, operator
+from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call
 from tl2triton.ir.stmt import Atomic
 from tl2triton.passes.overlap import LAUNCHED
 from tl2triton.passes.vectorize import boxes, pointers, registers, scalars
@@ -40,7 +40,7 @@ class Elements(Site):
 
     def _variable(self, var: Var) -> Tensor:
         if var is LAUNCHED:
-            return Tensor(operator(">", call("tl.num_programs", 0), 0), BOOL)
+            return Tensor(call("helpers.launched"), BOOL)
         if var not in self.values:
             self.arguments[var] = argument = ScalarArg(Symbol(var.name), var)
             self.values[var] = Tensor(argument.symbol, var.dtype)

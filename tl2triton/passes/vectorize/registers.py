@@ -72,11 +72,17 @@ def read(site: Site, load: Load) -> Tensor:
         return _gather(site, load, access.tile)
     tile = tn.split(access.tile, access.dims)
     if gaps := access.placement.gaps:
-        bits = tn.as_bits(tile)
-        chosen = tn.where([access.one_hot(gap) for gap in gaps], bits, tn.constant(0, bits.dtype), over=access.order)
-        tile = tn.reinterpreted(scalars.reduction("add", chosen, [access.label[id(gap)] for gap in gaps]), load.dtype)
+        for gap in reversed(gaps):
+            tile = _picked(tile, access.one_hot(gap), access.label[id(gap)])
     zero_padded = load.buffer in site.zero_padded and access.is_whole()
     return replace(tn.merged(tile, access.digits), zero_padded=zero_padded)
+
+
+def _picked(tile: Tensor, one_hot: Tensor, axis: Axis) -> Tensor:
+    source = tn.as_bits(tile) if tile.dtype.bits == 8 else tile
+    value = call("helpers.pick", source.value, tn.aligned(one_hot, source.axes), source.axes.index(axis))
+    kept = tuple(other for other in source.axes if other is not axis)
+    return tn.reinterpreted(Tensor(value, source.dtype, kept), tile.dtype)
 
 
 def _gather(site: Site, load: Load, tile: Tensor) -> Tensor:
