@@ -242,6 +242,22 @@ def test_unpackers_undo_general_compress(tilelang, unpacker, meaning):
     assert torch.equal(found, meaning(fields).float())
 
 
+def test_simplifying_drops_the_tensors_that_are_never_touched(tilelang):
+    @tilelang.transform.simplify_prim_func
+    def shifted(with_bias):
+        @T.prim_func
+        def main(X: T.Tensor((4,), "int32"), Bias: T.Tensor((4,), "int32"), Y: T.Tensor((4,), "int32")):
+            with T.Kernel(1):
+                for i in T.Parallel(4):
+                    Y[i] = X[i] + (Bias[i] if with_bias else 1)
+
+        return main
+
+    x = torch.arange(4, dtype=torch.int32, device=DEVICE)
+    assert torch.equal(tilelang.compile(shifted(False), -1)(x), x + 1)
+    assert torch.equal(tilelang.compile(shifted(True), -1)(x, x), x + x)
+
+
 def test_requirements_skip_on_the_wrong_device(tilelang):
     (rocm,) = tilelang.testing.requires_rocm.marks()
     (missing,) = tilelang.testing.requires_package("no_such_package").marks()

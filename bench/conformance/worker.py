@@ -120,6 +120,8 @@ def run_test(task: Result, kernels: list[Kernel], settings: Settings) -> Result:
 def prepare(stage: str) -> list[Kernel]:
     """Sets the process up for its stage. Returns the list that every kernel made is added to."""
     Session(cpu=not torch.cuda.is_available()).start()
+    if cpu.is_active():
+        dry.disguise_devices()
     kernels: list[Kernel] = []
     OBSERVERS.append(kernels.append)
     if stage != "run":

@@ -112,7 +112,7 @@ _ANSWERS: dict[str, Any] = {
 
 
 def _asked_by_library() -> bool:
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_LIBRARIES)
+    return sys._getframe(2).f_globals.get("__name__", "tl2triton").partition(".")[0] in _LIBRARIES
 
 
 def _answering(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
@@ -199,5 +199,7 @@ def activate() -> None:
     for name, answer in _ANSWERS.items():
         setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
     torch.cuda.Stream, torch.cuda.Event = _Stream, _Event
+    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _redirect_moves()
     _redirect_devices()

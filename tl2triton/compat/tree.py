@@ -6,6 +6,7 @@ A source is a module of tl2triton, alone for all of its names, or followed by `:
 from __future__ import annotations
 
 _LANGUAGE = ("language",)
+_DTYPES = ("language", "compat.dtypes")
 _JIT = "runtime.jit:jit compile par_compile lazy_jit=jit"
 _KERNEL = "runtime.kernel:JITKernel=Kernel"
 _CACHE = "compat.settings:enable_cache disable_cache is_cache_enabled clear_cache get_cache_dir set_cache_dir"
@@ -20,6 +21,7 @@ _BUFFERS = (
 )
 _AUTOTUNER = ("runtime.autotuner",)
 _PASS_CONFIG = "compat.pass_config:PassConfigKey"
+_SIMPLIFY = "compat.simplify:simplify_prim_func apply_simplify"
 _POLICY = "language:GemmWarpPolicy"
 _LAYOUT = ("language.layout",)
 _MMA_LAYOUT = ("compat.layouts:get_swizzle_layout make_mma_swizzle_layout get_mma_micro_size",)
@@ -32,10 +34,10 @@ _TIR = ("compat.tir", "language")
 _TVM_ERRORS = "errors:TVMError=CompileError InternalError=CompileError DiagnosticError=CompileError"
 
 _LANGUAGE_PARTS = """
-    allocate annotations ast atomic builtin common copy copy_op customize dtypes eager experimental
+    allocate annotations ast atomic builtin common copy copy_op customize eager experimental
     experimental.gemm_sp experimental.gemm_sp_op fill fill_op frame gemm gemm_op kernel logical loop math_intrinsics
     memscope parallel parser persistent pipeline print print_op proxy random reduce reduce_op scan_op symbolics
-    tir tir.entry tir.ir tir.op utils v2 v2.dtypes warp_specialize warpgroup
+    tir tir.entry tir.ir tir.op utils v2 warp_specialize warpgroup
 """.split()  # noqa: SIM905
 _BACKENDS = ("cuda", "rocm", "cpu", "metal", "webgpu")
 
@@ -67,7 +69,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.cuda.intrinsics.sparse_layout": ("compat.layouts:GROUP_CONFIG get_e_factor get_e_replicate_factor",),
     "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
     "tilelang.cuda.target": _TARGET,
-    "tilelang.dtypes": _LANGUAGE,
+    "tilelang.dtypes": _DTYPES,
     "tilelang.engine": ("runtime.profiler:KernelParam",),
     "tilelang.engine.param": ("runtime.profiler:KernelParam",),
     "tilelang.env": ("compat.settings",),
@@ -78,9 +80,10 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.jit.kernel": (_KERNEL,),
     "tilelang.language": _LANGUAGE,
     **{f"tilelang.language.{part}": _LANGUAGE for part in _LANGUAGE_PARTS},
+    **{f"tilelang.language.{part}dtypes": _DTYPES for part in ("", "v2.")},
     "tilelang.language.fp8": ("compat.utils:determine_fp8_type determine_torch_fp8_type",),
     **{f"tilelang.{backend}.language": _LANGUAGE for backend in _BACKENDS},
-    **{f"tilelang.{backend}.language.tir": _LANGUAGE for backend in _BACKENDS},
+    **{f"tilelang.cuda.language.{part}": _LANGUAGE for part in (*_LANGUAGE_PARTS, "cluster", "math", "pdl")},
     "tilelang.layout": _LAYOUT,
     **{f"tilelang.layout.{part}": _LAYOUT for part in ("layout", "fragment", "swizzle")},
     "tilelang.math": (_MATH,),
@@ -89,7 +92,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.primitives.gemm.base": ("compat.primitives:GemmBaseParams", _POLICY),
     "tilelang.primitives.gemm.gemm_mma": ("compat.primitives:GemmPrimitiveMMA GemmBaseParams",),
     "tilelang.profiler": _PROFILER,
-    "tilelang.profiler.bench": _PROFILER,
+    **{f"tilelang.profiler.{part}": _PROFILER for part in ("bench", "torch_bench")},
     "tilelang.quantize": ("compat.quantize",),
     **{f"tilelang.quantize.{part}": ("compat.quantize",) for part in ("quantization", "utils")},
     "tilelang.rocm.target": _TARGET,
@@ -98,9 +101,9 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.tileop.base": (_POLICY,),
     "tilelang.tools": _ANALYZER,
     "tilelang.tools.Analyzer": _ANALYZER,
-    "tilelang.transform": (_PASS_CONFIG, "compat.utils:simplify_prim_func"),
+    "tilelang.transform": (_PASS_CONFIG, _SIMPLIFY),
     "tilelang.transform.pass_config": (_PASS_CONFIG,),
-    "tilelang.transform.simplify": ("compat.utils:simplify_prim_func apply_simplify=simplify_prim_func",),
+    "tilelang.transform.simplify": (_SIMPLIFY,),
     "tilelang.utils": (*_TENSORS, _BUFFERS, "compat.utils:deprecated", "compat.targets:determine_target"),
     "tilelang.utils.deprecated": ("compat.utils:deprecated",),
     "tilelang.utils.device": (

@@ -69,11 +69,6 @@ def is_local_var(buffer: Any) -> bool:
     return isinstance(buffer, values.Ref)
 
 
-def simplify_prim_func(function: Any) -> Any:
-    """Every program is simplified when it is compiled, so there is nothing to do beforehand."""
-    return function
-
-
 def deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
