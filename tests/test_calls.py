@@ -98,6 +98,7 @@ def test_a_bad_setting_is_refused(settings, error, message):
 
 def test_settings_in_tilelangs_spelling():
     assert Kernel(axpy(), target="cuda -arch=sm_80").target.name == "sm_80"
+    assert Kernel(axpy(), target="sm_80").target.kind.name == "cuda"
     assert Kernel(axpy(), target={"kind": "cuda", "arch": "sm_90a"}).target.name == "sm_90"
     assert Kernel(axpy(), target="auto", pass_configs={"tl.enable_fast_math": True}).options.fast_math
 
@@ -134,6 +135,36 @@ def test_sizes_come_from_linear_shapes_and_from_strides():
         kernel(wide[:6, :4])
     with pytest.raises(ValueError, match=r"X: expected strides \(9, 1\), got \(9, 2\)"):
         kernel(wide[:, :8:2])
+
+
+def test_a_scalar_may_be_a_size_but_not_a_negative_one_nor_a_zero_divisor():
+    size = T.dynamic("n")
+
+    @T.prim_func
+    def steps(n: size, step: T.int32, Y: T.Tensor((size,), "int32")):
+        with T.Kernel(T.ceildiv(n, step), threads=32) as block:
+            Y[block * step] = block
+
+    kernel = Kernel(steps, -1)
+    assert kernel(5, 2)[::2].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="n: expected a size, got -1"):
+        kernel(-1, 2)
+    with pytest.raises(ValueError, match="steps: a size or a grid extent divides by zero.* step = 0"):
+        kernel(5, 0)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "float4_e2m1fn"])
+def test_four_bit_elements_come_and_go_in_pairs(dtype):
+    m, n = T.dynamic("m"), T.dynamic("n")
+
+    @T.prim_func
+    def flip(X: T.Tensor((m, n), dtype), Y: T.Tensor((m, n), dtype)):
+        with T.Kernel(m, threads=32) as row:
+            for j in T.Parallel(8):
+                Y[row, j] = X[m - 1 - row, j]
+
+    x = torch.randint(0, 256, (3, 4), dtype=torch.uint8, device=DEVICE)
+    assert torch.equal(Kernel(flip, -1)(x).view(torch.uint8), x.flip(0))
 
 
 def test_only_an_untouched_tensor_may_be_none():

@@ -48,7 +48,7 @@ class Driver:
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         self.calls.append(("launch",))
-        self.config, self.pointers = Config.from_buffer_copy(config), pointers
+        self.config, self.pointers = Config.from_buffer_copy(config._obj), pointers._obj
         return self.status
 
     def cuTensorMapEncodeTiled(self, encoded, kind, rank, address, shape, strides, *settings):
@@ -188,6 +188,16 @@ def test_our_run_of_the_compiler_gives_tritons_own_code(monkeypatch):
     theirs = Kernel(matmul()).build("sm_90")
     assert (instructions(ours), vars(ours[0].metadata)) == (instructions(theirs), vars(theirs[0].metadata))
     assert "HGMMA" in ours.sass
+
+
+def test_outputs_skip_the_dispatcher_only_on_the_current_device(driver, monkeypatch):
+    quick = torch._C._dynamo.guards._empty_strided_cpu
+    monkeypatch.setattr(cuda, "_quick_allocator", lambda device: (0, quick))
+    kernel, (a, b) = Kernel(matmul(T.dynamic("M")), -1), matmul_inputs(5, device="cpu")
+    assert torch.equal(kernel(a, b), product(a, b))
+    assert kernel(a, b).is_contiguous()
+    monkeypatch.setattr(cuda, "_quick_allocator", lambda device: (1, pytest.fail))
+    assert torch.equal(kernel(a, b), product(a, b))
 
 
 # On a device

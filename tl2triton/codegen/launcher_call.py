@@ -84,16 +84,22 @@ class Call:
         return python_expression(node, self.name, self.helper)
 
     def shape(self, tensor: Buffer) -> str:
+        return tuple_of(map(self.value, self._extents(tensor)))
+
+    def _extents(self, tensor: Buffer) -> list[Expr]:
         """A tensor's shape as torch has it, with 4-bit elements in pairs."""
         extents = list(tensor.shape)
         if tensor.dtype.bits == 4 and extents:
             if len(extents) > 1 and (build.as_int(extents[-1]) or 0) % 2:
                 raise UnsupportedError(f"the 4-bit tensor {tensor.name} has rows of odd length", tensor.loc)
             extents[-1] = build.binary("ceildiv", extents[-1], 2)
-        return tuple_of(map(self.value, extents))
+        return extents
 
     def strides(self, tensor: Buffer) -> str:
-        strides = list(tensor.strides or ())
+        if tensor.strides is None:
+            extents = self._extents(tensor)
+            return tuple_of(self._product(extents[axis + 1 :], 1) for axis in range(len(extents)))
+        strides = list(tensor.strides)
         if tensor.dtype.bits == 4:
             strides[:-1] = [build.binary("floordiv", stride, 2) for stride in strides[:-1]]
         return tuple_of(map(self.value, strides))
@@ -178,6 +184,10 @@ class Call:
                 name, message = self.name[size], f"{size.name}: expected a size that fits {size.dtype}, got "
                 yield f"if {name} > {size.dtype.highest}:"
                 yield f"    raise ValueError({message!r} + str({name}))"
+        for size in self.program.sizes:
+            if size in self.inputs:
+                yield f"if {self.name[size]} < 0:"
+                yield f"    raise ValueError({f'{size.name}: expected a size, got '!r} + str({self.name[size]}))"
         for check in self.program.checks:
             with located(check.loc):
                 yield f"if {self.value(build.unary('not', build.cast(check.condition, BOOL)))}:"
@@ -191,9 +201,12 @@ class Call:
     def allocate(self, tensors: Sequence[Buffer]) -> Iterator[str]:
         for tensor in tensors:
             with located(tensor.loc):
-                made = f"empty_strided({self.shape(tensor)}, {self.strides(tensor)}" if tensor.strides else None
-                made = made or f"empty({self.shape(tensor)}"
-            yield f"{self.name[tensor]} = torch.{made}, dtype={torch_type(tensor.dtype)}, device={self.device})"
+                yield f"{self.name[tensor]} = {self.empty(tensor)}"
+
+    def empty(self, tensor: Buffer) -> str:
+        shape = self.shape(tensor)
+        made = f"empty_strided({shape}, {self.strides(tensor)}" if tensor.strides else f"empty({shape}"
+        return f"torch.{made}, dtype={torch_type(tensor.dtype)}, device={self.device})"
 
     @property
     def result(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Literal
 
 
@@ -32,6 +33,20 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.capability == 90
+
+    # TileLang programs ask a kernel's target these, in TVM's words.
+
+    @property
+    def kind(self) -> SimpleNamespace:
+        return SimpleNamespace(name="llvm" if self.backend == "portable" else self.backend)
+
+    @property
+    def arch(self) -> str:
+        return self.name
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        return {"mcpu" if self.backend == "hip" else "arch": self.name}
 
 
 PORTABLE = Target("portable", "portable", 0, 64 << 10, 64)

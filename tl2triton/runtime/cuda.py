@@ -1,6 +1,7 @@
 """Launches a cubin straight through the CUDA driver.
 
-Triton's launcher is C that is compiled on first use, and it encodes every descriptor again on every call.
+Triton's launcher is C that is compiled on first use, and it encodes every descriptor again on every call. This is
+the one file that uses torch's private, quick ways to find the stream and to allocate.
 """
 
 from __future__ import annotations
@@ -44,6 +45,19 @@ _PROMOTE_128_BYTES = 2
 _COOPERATIVE = (c_int * 18)(2, 0, 1)
 _COOPERATIVE_LAUNCH_TOO_LARGE = 720
 _DEFAULT_SHARED_BYTES = 48 << 10
+
+
+@functools.cache
+def _quick_allocator(device: torch.device) -> tuple[int, Any]:
+    """The allocator of `torch.compile`'s output, which skips the dispatcher but serves only the current GPU."""
+    return device.index, device.type == "cuda" and getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    index, quick = _quick_allocator(device)
+    if quick and torch._C._cuda_getDevice() == index:
+        return quick(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _check(status: int, what: str) -> None:
@@ -153,7 +167,7 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
         def __init__(self) -> None:
             buffer, context = _aligned_buffer(struct.calcsize(layout)), c_void_p()
             pointers = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
-            self.frame = buffer, functools.partial(start, buffer, function, pointers, None)
+            self.frame = buffer, functools.partial(start, byref(buffer), function, byref(pointers), None)
             _call("cuCtxGetCurrent", byref(context))
             if not context.value and current_device() == index:
                 _call("cuCtxSetCurrent", _primary_context(index))

@@ -10,7 +10,7 @@ import torch
 
 from tl2triton.codegen.launcher import Launches, Lowering, indented
 from tl2triton.codegen.launcher_call import Call
-from tl2triton.codegen.launcher_values import torch_type_names, tuple_of
+from tl2triton.codegen.launcher_values import torch_type, torch_type_names, tuple_of
 from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
 from tl2triton.hardware.target import Target
@@ -18,8 +18,10 @@ from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import DescriptorArg, LoweredKernel, PointerArg
 from tl2triton.ir.program import Program
 from tl2triton.passes.context import Facts
+from tl2triton.runtime.cuda import allocate
 
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+_HELPERS = {**HELPERS, "allocate": allocate}
 
 
 class Launcher(Protocol):
@@ -50,7 +52,7 @@ class Host:
         self._globals: dict[str, Any] = {"torch": torch}
         self._known: dict[str, str] = {}
         self._args = self._names.fresh("args")
-        self.call = call = Call(program, out_idx, self._names, self._helper)
+        self.call = call = _Call(program, out_idx, self._names, self._helper)
         self._addresses = {t: self._names.fresh(f"{t.name}_address") for t in call.touched if t in program.params}
         self.doubts = call.doubts(self._addresses.__getitem__)
         self._numbers = [call.name[item] for item in (*program.params, *call.sizes) if isinstance(item, Var)]
@@ -98,7 +100,9 @@ class Host:
             f"{ready}[0]({', '.join(self._operands)})",
             f"return {call.result}",
         ]
-        return self._define("call", body)
+        given = "".join(f" + {f', with {p.name} = '!r} + str({call.name[p]})" for p in scalars)
+        refusal = f"raise ValueError({f'{call.program.name}: a size or a grid extent divides by zero'!r}{given})"
+        return self._define("call", ["try:", *indented(body), "except ZeroDivisionError:", f"    {refusal}"])
 
     def runner(self, lowering: Lowering, launchers: Mapping[LoweredKernel, Launcher], device: torch.device) -> Any:
         """A function of the operands that launches a variant's kernels."""
@@ -115,7 +119,7 @@ class Host:
 
     def _helper(self, name: str) -> str:
         if name not in self._known:
-            self._known[name] = self._share(name, HELPERS[name])
+            self._known[name] = self._share(name, _HELPERS[name])
         return self._known[name]
 
     def _define(self, hint: str, body: Iterable[str], params: str | None = None) -> Any:
@@ -180,6 +184,12 @@ class Host:
             tests += [f"{name}.device == {call.device}"] * ([tensor] != call.required[:1])
             test = " and ".join(tests)
             yield f"(not ({call.present(tensor)}) or {test})" if tensor in call.optional else test
+
+
+class _Call(Call):
+    def empty(self, tensor: Buffer) -> str:
+        args = (self.shape(tensor), self.strides(tensor), torch_type(tensor.dtype), self.device)
+        return f"{self.helper('allocate')}({', '.join(args)})"
 
 
 class _Launches(Launches):
