@@ -59,8 +59,8 @@ def test_sizes_come_from_strides_and_keywords():
     @tl2triton.jit
     def column(X, Absent):
         n, step, value = T.const("n step value")
-        Absent: T.Tensor((n,), "int32")
-        X: T.StridedTensor[[n], [step], int32]
+        Absent: T.Tensor((n,), T.int32)
+        X: T.StridedTensor[[n], [step], T.int32]
         with T.Kernel(n, threads=1) as i:
             X[i] = value + step
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,7 @@ from tl2triton.frontend.values import describe, dtype
 _SIZES = "__sizes"
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> Any:
     """Equal for two build-time arguments only if they build the same program, which 1 and 1.0 need not."""
     if isinstance(value, Mapping):
         return dict, frozenset((name, key_of(item)) for name, item in value.items())

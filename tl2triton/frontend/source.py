@@ -27,7 +27,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     while pending:
         node: Any = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(part.lineno for part in (node, *node.decorator_list))] = node
+            found[node.name, min([node.lineno, *(mark.lineno for mark in node.decorator_list)])] = node
         pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]  # type: ignore[misc]
     return found
 

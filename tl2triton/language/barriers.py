@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -139,7 +140,7 @@ def ws(*warp_group_idx: int) -> Iterator[None]:
     own = Value(thread)
     runs = [(own >= a * WARP_GROUP) & (own < b * WARP_GROUP) for a, b in zip(starts, ends, strict=True)]
     with builder.nested():
-        builder.guard(builder.scope.simplify(values.expr(reduce(Value.__or__, runs))))
+        builder.guard(builder.scope.simplify(values.expr(reduce(operator.or_, runs))))
         yield
 
 

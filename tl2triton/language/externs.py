@@ -44,7 +44,7 @@ def call_triton(fn: Any, *args: Any, out: Any = None, dtype: Any = None) -> Any:
             raise CompileError("T.call_triton has no operand to take the type of its result from", hint="give dtype=")
         typed = [values.expr(arg) for arg in args if not isinstance(arg, int | float)] or map(values.expr, args)
         element = values.dtype(dtype).element if dtype else reduce(promote, (node.dtype for node in typed))
-        return Value(Apply(fn, operands, element))
+        return Value(Apply(fn, tuple(map(values.expr, args)), element))
     if out is None:
         out = memory.alloc_fragment(tiles[0].extents, dtype or tiles[0].element.dtype.name)
     current().emit(TileCall(fn, operands, _whole_tile(out)))
@@ -104,7 +104,7 @@ def _maths() -> dict[str, Callable[..., Any]]:
 _FLOATS = {"half": "float16", "bfloat16": "bfloat16"}
 _BITS = {"int": "int32", "uint": "uint32", "float": "float32", "longlong": "int64", "double": "float64"}
 _BITS |= {"short": "int16", "ushort": "uint16", **_FLOATS}
-_WHOLE = {"rn": maths.round, "rz": maths.trunc, "ru": maths.ceil, "rd": maths.floor}
+_WHOLE: dict[str, Callable[..., Any]] = {"rn": maths.round, "rz": maths.trunc, "ru": maths.ceil, "rd": maths.floor}
 _SHUFFLES = {"": threads.shfl_sync, "_xor": threads.shfl_xor, "_up": threads.shfl_up, "_down": threads.shfl_down}
 _VOTES = ("ballot_sync", "any_sync", "all_sync", "match_any_sync")
 

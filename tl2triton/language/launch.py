@@ -162,7 +162,9 @@ class Kernel:
         builder.launch = launch = self._started(builder)
         self._frame = builder.open("kernel", when=build.all_of(builder.assumptions))
         kernel = launch.kernel
-        for var, extent in (*zip(kernel.blocks, kernel.grid, strict=True), (kernel.thread, kernel.threads)):
+        for var, extent in zip(
+            (*kernel.blocks, kernel.thread), (*kernel.grid, build.const(kernel.threads)), strict=True
+        ):
             builder.scope.bind_range(var, 0, extent)
         builder.bind((*kernel.blocks, kernel.thread))
         for condition in builder.assumptions:

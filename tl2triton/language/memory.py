@@ -196,9 +196,10 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
 
 def empty(*shape: Any, dtype: Any = "float32") -> Array:
     """An output tensor, allocated for each call. The function must return it."""
-    if len(shape) == 2 and isinstance(shape[0], tuple | list):
-        shape, dtype = shape[:1], shape[1]
-    made = _allocated("out", TensorType(shape[0] if len(shape) == 1 else shape, dtype), Space.GLOBAL)
+    extents = list(shape)
+    if len(extents) == 2 and (isinstance(extents[0], tuple | list) or isinstance(extents[1], str)):
+        dtype = extents.pop()
+    made = _allocated("out", TensorType(extents[0] if len(extents) == 1 else extents, dtype), Space.GLOBAL)
     current().empties.append(made.buffer)
     return made
 

@@ -205,11 +205,11 @@ def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations:
 
 def _logical(op: str, buffer: Any, what: str) -> Value:
     region, builder = arrays.region(buffer, f"the operand of {what}"), current()
-    neutral = build.identity(op, BOOL)
+    neutral: Expr = build.identity(op, BOOL)
     count = values.constant_of(fold(build.mul, region.extents, arrays.ONE))  # type: ignore[arg-type]
     if count is not None and count <= _UNROLLED_TERMS:
         terms = (build.cast(element, BOOL) for element in (region.elements() if count else ()))
-        return Value(fold(lambda a, b: build.binary(op, a, b), terms, neutral))  # type: ignore[arg-type]
+        return Value(fold(lambda a, b: build.binary(op, a, b), terms, neutral))
     with lazy.effect("found", BOOL) as result:
         total, axes = build.load(lazy.local(builder, "found", BOOL), ()), region.long_axes
         values.store([total], neutral)

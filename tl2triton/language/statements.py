@@ -117,8 +117,8 @@ def If(condition: Any) -> Iterator[None]:
 @contextmanager
 def _arm(name: str) -> Iterator[None]:
     builder = current()
-    test, arms = builder.attributes.get("if") or (None, {name: ()})
-    if name in arms:
+    test, arms = builder.attributes.get("if", (None, None))
+    if arms is None or name in arms:
         raise CompileError(f"T.{name} must be inside `with T.If(...)`, once")
     frame = builder.open("branch", when=test if name == "Then" else build.unary("not", test))
     yield

@@ -183,6 +183,7 @@ class JitFunction:
         """The kernel for these arguments, not run. A `T.const` size given by name may stand in for a tensor."""
         front = self._front
         given, named = front.given(args, kwargs)
+        key: Hashable
         with self._lock:
             if not front.takes_tensors():
                 key = self._key({**given, **named}), tuple(given), tuple(named)
