@@ -15,6 +15,7 @@ from tests.runtime_programs import echo, matmul, matmul_inputs, numbers, product
 from tests.support import DEVICE, check
 from tl2triton import CompileError
 from tl2triton.ir.lowered import ScratchArg
+from tl2triton.runtime import host
 from tl2triton.runtime import kernel as kernels
 from tl2triton.runtime.kernel import Kernel
 
@@ -225,6 +226,14 @@ def test_unaligned_ragged_and_empty_operands(target):
     for left, unaligned, ragged in (a, "", ""), (shifted, "A", ""), (a[:37], "", "M"), (a[:0], "AC", ""):
         assert torch.equal(kernel(left, b), product(left, b))
         assert (kernel.variant().facts.unaligned, kernel.variant().facts.ragged) == (set(unaligned), set(ragged))
+
+
+def test_a_product_on_a_small_grid_has_a_variant_of_its_own(monkeypatch):
+    monkeypatch.setitem(host._HELPERS, "few_blocks", lambda device: 2)
+    kernel, (a, b) = Kernel(matmul(T.dynamic("M")), -1, target="sm_90"), matmul_inputs(128)
+    for rows, small in (64, True), (128, False):
+        assert torch.equal(kernel(a[:rows], b), product(a[:rows], b))
+        assert kernel.variant().facts.small_grid is small
 
 
 def test_an_empty_inner_size_gives_zeros():

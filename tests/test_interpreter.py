@@ -11,6 +11,7 @@ from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tl2triton import UnsupportedError
+from tl2triton.codegen.helpers import afresh
 from tl2triton.runtime.interpreter import interpret
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -180,3 +181,14 @@ def test_threads():
         thread.join()
     for n, x in enumerate(inputs):
         same(torch.stack(results[n]), x.expand(10, -1))
+
+
+def test_afresh_gives_its_argument():
+    @triton.jit
+    def renew(X):
+        offsets = tl.arange(0, 4)
+        tl.store(X + offsets, afresh(tl.load(X + offsets)) + 1)
+
+    x = torch.arange(4.0)
+    interpret(renew, (1,), x)
+    assert x.tolist() == [1, 2, 3, 4]

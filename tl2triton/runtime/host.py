@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,19 +10,29 @@ from typing import Any, Protocol
 import torch
 
 from tl2triton.codegen.launcher import Launches, Lowering, indented
-from tl2triton.codegen.launcher_call import Call
+from tl2triton.codegen.launcher_call import Call, Doubt
 from tl2triton.codegen.launcher_values import torch_type, torch_type_names, tuple_of
 from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
 from tl2triton.hardware.target import Target
+from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import DescriptorArg, LoweredKernel, PointerArg
 from tl2triton.ir.program import Program
+from tl2triton.ir.stmt import Gemm
 from tl2triton.passes.context import Facts
 from tl2triton.runtime.cuda import allocate
 
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
-_HELPERS = {**HELPERS, "allocate": allocate}
+
+
+@functools.cache
+def _few_blocks(device: torch.device) -> int:
+    """A grid of fewer blocks than this is small. On the CPU none is."""
+    return 4 * HELPERS["multiprocessors"](device) if device.type == "cuda" else 0
+
+
+_HELPERS = {**HELPERS, "allocate": allocate, "few_blocks": _few_blocks}
 
 
 class Launcher(Protocol):
@@ -54,7 +65,7 @@ class Host:
         self._args = self._names.fresh("args")
         self.call = call = _Call(program, out_idx, self._names, self._helper)
         self._addresses = {t: self._names.fresh(f"{t.name}_address") for t in call.touched if t in program.params}
-        self.doubts = call.doubts(self._addresses.__getitem__)
+        self.doubts = [*call.doubts(self._addresses.__getitem__), *call.small_grids()]
         self._numbers = [call.name[item] for item in (*program.params, *call.sizes) if isinstance(item, Var)]
 
         result = f"return {call.device}, [{self._params}]"
@@ -68,6 +79,10 @@ class Host:
         for doubt, holds in zip(self.doubts, held, strict=True):
             facts = doubt.admit(facts) if holds else facts
         return facts
+
+    def general_facts(self, target: Target) -> Facts:
+        """Facts that any call meets. `small_grid` only steers the plan."""
+        return self.facts(target, [doubt.fact != "small_grid" for doubt in self.doubts])
 
     def arguments(self, args: tuple[Any, ...]) -> tuple[torch.device, list[Any]]:
         """Checks a call, and gives its device and an argument for every parameter, the outputs newly allocated."""
@@ -187,6 +202,13 @@ class Host:
 
 
 class _Call(Call):
+    def small_grids(self) -> Iterator[Doubt]:
+        for kernel in self.program.kernels:
+            is_dynamic = any(extent.variables for extent in kernel.grid)
+            if is_dynamic and any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)):
+                test = f"{self._product(kernel.grid, 1)} < {self.helper('few_blocks')}({self.device})"
+                yield Doubt("small_grid", None, (f"{self.value(kernel.condition)} and {test}",), "the grid is large")
+
     def empty(self, tensor: Buffer) -> str:
         args = (self.shape(tensor), self.strides(tensor), torch_type(tensor.dtype), self.device)
         return f"{self.helper('allocate')}({', '.join(args)})"

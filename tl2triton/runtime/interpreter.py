@@ -15,6 +15,7 @@ import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ _Handle = stock.TensorHandle
 _JIT_TYPES = (JITFunction, stock.InterpretedFunction)
 _builder = stock.interpreter_builder
 _semantic = stock.interpreter_semantic
+_READ_MULTIPROCESSOR = "mov.u32 $0, %smid;"
+"""The one line of assembly that generated code has. The CPU counts as multiprocessor 0."""
 
 
 class DeviceAssertionError(AssertionError, RuntimeError):
@@ -159,7 +162,9 @@ class _Builder(stock.InterpreterBuilder):
             print(f"{self.grid_idx}{prefix}")
         super().create_print(prefix, as_hex, shown, signed)
 
-    def create_inline_asm(self, *_: Any) -> None:
+    def create_inline_asm(self, text: str, *_: Any) -> Any:
+        if text == _READ_MULTIPROCESSOR:
+            return SimpleNamespace(get_result=lambda position: _handle([0], tl.int32))
         raise UnsupportedError("inline assembly runs only on a GPU", hint="pass CUDA tensors")
 
     def hand_over(self) -> None:

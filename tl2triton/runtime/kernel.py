@@ -206,7 +206,7 @@ class Kernel(TileLangMembers):
         known = {facts for _, facts, _ in self._ready if facts.target == target}
         if facts in known or len(known) < MAX_VARIANTS or not any(situation.doubts):
             return facts
-        return self._host.facts(target, [True] * len(situation.doubts))
+        return self._host.general_facts(target)
 
     def _prepare(self, device: torch.device, arguments: list[Any]) -> Ready:
         host = self._host
@@ -278,7 +278,7 @@ def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry
         return False
 
     usual, doubts = lowering(Facts(target)), kernel._host.doubts
-    anything = kernel._host.facts(target, [True] * len(doubts))
+    anything = kernel._host.general_facts(target)
     if serves(anything):
         return module.Entry(name, replace(usual, facts=anything), kernel.out_idx)
     for doubt in doubts:
