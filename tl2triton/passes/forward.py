@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.expr import Buffer, Const, Expr, Load, Space, Var
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Assume, Block, If, Let, Parallel, Stmt, Store, Sync
+from tl2triton.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store
 from tl2triton.passes.context import Context
-from tl2triton.passes.effects import may_alias
 from tl2triton.passes.fields import Gap, place
-from tl2triton.passes.rewriting import covered_by, own_loads, thread_bound
+from tl2triton.passes.rewriting import covered_by, thread_bound
+from tl2triton.passes.rewriting_memory import Content, Staleness, only_stores, reads_any, without_unread
 from tl2triton.passes.variation import Variation, axes_inside, sites
 
 _TILES = (Space.SHARED, Space.FRAGMENT)
@@ -26,19 +25,8 @@ _MAX_NEIGHBOURS = 4
 """One of this many adjacent elements is picked within a thread, which costs less than a strided load."""
 
 
-@dataclass(frozen=True)
-class _Content:
-    """A buffer holds `value` at `indices`. The value reads only global tensors."""
-
-    indices: tuple[Expr, ...]
-    value: Expr
-
-    def at(self, indices: tuple[Expr, ...]) -> Expr:
-        pairs = zip(self.indices, indices, strict=True)
-        return visit.substitute(self.value, {a: build.cast(i, a.dtype) for a, i in pairs if isinstance(a, Var)})
-
-
-_Known = dict[Buffer, _Content]
+_Known = dict[Buffer, Content]
+"""What tiles hold, in terms of global tensors alone."""
 
 
 def forward_copies(kernel: Kernel, context: Context) -> Kernel:
@@ -56,7 +44,9 @@ def forward_copies(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     forwarder = _Forwarder(kernel, context, awkward, bound)
     body = forwarder.block(kernel.body, {})
-    unread = forwarder.staged - _needed(body, forwarder.staged) if forwarder.forwarded else set()
+    if not forwarder.forwarded:
+        return kernel
+    body, unread = without_unread(body, forwarder.staged)
     for buffer, (load, stmt) in forwarder.forwarded.items():
         decision = "no storage, read from its source" if buffer in unread else "partly read from its source"
         reason = f"it only stages global memory, and {show(load)} is no rearrangement of a tile"
@@ -65,15 +55,7 @@ def forward_copies(kernel: Kernel, context: Context) -> Kernel:
         if buffer in unread and buffer not in forwarder.forwarded:
             context.note("buffer", buffer.name, "no storage", "nothing needs its copy of global memory", buffer.loc)
 
-    return replace(kernel, body=visit.transform(body, lambda stmt: () if _only_writes(stmt, unread) else stmt))
-
-
-def _only_writes(stmt: Stmt, buffers: set[Buffer]) -> bool:
-    """Whether a store or a parallel loop does nothing but store to some of `buffers`."""
-    return isinstance(stmt, Store | Parallel) and all(
-        isinstance(inner, Parallel | Let | If | Assume) or (isinstance(inner, Store) and inner.target.buffer in buffers)
-        for inner in visit.walk((stmt,))
-    )
+    return replace(kernel, body=body)
 
 
 def _is_awkward(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Variation) -> bool:
@@ -87,38 +69,10 @@ def _is_awkward(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Varia
     return not (adjacent and placement.fields and math.prod(gap.size for gap in placement.gaps) <= _MAX_NEIGHBOURS)
 
 
-def _needed(body: Block, staged: set[Buffer]) -> set[Buffer]:
-    """The buffers that something reads, other than the fills of `staged` buffers that are not themselves needed."""
-    sources: dict[Buffer | None, set[Buffer]] = defaultdict(set)
-
-    def visit_block(block: Block) -> None:
-        for stmt in block:
-            if _only_writes(stmt, staged):
-                for buffer in visit.written((stmt,)):
-                    sources[buffer] |= visit.read((stmt,))
-            else:
-                sources[None].update(load.buffer for load in own_loads(stmt))
-                for inner in visit.blocks(stmt):
-                    visit_block(inner)
-
-    visit_block(body)
-    needed: set[Buffer] = set()
-    pending = list(sources.pop(None, ()))
-    while pending:
-        needed.add(buffer := pending.pop())
-        pending += sources.pop(buffer, ())
-    return needed
-
-
 class _Forwarder:
     def __init__(self, kernel: Kernel, context: Context, awkward: set[tuple[Stmt, Load]], bound: set[Stmt]) -> None:
         self.awkward, self.bound = awkward, bound
-        written = [buffer for buffer in visit.written(kernel.body) if not buffer.on_chip]
-        self.changing = {
-            buffer
-            for buffer in visit.buffers(kernel.body)
-            if any(may_alias(buffer, other, context.facts) for other in written)
-        }
+        self.stale = Staleness(kernel, context.facts)
         self.staged: set[Buffer] = set()
         self.forwarded: dict[Buffer, tuple[Load, Stmt]] = {}
 
@@ -134,22 +88,8 @@ class _Forwarder:
         return tuple(out)
 
     def _surviving(self, known: _Known, stmt: Stmt) -> _Known:
-        """What still holds after a statement.
-
-        Any write to global memory may tell another block that it can now overwrite a source, so it ends all that
-        is known about tensors that the kernel writes.
-        """
-        if not known:
-            return known
-        written = visit.written((stmt,))
-        signals = any(not buffer.on_chip for buffer in written) or any(
-            isinstance(inner, Sync) and inner.scope == "grid" for inner in visit.walk((stmt,))
-        )
-        return {
-            buffer: content
-            for buffer, content in known.items()
-            if buffer not in written and not (signals and any(x.buffer in self.changing for x in content.value.loads))
-        }
+        spoilt = self.stale.after(stmt) if known else set()
+        return {x: content for x, content in known.items() if x not in spoilt and not reads_any(content.value, spoilt)}
 
     def _with_sources(self, stmt: Stmt, known: _Known) -> Stmt:
         def rewrite(node: Expr) -> Expr:
@@ -159,7 +99,7 @@ class _Forwarder:
                 done[node] = new = build.rebuild(node, [rewrite(operand) for operand in node.operands])
                 if isinstance(node, Load) and node.buffer in known and (stmt, node) in self.awkward:
                     self.forwarded.setdefault(node.buffer, (node, stmt))
-                    done[node] = known[node.buffer].at(new.operands)
+                    done[node] = known[node.buffer].at(new.operands) or new
             return done[node]
 
         done: dict[Expr, Expr] = {}
@@ -172,13 +112,13 @@ class _Forwarder:
         axes = axes_inside(loop, {})
         elements = list(dict.fromkeys(stmt.target for stmt in visit.walk(loop.body) if isinstance(stmt, Store)))
         tiles = {x.buffer for x in elements if x.buffer.space in _TILES and len(covered_by(x, axes)) == len(x.indices)}
-        if len(tiles) < len(elements) or not _only_writes(loop, tiles):
+        if len(tiles) < len(elements) or not only_stores(loop, tiles.__contains__):
             return {}
-        if any(isinstance(stmt, Parallel) for stmt in visit.walk(loop.body)):
+        if any(isinstance(stmt, Parallel | For) for stmt in visit.walk(loop.body)):
             return {}
         values = _Values(before, tiles).after(loop.body, {x: _held(x, before) for x in elements})
         filled = {
-            element.buffer: _Content(element.indices, value)
+            element.buffer: Content(element.indices, value, frozenset(axes))
             for element in elements
             if (value := values[element]) is not None and value.variables.isdisjoint(axes.keys() - element.variables)
         }

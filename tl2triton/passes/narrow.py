@@ -32,8 +32,8 @@ def unpack_narrow(kernel: Kernel, context: Context) -> Kernel:
     for old, new in unpacker.buffers.items():
         context.note("buffer", old.name, f"held as {new.dtype}", f"Triton has no {old.dtype} here", old.loc)
         # Zero has no code in e8m0; a failed load gives code 0 there, as it does from memory that was cleared.
-        if old in safe_values:
-            safe_values[new] = formats.to_bits(unpacker.held(build.cast(safe_values.pop(old), old.dtype)), old.dtype)
+        if (safe := kernel.safe_value(old)) is not None:
+            safe_values[new] = formats.to_bits(unpacker.held(build.cast(safe, old.dtype)), old.dtype)
     kernel = with_annotations(replace(kernel, body=body, safe_values=safe_values), unpacker.buffers)
     packed = {new: old for old, new in unpacker.buffers.items() if old.dtype.bits == 4 and not old.on_chip}
     return Nibbles(kernel, context, packed).run() if packed else kernel
