@@ -207,7 +207,9 @@ def test_the_frames_of_tvm_script():
                 with T.Then():
                     T.buffer_store(Y, 5, [0])
                 with T.Else():
-                    Y[1] = 6
+                    six = T.int32()
+                    T.let(six, Y[2] * 6)
+                    Y[1] = six
             Y[2] += 1
 
     assert out.tolist() == [5, 6, 2]

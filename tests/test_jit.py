@@ -1,5 +1,7 @@
 """Factories, eager-style functions and `kernel`."""
 
+from typing import Any
+
 import pytest
 import torch
 
@@ -68,6 +70,19 @@ def test_sizes_come_from_strides_and_keywords():
         column((data := counting(3, 2))[:, 1], None, value=value)
         assert data[:, 1].tolist() == [value + 2] * 3
     assert column.missing(n=3) == ["step", "value"]
+
+
+def test_int_and_any_in_an_annotation_come_from_the_call():
+    @tl2triton.jit
+    def flattened(X: T.StridedTensor[[int, int], [int, 1], Any]):
+        rows, columns = X.shape
+        out = T.empty(rows * columns, dtype=X.dtype)
+        with T.Kernel(rows) as row:
+            T.copy(X[row, :], out[row * columns])
+        return out
+
+    for data in (counting(2, 3), counting(2, 3).half(), counting(2, 5)[:, 1:4]):
+        assert torch.equal(result := flattened(data), data.flatten()) and result.dtype == data.dtype
 
 
 def test_a_function_with_no_tensors_may_be_either_style():

@@ -95,6 +95,8 @@ class ElementType(str):
 
         return getattr(torch, _TORCH_STORAGE.get(self.element.name, self.element.name))
 
+    torch = as_torch
+
 
 @cache
 def _parse(cls: type[ElementType], name: str) -> ElementType:

@@ -7,13 +7,14 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tl2triton.frontend import functions, parameters
 from tl2triton.frontend.functions import PrimFunc
 from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.parameters import TensorType
 from tl2triton.frontend.source import Source
+from tl2triton.frontend.values import dtype
 from tl2triton.ir.expr import Buffer
 
 
@@ -41,14 +42,20 @@ def _may_be_run_time(source: Source, annotation: Any, unknown: bool) -> bool:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a size can be read: an extent or a stride of the run-time argument at `position`."""
+    """Where a constant can be read: an extent, a stride or the dtype of the run-time argument at `position`."""
 
     position: int
     tensor: Buffer
     axis: int
-    is_stride: bool
+    kind: Literal["shape", "stride", "dtype"]
 
-    def read(self, argument: Any) -> int | None:
+    @property
+    def code(self) -> str:
+        """Python that reads it from the arguments `given`."""
+        path = {"shape": f"shape[{self.axis}]", "stride": f"stride({self.axis})", "dtype": "dtype"}[self.kind]
+        return f"given[{self.position}].{path}"
+
+    def read(self, argument: Any) -> Any:
         name, rank = self.tensor.name, len(self.tensor.shape)
         shape = getattr(argument, "shape", None)
         if shape is None:
@@ -57,10 +64,13 @@ class Place:
             raise TypeError(f"{name} must be a tensor, got {type(argument).__name__}")
         if len(shape) != rank:
             raise ValueError(f"{name} must have {rank} dimension(s), got shape {tuple(shape)}")
+        if self.kind == "dtype":
+            return dtype(argument.dtype)
+        is_stride = self.kind == "stride"
         if isinstance(argument, TensorType):
-            return (argument.strides if self.is_stride else shape)[self.axis]
-        size = argument.stride(self.axis) if self.is_stride else shape[self.axis]
-        packed = self.tensor.dtype.bits == 4 and self.is_stride != (self.axis == rank - 1)
+            return (argument.strides if is_stride else shape)[self.axis]
+        size = argument.stride(self.axis) if is_stride else shape[self.axis]
+        packed = self.tensor.dtype.bits == 4 and is_stride != (self.axis == rank - 1)
         return int(size) * 2 if packed else int(size)
 
 
@@ -73,12 +83,15 @@ class Template:
         builder, _ = functions.trace(source, run_time, self._call, {}, probing=True)
         self.places: dict[str, list[Place]] = {name: [] for name in builder.unknown_consts}
         names: dict[Any, str] = {var: name for name, var in builder.unknown_consts.items()}
-        for is_stride in (False, True):
-            for position, param in enumerate(builder.params.values()):
-                nodes = (param.strides if is_stride else param.shape) if isinstance(param, Buffer) else ()
-                for axis, node in enumerate(nodes or ()):
+        tensors = [(n, param) for n, param in enumerate(builder.params.values()) if isinstance(param, Buffer)]
+        for kind in ("shape", "stride"):
+            for position, tensor in tensors:
+                for axis, node in enumerate(tensor.shape if kind == "shape" else tensor.strides or ()):
                     if node in names:
-                        self.places[names[node]].append(Place(position, param, axis, is_stride))  # type: ignore[arg-type]
+                        self.places[names[node]].append(Place(position, tensor, axis, kind))
+        for position, tensor in tensors:
+            if self.places.get(f"{tensor.name}_dtype") == []:
+                self.places[f"{tensor.name}_dtype"].append(Place(position, tensor, 0, "dtype"))
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         given = {**self._fixed, **arguments}
@@ -111,5 +124,4 @@ class Template:
     def reader(self, named: Mapping[str, Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         """A quick function of a call's tensors whose result fixes every size. It may raise where `sizes` would not."""
         firsts = (places[0] for name, places in self.places.items() if places and name not in named)
-        terms = (f"given[{p.position}]." + (f"stride({p.axis})" if p.is_stride else f"shape[{p.axis}]") for p in firsts)
-        return eval(f"lambda given: ({''.join(f'{term}, ' for term in terms)})")
+        return eval(f"lambda given: ({''.join(f'{place.code}, ' for place in firsts)})")

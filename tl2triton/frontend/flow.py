@@ -66,10 +66,10 @@ class DeviceLoop:
     def __iter__(self) -> Iterator[Any]:
         builder = current()
         if builder.launch is None:
-            if self.unrolled is None:
+            if self.unrolled is None and not builder.probing:
                 hint = "give it constant bounds, or call the kernel in a Python loop"
                 raise UnsupportedError("a loop around T.Kernel must be serial, with constant bounds", hint=hint)
-            yield from self.unrolled
+            yield from self.unrolled or ()
             return
         depth = len(builder.frames)
         indices = self.enter(builder)

@@ -146,7 +146,9 @@ def trace(
             with blamed(source.parameter_location(name)):
                 arguments[name] = parameters.parameter(name, source.evaluate(annotation))
         with blamed(source.location()), contextlib.suppress(parameters.ProbeDone):
-            result = call(arguments)
+            # A body that reads its tensors' shapes needs numbers, and has nothing left to declare.
+            if not (probing and builder.unknown_consts and not builder.addresses):
+                result = call(arguments)
     builder.root = None
     return builder, result
 

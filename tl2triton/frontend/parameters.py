@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Array, Pointer
 from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.values import Value, describe, dtype
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, INT64
@@ -22,6 +23,18 @@ _NAMED_SIZES: weakref.WeakValueDictionary[str, Var] = weakref.WeakValueDictionar
 
 class ProbeDone(BaseException):
     """Ends the run that looks for the places of `T.const` sizes, once all are found."""
+
+
+def constant(name: str) -> Any:
+    """What an eager-style call gives for `name`; a variable while the places of such names are being looked for."""
+    builder = current()
+    if builder.consts is None:
+        hint = "use T.dynamic, or pass the size to a function that returns the prim_func"
+        raise CompileError(f"{name} is taken from each call, which needs @jit or @kernel, not @T.prim_func", hint=hint)
+    var = builder.unknown_consts.setdefault(name, Var(name))
+    if not builder.probing and name not in builder.consts:
+        raise MissingValueError(name, f"no tensor's shape gives the size {name}: give {name}=...")
+    return Value(var) if builder.probing else builder.consts[name]
 
 
 def named_size(name: str) -> Value:
@@ -44,6 +57,23 @@ def sizes(shape: Any, what: str = "a size") -> tuple[Expr, ...]:
     return tuple(arrays.extent(item, what) for item in named)
 
 
+@dataclass
+class Pattern:
+    """A tensor type in which `int` stands for a size, and `Any` for the dtype, that is taken from each call."""
+
+    shape: Sequence[Any]
+    dtype: Any
+    strides: Sequence[Any]
+
+    def filled(self, name: str) -> TensorType:
+        shape, strides = (
+            [constant(f"{name}_{what}_{axis}") if size is int else size for axis, size in enumerate(given)]
+            for what, given in (("shape", self.shape), ("stride", self.strides))
+        )
+        element = constant(f"{name}_dtype") if self.dtype is Any else self.dtype
+        return TensorType(shape, "float32" if isinstance(element, Value) else element, strides=strides)
+
+
 class TensorType:
     """The type of a tensor parameter. With `data=`, it is instead a view of the buffer that `data` points to."""
 
@@ -54,6 +84,10 @@ class TensorType:
     def __new__(cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any) -> Any:
         if hints.get("elem_offset"):
             raise CompileError("a tensor cannot have an elem_offset", hint="add the offset to its indices")
+        if isinstance(shape, tuple | list) and (
+            dtype is Any or any(size is int for size in (*shape, *(strides or ())))
+        ):
+            return Pattern(shape, dtype, strides or ())
         made = super().__new__(cls)
         made.extents, made.dtype = sizes(shape), values.dtype(dtype)
         made.steps = sizes(strides, "a stride") if strides is not None and strides not in ((), []) else None
@@ -153,12 +187,14 @@ def _unchecked(builder: Builder, address: Expr, kind: TensorType) -> Array:
 def is_run_time(annotation: Any) -> bool:
     """Whether a parameter with this annotation gets its value at each call."""
     is_tensor_class = isinstance(annotation, type) and issubclass(annotation, TensorType)
-    return is_tensor_class or isinstance(annotation, TensorType | dtype | Value)
+    return is_tensor_class or isinstance(annotation, TensorType | Pattern | dtype | Value)
 
 
 def parameter(name: str, annotation: Any) -> Array | Value:
     """Adds a parameter to the program. A tensor with no shape yet is a pointer."""
     builder = current()
+    if isinstance(annotation, Pattern):
+        annotation = annotation.filled(name)
     if isinstance(annotation, TensorType):
         tensor = annotation.array(name)
         builder.params[name] = tensor.buffer

@@ -84,10 +84,6 @@ class Source:
         self._cells = dict(zip(self.code.co_freevars, self.function.__closure__ or (), strict=True))
         self._enclosing = _enclosing_locals(self.code) if self.code.co_flags & _POSTPONED else {}
 
-    def freeze(self) -> None:
-        """Keeps the values that the closure has now, for a function that is traced later."""
-        self._cells.update({name: CellType(value) for name, value in self._closure().items()})
-
     def _closure(self) -> dict[str, Any]:
         found = {}
         for name, cell in self._cells.items():

@@ -13,7 +13,6 @@ from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, parameters, values
 from tl2triton.frontend.arrays import Array
 from tl2triton.frontend.builder import current
-from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.parameters import TensorType
 from tl2triton.frontend.values import Ref, Value
 from tl2triton.ir import build
@@ -95,21 +94,7 @@ symbolic = dynamic
 
 def const(name: str, dtype: Any = "int32") -> Any:
     """In an eager-style function, a size that is read from the tensors of a call and built into the kernel."""
-    builder = current()
-    if builder.consts is None:
-        hint = "use T.dynamic, or pass the size to a function that returns the prim_func"
-        raise CompileError("T.const needs a function decorated with @jit or @kernel, not @T.prim_func", hint=hint)
-    known = builder.consts
-
-    def size(one: str) -> Any:
-        if builder.probing:
-            return Value(builder.unknown_consts.setdefault(one, Var(one, values.dtype(dtype).element)))
-        if one not in known:
-            raise MissingValueError(one, f"no tensor's shape gives the size {one}: give {one}=...")
-        builder.unknown_consts.setdefault(one, Var(one))
-        return known[one]
-
-    return _each_name(name, size)
+    return _each_name(name, parameters.constant)
 
 
 def _allocated(name: str, kind: TensorType, space: Space) -> Array:

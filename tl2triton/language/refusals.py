@@ -47,7 +47,7 @@ REASONS = {
         anylist_setitem_call_cpacked anylist_setitem_call_packed arg axis block_name_suffix_context buffer_var
         env_thread func_ret get_active_lane_mask get_let_value has_let_value ignore_loop_partition index_map init
         is_f8f6f4_family
-        iter_var launch_thread let lookup_param q_multiply_shift q_multiply_shift_per_axis ret target tvm_stack_alloca
+        iter_var launch_thread lookup_param q_multiply_shift q_multiply_shift_per_axis ret target tvm_stack_alloca
         tvm_stack_make_array tvm_stack_make_shape tvm_struct_get tvm_struct_set tvm_throw_last_error tvm_tuple
         type_annotation undef validate_gemm_ab_dtypes var void vscale where
     """,

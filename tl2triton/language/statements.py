@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
@@ -13,14 +13,14 @@ from tl2triton.frontend.arrays import Array, Region
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.functions import Macro
 from tl2triton.ir import build, stmt
-from tl2triton.ir.expr import Space
+from tl2triton.ir.expr import Space, Var
 from tl2triton.ir.printer import show
 from tl2triton.language import scalars
 
 __all__ = [
     *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE"),
     *("Assert", "BufferLoad", "Else", "If", "Then", "While", "assume", "attr", "bind", "break_loop", "buffer_store"),
-    *("continue_loop", "device_assert", "evaluate", "inline", "meta_class", "meta_var", "print"),
+    *("continue_loop", "device_assert", "evaluate", "inline", "let", "meta_class", "meta_var", "print"),
 ]
 
 Add, Sub, Mul, FloorDiv, FloorMod = operator.add, operator.sub, operator.mul, scalars.floordiv, scalars.floormod
@@ -57,6 +57,15 @@ def bind(value: Any, type_annotation: Any = None) -> Any:
     return hooks.bind("_", hooks.read(value))
 
 
+def let(v: Any, value: Any) -> Any:
+    """Gives a value to a scalar that was declared as, say, `T.int32()`, for the rest of the block."""
+    builder, var = current(), values.expr(v)
+    if not isinstance(var, Var) or not builder.is_known_at_launch(var) or var in builder.params.values():
+        raise CompileError(f"T.let needs a scalar that has no value yet, got {values.describe(v)}")
+    builder.emit(stmt.Let(var, build.cast(values.expr(value), var.dtype)))
+    return nullcontext(v)
+
+
 def assume(cond: Any) -> None:
     """Promises that a condition holds from here on, so that checks which it implies are dropped."""
     builder, condition = current(), values.truth(cond)
@@ -73,16 +82,11 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
         current().emit(stmt.Assert(test, str(msg) or show(test)))
 
 
-@contextmanager
-def _then_nothing() -> Iterator[None]:
-    yield
-
-
 def Assert(condition: Any, message: Any = "") -> Any:
     """`assert`, as a call or a `with` block."""
     if not hooks.holds(condition, str(message)):
         raise CompileError(f"the assertion is false: {message}")
-    return _then_nothing()
+    return nullcontext()
 
 
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
