@@ -176,6 +176,20 @@ def test_a_consumer_written_first_waits_for_its_producer():
     assert torch.equal(out, data)
 
 
+def test_numbered_barriers():
+    @run(out := zeros(2), threads=256)
+    def _(Y):
+        T.create_list_of_mbarrier(1, 128)
+        with T.ws(0):
+            T.mbarrier_wait_parity(T.get_mbarrier(1), 0)
+            Y[1] = Y[0] + 1
+        with T.ws(1):
+            Y[0] = 4
+            T.mbarrier_arrive(1)
+
+    assert out.tolist() == [4, 5]
+
+
 def test_cp_async_fills_with_zeros_where_its_predicate_fails():
     @run(counting(8), out := zeros(8), threads=2)
     def _(X, Y):

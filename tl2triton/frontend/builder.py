@@ -51,6 +51,8 @@ class Launch:
     rewrites: list[Callable[[Block], Block]] = field(default_factory=list)
     """What annotations do to the whole body, once it is known."""
     random_stream: Any = None
+    numbered_barriers: Any = None
+    """The row of mbarriers that a plain number refers to."""
 
     def annotate(self, name: str, buffer: Buffer, value: Any) -> None:
         changed: dict[str, Any] = {name: {**getattr(self.kernel, name), buffer: value}}

@@ -37,7 +37,7 @@ class PrimFunc:
     def __name__(self) -> str:
         return self.program.name
 
-    @property
+    @functools.cached_property
     def params(self) -> list[Value | Array]:
         params = self.program.params
         return [Value(param) if isinstance(param, Var) else Array(param, dtype(param.dtype.name)) for param in params]

@@ -25,6 +25,8 @@ __all__ = [
     "barrier_arrive",
     "barrier_wait",
     "cp_async_barrier_noinc",
+    "create_list_of_mbarrier",
+    "get_mbarrier",
     "mbarrier_arrive",
     "mbarrier_arrive_expect_tx",
     "mbarrier_wait_parity",
@@ -32,6 +34,7 @@ __all__ = [
     "ptx_arrive_barrier",
     "ptx_arrive_barrier_expect_tx",
     "ptx_cp_async",
+    "sync_global",
     "sync_grid",
     "sync_threads",
     "sync_warp",
@@ -71,6 +74,9 @@ def sync_grid() -> None:
     current().emit(Sync("grid"))
 
 
+sync_global = sync_grid
+
+
 def tvm_storage_sync(storage_scope: str, *_: Any) -> None:
     """The barrier for "warp", "shared" or "global" memory."""
     {"warp": sync_warp, "global": sync_grid}.get(storage_scope, sync_threads)()  # type: ignore[operator]
@@ -89,11 +95,22 @@ def alloc_barrier(arrive_count: Any) -> Array:
     return Array(buffer, values.dtype("uint64"))
 
 
+def create_list_of_mbarrier(*counts: Any) -> None:
+    """The old spelling of `T.alloc_barrier`; these barriers are named by their number."""
+    current().launched("a barrier").numbered_barriers = alloc_barrier(counts[0] if len(counts) == 1 else counts)
+
+
+def get_mbarrier(index: Any) -> Barrier:
+    """One barrier of `T.create_list_of_mbarrier`."""
+    barriers = current().launched("a barrier").numbered_barriers
+    if barriers is None:
+        raise CompileError(f"expected a barrier from T.alloc_barrier, got {values.describe(index)}")
+    return barriers[index]
+
+
 def _barrier(value: Any) -> tuple[Buffer, Expr]:
     value = value[0] if isinstance(value, Array) and value.buffer.space is Space.BARRIER else value
-    if not isinstance(value, Barrier):
-        error = UnsupportedError if isinstance(value, int) else CompileError
-        raise error(f"expected a barrier from T.alloc_barrier, got {values.describe(value)}")
+    value = value if isinstance(value, Barrier) else get_mbarrier(value)
     if (index := build.as_int(value.index)) is not None and not 0 <= index < value.buffer.count:
         raise CompileError(f"{value.buffer.name} has {value.buffer.count} barrier(s), but the index is {index}")
     return value.buffer, build.cast(value.index, INT32)

@@ -31,7 +31,7 @@ REASONS = {
         clc_try_cancel clc_try_cancel_multicast cluster_arrive cluster_arrive_relaxed cluster_sync cluster_wait
         copy_cluster ptx_arrive_cluster_barrier
     """,
-    ("takes a raw descriptor or a numbered mbarrier", "use T.copy, T.tma_copy and T.alloc_barrier"): """
+    ("takes a raw descriptor or the address of an mbarrier", "use T.copy, T.tma_copy and T.alloc_barrier"): """
         create_barriers create_tma_descriptor ptx_cp_async_bulk ptx_init_barrier_thread_count ptx_wait_barrier tma_load
         tma_load_2sm
     """,

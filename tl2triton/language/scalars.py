@@ -87,11 +87,11 @@ def is_float4_e2m1_unpacked(value: Any) -> bool:
 
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None, span: Any = None) -> Any:
-    """Converts a value. To an integer it truncates; to a float it rounds to nearest even, and fp8 saturates."""
+    """Converts a value. To an integer it truncates; to a float it rounds to nearest even. fp8 always saturates."""
     to = values.dtype(dtype)
-    if round not in ("", "rn") or rbits is not None or (not sat and to.bits <= 8):
+    if round not in ("", "rn") or rbits is not None:
         hint = "T.call_triton can apply your own conversion"
-        raise UnsupportedError("T.cast rounds to nearest even and saturates, and has no other mode", hint=hint)
+        raise UnsupportedError(f"T.cast rounds to nearest even only, not with round={round!r}", hint=hint)
     result = values.cast(value, to)
     return _rounded_to_tf32(result, sat) if round and to.scalar_name == "tfloat32" else result
 

@@ -111,7 +111,7 @@ def _shuffle(value: Any, width: Any, source: Callable[[Value, int], Any]) -> Any
 def shfl_sync(value: Any, srcLane: Any, width: Any = WARP, mask: Any = ALL_LANES) -> Any:
     """The value of lane `srcLane` in the thread's run of `width` lanes."""
     if isinstance(value, int) and value == ALL_LANES:
-        # Before TileLang 0.1.9 the mask came first.
+        # Earlier releases of TileLang put the mask first.
         value, srcLane, width = srcLane, width, WARP if mask is ALL_LANES else mask
     return _shuffle(value, width, lambda own, size: own // size * size + srcLane % size)
 
