@@ -51,7 +51,7 @@ class Page(HTMLParser):
 
 
 def test_the_text_gives_each_decision_and_its_line():
-    text = matmul.explain(target="sm_90")
+    text = tl2triton.compile(matmul.prim_func, schedule="literal").explain(target="sm_90")
     assert re.search(r"acc +one 64 x 64 tile: .+ \(test_explain.py:\d+\)", text)
     assert re.search(r"k +TMA pipeline, \d stages", text) and "row panels of 2" in text
     assert re.search(r"T.gemm\(a, b, acc\)\n.*tl.dot", text)
@@ -77,7 +77,7 @@ def test_scratch_is_traced_to_the_line_that_causes_it():
 
 
 def test_the_page_links_source_to_triton_and_needs_no_other_file():
-    page = Page(matmul.explain(html=True))
+    page = Page(matmul.explain(html=True, target="portable"))
     assert any(text.lstrip().startswith("T.gemm(a, b, acc)") and "tl.dot(" in text for text in page.linked.values())
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
     assert [tag for tag, _ in page.tags].count("rect") == 3 * 20
@@ -108,7 +108,7 @@ def main(X: T.Tensor((T.dynamic({markup.replace(" ", "/")!r}), 4), "float32")):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_accepts_the_pages_style_and_script(tmp_path):
-    (tmp_path / "page.html").write_text(matmul.explain(html=True))
+    (tmp_path / "page.html").write_text(matmul.explain(html=True, target="portable"))
     (tmp_path / "probe.html").write_text("""<iframe src="page.html"></iframe><script>onload = () => {
         const page = frames[0].document;
         [...page.querySelectorAll(".line")].find(line => line.textContent.includes("T.gemm")).click();

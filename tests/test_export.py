@@ -12,6 +12,7 @@ from triton.language.extra import libdevice
 
 import tl2triton
 import tl2triton.language as T
+from tests.processes import python
 from tests.support import DEVICE
 from tl2triton.runtime.interpreter import interpret
 from tl2triton.runtime.kernel import translate
@@ -105,7 +106,7 @@ LIMIT = tl.constexpr(3.0)
 
 @triton.jit
 def soft_cap(x):
-    return LIMIT * libdevice.tanh(x / LIMIT)
+    return libdevice.tanh(x / LIMIT) * LIMIT
 
 
 @triton.jit
@@ -129,6 +130,34 @@ def test_a_translation_carries_the_triton_functions_that_it_calls(tmp_path):
     launch(runpy.run_path(path)["capped_kernel"], x, y)
     torch.testing.assert_close(y, (3 * (x / 3).tanh().tanh()).sort().values)
     torch.testing.assert_close(capped(x), y)
+
+
+TUNED = """
+import torch, triton, tl2triton, tl2triton.language as T
+
+@tl2triton.kernel
+def double(X: T.Tensor((T.dynamic("n"),), "float32")):
+    with T.Kernel(T.ceildiv(X.shape[0], 32)) as b:
+        for i in T.Parallel(32):
+            X[b * 32 + i] *= 2
+
+runs = []
+def measure(run, quantiles):
+    runs.append(run())
+    return [1 / len(runs)] * 3
+
+configs = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
+tuned = triton.autotune(configs, key=["n"], restore_value=["X"], do_bench=measure)(double.triton_kernel)
+x = torch.ones(64, device="cuda" if torch.cuda.is_available() else "cpu")
+tuned[(2,)](x, 48)
+print(len(runs), tuned.best_config.num_warps, x.sum().item())
+"""
+
+
+def test_the_triton_function_runs_under_tritons_autotuner(tmp_path):
+    (tmp_path / "tuned.py").write_text(TUNED)
+    done = python(tmp_path / "tuned.py", TRITON_INTERPRET=str(int(DEVICE == "cpu")))
+    assert done.stdout == "2 2 112.0\n", done.stderr
 
 
 @pytest.mark.gpu

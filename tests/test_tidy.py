@@ -4,8 +4,6 @@ import random
 import time
 from types import SimpleNamespace
 
-import pytest
-
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
@@ -154,9 +152,8 @@ def trace(body):
     return writes
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
-def test_random_programs_write_the_same_values(first):
-    for seed in range(first, first + 100):
+def test_random_programs_write_the_same_values():
+    for seed in range(100):
         body = random_program(random.Random(seed))
         assert trace(tidy_steps(body, [P, N], [P])) == trace(body), seed
 

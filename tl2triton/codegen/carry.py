@@ -15,7 +15,7 @@ from typing import Any
 import triton.language as tl
 
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import Verbatim
+from tl2triton.codegen.printer import verbatim
 from tl2triton.errors import UnsupportedError
 
 _IMPORTS = {
@@ -96,7 +96,7 @@ class Carrier:
             )
         text = self._constant(value, hint)
         name = self.names.fresh(hint, jit=True)
-        self.definitions += ast.parse(f"{name} = {self.module('tl')}.constexpr({text})").body
+        self.definitions.append(verbatim(f"{name} = {self.module('tl')}.constexpr({text})"))
         return name
 
     def _constant(self, value: Any, hint: str) -> str:
@@ -129,7 +129,7 @@ class Carrier:
         options = "(noinline=True)" if getattr(function, "noinline", False) else ""
         body = b"\n".join(lines).decode()
         text = f"@{self.module('triton')}.jit{options}\ndef {name}{body[body.index('(') :]}"
-        self.definitions.append(Verbatim(text, ast.parse(text).body))  # type: ignore[call-arg]
+        self.definitions.append(verbatim(text))
 
 
 def is_jit(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from tl2triton.codegen import helpers
 from tl2triton.codegen.carry import Carrier
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import Comment, Verbatim
+from tl2triton.codegen.printer import Comment, verbatim
 from tl2triton.errors import Location, UnsupportedError, located
 from tl2triton.ir import dtypes, lowered
 from tl2triton.ir.lowered import (
@@ -88,7 +88,7 @@ class DeviceCode(Carrier):
             self._stood_in.add(path)
             text = "if triton.knobs.runtime.interpret:  # Triton's interpreter has no libdevice\n"
             text += f"    {path} = lambda x: {self.resolve(_STAND_INS[path])}(x)"
-            self.definitions.append(Verbatim(text, ast.parse(text).body))  # type: ignore[call-arg, arg-type]
+            self.definitions.append(verbatim(text))
         return f"{self.module(module)}.{name}"
 
     def kernel(self, kernel: LoweredKernel, hint: str) -> ast.FunctionDef:

@@ -28,18 +28,16 @@ class Comment(ast.stmt):
     text: str
 
 
-class Blank(ast.stmt):
-    """An empty line."""
-
-    _fields = ()
-
-
 class Verbatim(ast.stmt):
-    """A top-level definition that is printed as its author wrote it. `body` is `text` parsed."""
+    """A top-level statement that is printed as its author wrote it. `body` is `text` parsed."""
 
     _fields = ("text", "body")
     text: str
     body: list[ast.stmt]
+
+
+def verbatim(text: str) -> ast.stmt:
+    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg, arg-type]
 
 
 def to_source(body: Sequence[ast.stmt]) -> str:
@@ -70,7 +68,7 @@ def _same(built: Any, parsed: Any) -> bool:
             _same(getattr(built, name, None), getattr(parsed, name)) for name in parsed._fields if name != "ctx"
         )
     if isinstance(built, list):
-        code = [item for item in built if not isinstance(item, Comment | Blank)]
+        code = [item for item in built if not isinstance(item, Comment)]
         code = [inner for item in code for inner in (item.body if isinstance(item, Verbatim) else (item,))]
         return isinstance(parsed, list) and len(code) == len(parsed) and all(map(_same, code, parsed))
     return (type(built) is type(parsed) and built == parsed) or (built is None and parsed in ([], 0))
@@ -86,13 +84,11 @@ class _Printer(SourceGenerator):
         room = max(WIDTH - 4 * self.indentation - 2, 20)
         self.statement(node, _UNWRAPPED, f"# {text if len(text) <= room else text[: room - 3] + '...'}".rstrip())
 
-    def visit_Blank(self, node: Blank) -> None:
-        self.newline(extra=1)
-
     def visit_Verbatim(self, node: Verbatim) -> None:
-        self.newline(extra=2)
+        gap = 2 if isinstance(node.body[0], ast.FunctionDef | ast.ClassDef) else 1
+        self.newline(extra=gap)
         self.write(_UNWRAPPED + node.text.rstrip().replace("\n", f"\n{_UNWRAPPED}"))
-        self.newline(extra=2)
+        self.newline(extra=gap)
 
     def visit_Expr(self, node: ast.Expr) -> None:
         if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)):
