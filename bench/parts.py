@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bench import tasks
 from bench.cases import OURS, PYTORCH, UPSTREAM, Case
-from bench.pytorch import PEERS
+from bench.pytorch import NEED_CUBLAS, PEERS
 from bench.rows import DEEP, GEMM, ROW_WISE, Row, product, tiles
 from bench.workers import Worker
 from tl2triton.passes.plan_gemm import gemm_plans
@@ -19,6 +19,7 @@ HOST_ROWS = [
     product("small TMA GEMM", "", "gemm", 256, 256, 256, tiles(GEMM, DEEP)),
 ]
 PLAN_SHAPES = [
+    # The cost model's constants were fitted on these,
     (128, 128, 128),
     (512, 512, 512),
     (1024, 1024, 1024),
@@ -31,6 +32,13 @@ PLAN_SHAPES = [
     (8192, 4096, 128),
     (256, 256, 8192),
     (3000, 5120, 1024),
+    # and not on these.
+    (32, 11008, 4096),
+    (384, 768, 3072),
+    (1536, 1536, 512),
+    (2048, 128, 7168),
+    (777, 2304, 768),
+    (6144, 3072, 2048),
 ]
 CACHES = ("TL2TRITON_CACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR")
 
@@ -46,7 +54,7 @@ def rows(session):
     for row in settings.rows:
         configurations = row.tiles[: 1 if settings.first_tiles else None]
         sides = {side: [Case(side, row, each) for each in configurations] for side in _compilers(session)}
-        if row.example in PEERS and not settings.ours_only:
+        if row.example in PEERS and not settings.ours_only and not (settings.dry and row.example in NEED_CUBLAS):
             sides[PYTORCH] = [Case(PYTORCH, row)]
         if row.name == BASIC_ROW:
             sides["basic"] = [Case(OURS, row, row.tiles[0], BASIC)]

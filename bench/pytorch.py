@@ -59,3 +59,4 @@ PEERS = {
     "softmax": lambda x: lambda: x.softmax(-1),
     "topk_gating": lambda logits, top_k: lambda: logits.topk(top_k).values.softmax(-1),
 }
+NEED_CUBLAS = {"gemm_fp8", "gemm_split_k"}

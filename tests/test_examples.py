@@ -20,6 +20,7 @@ from tests.support import DEVICE
 from tl2triton import reference
 from tl2triton.compat.finder import uninstall
 from tl2triton.hardware.target import TARGETS
+from tl2triton.hardware.triton_version import version
 from tl2triton.ir.lowered import ScratchArg
 
 BY_NAME = {row.name: row for row in ROWS}
@@ -43,8 +44,8 @@ RAGGED = {
 }
 BY_EXAMPLE = {case.row.example: case for case in reversed(RAGGED.values())}
 WITHOUT_PRODUCTS = {"gemv", "rmsnorm", "softmax", "quantize_fp8", "topk_gating"}
-KNOWN_SPILLS = {"w4a16-4096": 512}
-"""The most bytes that a thread of a row may spill. Other rows spill nothing."""
+KNOWN_SPILLS = {"causal-1-stage": 112, "causal-2-stages": 112, "mla-decode": 96} if version() > (3, 6) else {}
+"""The bytes that a thread spills, as seen with Triton 3.9. With 3.6 no row spills."""
 
 
 @pytest.fixture(autouse=True, scope="module")

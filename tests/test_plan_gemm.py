@@ -51,6 +51,20 @@ def test_a_large_product_gets_the_largest_tile():
     assert "tensor cores" in plan.reason
 
 
+@pytest.mark.parametrize(
+    ("shape", "within_a_tenth"),
+    [
+        ((256, 256, 8192), {(64, 64), (64, 32)}),
+        ((4096, 64, 4096), {(64, 64), (16, 64)}),
+        ((16, 4096, 4096), {(16, 64), (16, 32), (64, 64), (16, 128)}),
+    ],
+)
+def test_a_long_thin_product_gets_a_tile_that_an_h100_runs_fastest(shape, within_a_tenth):
+    plan = tl2triton.plan_gemm(*shape, "float16", "sm_90")
+    assert (plan.block_M, plan.block_N) in within_a_tenth
+    assert (plan.block_K, plan.stages) == (128, 6)
+
+
 @pytest.mark.parametrize(("M", "N"), [(16, 8192), (8192, 32), (512, 512), (1024, 1024)])
 def test_a_small_or_skinny_product_still_fills_the_device(M, N):
     plan = tl2triton.plan_gemm(M, N, 4096, "float16", "sm_90")

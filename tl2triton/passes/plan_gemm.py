@@ -22,6 +22,8 @@ MOST_STAGES = 6
 MOST_ACCUMULATORS = 128
 """For each thread. More would spill."""
 OTHER_REGISTERS = 48
+LINE_BYTES = 128
+"""A narrower row of a tile costs as much to fetch."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +33,26 @@ class Speeds:
     product: float
     """16-bit operations of one multiprocessor."""
     memory: float
-    """Bytes from device memory."""
+    """Bytes from device memory, in a short kernel that starts with a cold L2."""
+    l2: float
+    """Bytes from L2 into all multiprocessors together."""
     feed: float
     """Bytes from L2 into one multiprocessor."""
-    latency: float = 0.7
-    step: float = 0.1
+    latency: float = 1.0
+    step: float = 0.05
     """What a block spends on each step beside its product; other resident blocks can fill this time."""
-    launch: float = 3.0
-    without_wgmma: float = 0.55
+    launch: float = 4.4
+    without_wgmma: float = 0.3
     """The share of `product` that is left to a tile too short for wgmma."""
+    chain: float = 0.02
+    """What such a tile waits for each 32 bytes along K, since each instruction needs the one before."""
 
 
 SPEEDS = {
-    80: Speeds(product=2.6e6, memory=1.7e6, feed=4.0e4),
-    90: Speeds(product=6.1e6, memory=2.9e6, feed=8.5e4),
+    80: Speeds(product=2.6e6, memory=1.0e6, l2=5.0e6, feed=8.0e4),
+    90: Speeds(product=6.3e6, memory=1.8e6, l2=1.1e7, feed=1.5e5),
 }
-"""By capability; a device takes the nearest row. Only ratios matter to the choice."""
+"""By capability; a device takes the nearest row. The row for 90 is fitted to an H100, the other scaled from it."""
 
 
 @dataclass(frozen=True)
@@ -158,30 +164,38 @@ class _Product:
         registers = rows * columns + threads * OTHER_REGISTERS
         resident = max(1, min(target.shared_bytes // (stages * step_bytes + 1024), target.registers // registers))
 
-        efficiency = speeds.without_wgmma if target.has_wgmma and rows < 64 else 1.0
-        product = rows * columns * depth * self.element_bytes / (speeds.product * efficiency)
-        feed = self.step_bytes(min(rows, self.M), min(columns, self.N), depth) / speeds.feed
-        alone = product + speeds.step
+        product, idle = rows * columns * depth * self.element_bytes / speeds.product, speeds.step
+        if target.has_wgmma and rows < 64:
+            product /= speeds.without_wgmma
+            idle += depth * self.element_bytes / 32 * speeds.chain
+        elif target.has_wgmma and columns < 64:  # reading the left operand then takes longer than the product
+            product *= 64 / columns
+        alone = product + idle
+        fetched = max(columns, LINE_BYTES // self.element_bytes)
+        loaded = self.step_bytes(min(rows, self.M), fetched, depth)
+        feed = self.step_bytes(rows, fetched, depth) / speeds.feed
         wait = speeds.latency / (stages - 1) if stages > 1 else speeds.latency + alone
         ends = speeds.latency + rows * columns * self.element_bytes / speeds.feed
 
         def limits(together: int) -> dict[str, float]:
             """What a step of `together` blocks on one multiprocessor takes at least."""
-            return {"the tensor cores": max(together * product, alone), "L2": together * feed, "latency": wait}
+            return {"the tensor cores": max(together * product, alone), "its loads": together * feed, "latency": wait}
 
         def wave(together: int) -> float:
             return steps * _slowest(*limits(together).values()) + ends if together else 0.0
 
         busiest = _ceildiv(blocks, target.multiprocessors)
-        on_chip = busiest // resident * wave(resident) + wave(busiest % resident)
-        memory = (self.M * self.K + self.K * self.N + self.M * self.N) * self.element_bytes / speeds.memory
-
         step = limits(min(resident, busiest))
-        limit = "device memory" if memory > on_chip else max(step, key=step.__getitem__)
+        times = {
+            max(step, key=step.__getitem__): busiest // resident * wave(resident) + wave(busiest % resident),
+            "L2": blocks * steps * loaded / speeds.l2,
+            "device memory": (self.M * self.K + self.K * self.N + self.M * self.N) * self.element_bytes / speeds.memory,
+        }
+        limit = max(times, key=times.__getitem__)
         pipeline, why = self.pipeline()
         reason = (
             f"{pipeline}, since {why}; {blocks} blocks of {rows}x{columns} take {_ceildiv(busiest, resident)} "
             f"wave(s) on {target.multiprocessors} multiprocessors, limited by {limit}"
         )
-        time = speeds.launch + _slowest(on_chip, memory)
+        time = speeds.launch + _slowest(*times.values())
         return GemmPlan(rows, columns, depth, stages, threads, pipeline, time, reason)
