@@ -24,7 +24,7 @@ p, figcaption { color: var(--dim); margin: 0.3rem 0; }
 code, .pane { font: 12.5px/1.5 ui-monospace, "DejaVu Sans Mono", monospace; }
 .panes { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr)); gap: 0 1rem; }
 .panes > section { min-width: 0; }
-.pane { position: relative; height: min(65vh, 42rem); overflow: auto; border: 1px solid var(--faint); border-radius: 6px; }
+.pane { position: relative; height: min(65vh, 42rem); overflow: auto; border: 1px solid var(--faint); }
 .line { white-space: pre; width: max-content; min-width: 100%; }
 .line::before { content: attr(data-number); display: inline-block; width: 4ch; margin-right: 2ch;
   text-align: right; color: var(--dim); }
