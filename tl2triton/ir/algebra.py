@@ -1,6 +1,6 @@
 """What can be shown about integer expressions: linear forms, ranges, divisibility and inequalities.
 
-As in CUDA, int32 and int64 arithmetic is taken not to overflow. Other integer types wrap.
+As in CUDA, int32 and int64 arithmetic is taken not to overflow. Other integer types wrap, and so do left shifts.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from tl2triton.ir import build, ops, visit
-from tl2triton.ir.dtypes import BOOL, INT32, INT64
+from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT64
 from tl2triton.ir.expr import Const, Expr, Op, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel, Program
@@ -165,6 +166,8 @@ class Scope:
         if not isinstance(node, Op) or not node.dtype.is_integer or not node.args[0].dtype.is_integer:
             return None
         a = self.linear(node.args[0])
+        if node.args[0].dtype is UINT64 and self.range_of(a)[1] > INT64.highest:
+            return None
         if node.name == "cast":
             widens = node.dtype.lowest <= node.args[0].dtype.lowest and node.dtype.highest >= node.args[0].dtype.highest
             return a if widens or self._fits(a, node) else None
@@ -180,19 +183,26 @@ class Scope:
         return None if b.constant is None else self._by_constant(node, a, b.constant)
 
     def _by_constant(self, node: Op, a: Linear, n: int) -> Linear | None:
-        name = node.name
+        name, divided = node.name, partial(self._divided, wide=node.dtype.highest > INT32.highest)
         if name == "mul":
             return a * n
-        if name in ("shl", "shr") and 0 <= n < node.dtype.bits:
-            return a * (1 << n) if name == "shl" else self._divided(a, 1 << n)[0]
+        if name == "shl" and 0 <= n < node.dtype.bits:
+            return a * (1 << n) if self._fits(a * (1 << n), node) else None
+        if name == "shr" and 0 <= n < node.dtype.bits:
+            return divided(a, 1 << n)[0]
         if name == "and" and is_power_of_two(n + 1):
-            return self._divided(a, n + 1)[1]
+            return divided(a, n + 1)[1]
         if n > 0 and (name in ("floordiv", "floormod") or (name.startswith("trunc") and self.range_of(a)[0] >= 0)):
-            return self._divided(a, n)[name.endswith("mod")]
-        return self._divided(a + (n - 1), n)[0] if name == "ceildiv" and n > 0 else None
+            return divided(a, n)[name.endswith("mod")]
+        return divided(a + (n - 1), n)[0] if name == "ceildiv" and n > 0 else None
 
-    def _divided(self, form: Linear, n: int) -> tuple[Linear, Linear]:
-        """Floor quotient and remainder by a positive constant."""
+    def _divided(self, form: Linear, n: int, wide: bool) -> tuple[Linear, Linear]:
+        """Floor quotient and remainder by a positive constant. A `wide` form may pass int32, whatever its atoms."""
+
+        def written(part: Linear) -> Expr:
+            low, high = self.range_of(part)
+            return part.expr(INT64 if wide and not INT32.lowest <= low <= high <= INT32.highest else None)
+
         quotient, rest = form.divmod(n)
         low, high = self.range_of(rest)
         if low // n == high // n:
@@ -201,22 +211,22 @@ class Scope:
             upper, lower = rest.divmod(step)
             low, high = self.range_of(lower)
             if low >= 0 and high < step:
-                q, r = self._divided(upper, n // step)
+                q, r = self._divided(upper, n // step, wide)
                 return quotient + q, r * step + lower
         if self.divisor_of(Linear(rest.terms)) % n == 0:
-            return quotient + Linear({build.binary("floordiv", Linear(rest.terms).expr(), n): 1}), Linear(
-                {}, rest.offset
-            )
+            exact = build.binary("floordiv", written(Linear(rest.terms)), n)
+            return quotient + Linear({exact: 1}), Linear({}, rest.offset)
         if self.range_of(rest)[0] < 0 <= self.range_of(form)[0]:
             quotient, rest = Linear(), form
-        whole = rest.expr()
+        whole = written(rest)
         q_atom, r_atom = build.binary("floordiv", whole, n), build.binary("floormod", whole, n)
         inner = build.as_int(whole.args[1]) if isinstance(whole, Op) and len(whole.args) == 2 else None
         if isinstance(whole, Op) and inner and inner > 0:
             if whole.name == "floordiv":
                 q_atom = build.binary("floordiv", whole.args[0], inner * n)
             elif whole.name == "floormod" and inner % n == 0:
-                q_atom = build.binary("floormod", self._divided(self.linear(whole.args[0]), n)[0].expr(), inner // n)
+                upper = self._divided(self.linear(whole.args[0]), n, wide)[0]
+                q_atom = build.binary("floormod", written(upper), inner // n)
                 r_atom = build.binary("floormod", whole.args[0], n)
         return quotient + Linear({q_atom: 1}), Linear({r_atom: 1})
 
@@ -225,7 +235,7 @@ class Scope:
         for atom, c in form.terms.items():
             if isinstance(atom, Op) and atom.name == "floormod" and (n := build.as_int(atom.args[1])) and n > 0:
                 whole = self.linear(atom.args[0])
-                quotient = self._divided(whole, n)[0]
+                quotient = self._divided(whole, n, atom.dtype.highest > INT32.highest)[0]
                 if quotient.terms and all(form.terms.get(q) == k * c * n for q, k in quotient.terms.items()):
                     return self._recombined(form - Linear({atom: c}) - quotient * (c * n) + whole * c)
         return form
@@ -311,6 +321,8 @@ class Scope:
             return known or 1
         if atom.name == "mul":
             return self.divisor(atom.args[0]) * self.divisor(atom.args[1])
+        if atom.name == "shl" and (n := build.as_int(atom.args[1])) and 0 < n < atom.dtype.bits:
+            return 1 << n
         if atom.name in ("min", "max", "select", "floormod"):
             return math.gcd(*(self.divisor(arg) for arg in atom.args[-2:]))
         if atom.name == "floordiv" and (n := build.as_int(atom.args[1])) and self.divisor(atom.args[0]) % n == 0:

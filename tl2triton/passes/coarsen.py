@@ -98,7 +98,8 @@ def _operand_sources(loop: For, gemms: list[Gemm], kernel: Kernel) -> dict[Buffe
             return None
         for inner in stmt.body if isinstance(stmt, Parallel) else ():
             if isinstance(stmt, Parallel) and isinstance(inner, Store) and _fills(stmt, inner.target):
-                sources[inner.target.buffer] = inner.value
+                # Of two fills, neither says what every product sees.
+                sources[inner.target.buffer] = Var("unknown") if inner.target.buffer in sources else inner.value
             elif not isinstance(inner, Let):
                 return None
     inside = {load for stmt in visit.walk(loop.body) for load in visit.loads_of(stmt)}

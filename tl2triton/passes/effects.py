@@ -9,7 +9,7 @@ from tl2triton.ir import build, ops, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.linear import Linear
-from tl2triton.ir.stmt import Atomic, For, Stmt, While
+from tl2triton.ir.stmt import Atomic, Block, For, Stmt, While
 from tl2triton.passes.context import Facts
 from tl2triton.passes.fields import Varies
 
@@ -30,13 +30,6 @@ class Access:
     earlier_in: For | While | None = None
     """The loop in an earlier iteration of which the access happened."""
 
-    @property
-    def synchronises(self) -> bool:
-        """Whether another block may take this atomic as a signal about the rest of memory."""
-        stmt = self.stmt
-        signals = isinstance(stmt, Atomic) and (stmt.order != "relaxed" or stmt.result is not None)
-        return signals and self.effect != "read" and not self.load.buffer.on_chip
-
 
 def accesses(stmt: Stmt, scope: Scope, scratch: Collection[Buffer]) -> list[Access]:
     """A statement's own accesses to memory: reads first."""
@@ -51,15 +44,16 @@ def accesses(stmt: Stmt, scope: Scope, scratch: Collection[Buffer]) -> list[Acce
 class Conflicts:
     """Calling it tells whether a later access must wait for an earlier one."""
 
-    def __init__(self, facts: Facts, varies: Varies) -> None:
+    def __init__(self, body: Block, facts: Facts, varies: Varies) -> None:
         self.facts, self.varies = facts, varies
+        self._watched = {s.target.buffer.root for s in visit.walk(body) if isinstance(s, Atomic) and s.result}
         self._bound: dict[Stmt, set[Var]] = {}
 
     def __call__(self, earlier: Access, later: Access) -> bool:
-        a, b = earlier.load, later.load
-        if (earlier.synchronises or later.synchronises) and not a.buffer.on_chip and not b.buffer.on_chip:
-            ordered = [x.stmt.order != "relaxed" for x in (earlier, later) if isinstance(x.stmt, Atomic)]
-            if any(ordered) or (later.synchronises and earlier.effect != "read"):
+        pair, a, b = (earlier, later), earlier.load, later.load
+        if not a.buffer.on_chip and not b.buffer.on_chip:
+            ordered = any(x.effect != "read" and getattr(x.stmt, "order", "relaxed") != "relaxed" for x in pair)
+            if ordered or self._signals(later, earlier):
                 return True
         if earlier.effect == later.effect != "write" or not may_alias(a.buffer, b.buffer, self.facts):
             return False
@@ -75,6 +69,14 @@ class Conflicts:
 
         pairs = zip(a.indices, b.indices, strict=True)
         return not any(self._apart(earlier, later, i, j, is_stable) for i, j in pairs)
+
+    def _signals(self, access: Access, about: Access) -> bool:
+        """Whether another block may take a relaxed atomic as a sign that an earlier access is over."""
+        stmt = access.stmt
+        if not isinstance(stmt, Atomic) or access.effect == "read" or stmt.target.buffer.root not in self._watched:
+            return False
+        # The thread that takes a ticket has usually just loaded its own operands.
+        return about.effect != "read" or (stmt.result is None and about.stmt is not stmt)
 
     def _apart(self, earlier: Access, later: Access, i: Expr, j: Expr, is_stable: Callable[[Expr], bool]) -> bool:
         """Whether two indices on one dimension always differ."""

@@ -15,7 +15,7 @@ from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Fence, For, If, Let, Stmt, Store, Sync, While
 from tl2triton.passes.context import Context
-from tl2triton.passes.effects import Access, Conflicts, accesses
+from tl2triton.passes.effects import Access, Conflicts, accesses, may_alias
 from tl2triton.passes.variation import Variation
 
 _MAX_PENDING = 256
@@ -24,21 +24,23 @@ _MAX_PENDING = 256
 
 def place_fences(kernel: Kernel, context: Context, scratch: Collection[Buffer]) -> tuple[Kernel, set[Buffer]]:
     """The kernel with its barriers, and the buffers whose accesses they order."""
-    placer = _Placer(kernel, context, scratch)
-    return replace(kernel, body=placer.block(kernel.body, context.scope(kernel), [])[0]), placer.ordered
+    body, _ = _Placer(kernel, context, scratch).block(kernel.body, context.scope(kernel), [])
+    ordered: set[Buffer] = set()
+    # One barrier may stand between many pairs of accesses, so any buffer that changes may rely on it.
+    if any(isinstance(stmt, Fence | Sync) for stmt in visit.walk(body)):
+        written = visit.written(body)
+        ordered = {x.root for x in visit.buffers(body) if any(may_alias(x, other, context.facts) for other in written)}
+    return replace(kernel, body=body), ordered
 
 
 class _Placer:
     def __init__(self, kernel: Kernel, context: Context, scratch: Collection[Buffer]) -> None:
         self.scratch = scratch
         self.varies = Variation(kernel)
-        self.conflicts = Conflicts(context.facts, self.varies)
-        self.ordered: set[Buffer] = set()
+        self.conflicts = Conflicts(kernel.body, context.facts, self.varies)
 
     def clash(self, pending: list[Access], new: list[Access]) -> bool:
-        pairs = [(a, b) for b in new for a in pending if self.conflicts(a, b)]
-        self.ordered.update(access.load.buffer.root for pair in pairs for access in pair)
-        return bool(pairs)
+        return any(self.conflicts(a, b) for b in new for a in pending)
 
     def block(self, body: Block, scope: Scope, pending: list[Access]) -> tuple[Block, list[Access]]:
         """The block with its barriers, and the accesses that none of them follows."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, padded, transform_scoped
-from tl2triton.ir.expr import Expr, Load, Var
+from tl2triton.ir.dtypes import BOOL
+from tl2triton.ir.expr import Expr, Load, Op, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Reduce, Scan, Stmt, Store
@@ -54,14 +56,33 @@ def bound_parallel_loops(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
 
 
+def _are_free_of(nodes: Sequence[Expr], loop: Parallel) -> bool:
+    written = visit.written(loop.body)
+    return all(n.variables.isdisjoint(loop.axes) and written.isdisjoint(x.buffer for x in n.loads) for n in nodes)
+
+
+def _certain_accesses(body: Block) -> list[Load]:
+    """The on-chip elements that every run of a block touches, and that must therefore be in range."""
+
+    def certain(node: Expr) -> Iterator[Load]:
+        lazy = isinstance(node, Op) and (node.name == "select" or (node.dtype is BOOL and node.name in ("and", "or")))
+        for operand in node.operands[: 1 if lazy else None] if node.loads else ():
+            yield from certain(operand)
+        if isinstance(node, Load) and node.buffer.on_chip:
+            yield node
+
+    return [load for stmt in body for node in visit.expressions(stmt) for load in certain(node)]
+
+
 def _bounded(loop: Parallel, scope: Scope) -> Block:
-    if len(loop.body) == 1 and isinstance(inner := loop.body[0], Parallel) and not inner.per_thread:
+    inner = loop.body[0] if len(loop.body) == 1 else None
+    if isinstance(inner, Parallel) and not inner.per_thread and _are_free_of(inner.extents, loop):
         loop = replace(loop, axes=loop.axes + inner.axes, extents=loop.extents + inner.extents, body=inner.body)
     nested = visit.transform(loop.body, lambda s: replace(s, per_thread=True) if isinstance(s, Parallel) else s)
-    accesses = on_chip_accesses(loop.body)
+    accesses, certain = on_chip_accesses(loop.body), _certain_accesses(loop.body)
     limits: list[int] = []
     for axis, extent in zip(loop.axes, loop.extents, strict=True):
-        dims = [n for load in accesses for i, n in zip(load.indices, load.buffer.dims, strict=True) if i is axis]
+        dims = [n for load in certain for i, n in zip(load.indices, load.buffer.dims, strict=True) if i is axis]
         limit = scope.bounds(extent)[1]
         limits.append(limit if build.as_int(extent) is not None or not dims else min(limit, max(dims)))
     sizes = list(limits)

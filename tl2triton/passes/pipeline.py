@@ -9,6 +9,7 @@ from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import LoweredKernel, LoweredProgram, Steps, Symbol
 from tl2triton.ir.program import Kernel, Note, Program
+from tl2triton.passes.accumulate import find_reductions
 from tl2triton.passes.blocks import map_blocks
 from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
@@ -32,7 +33,7 @@ from tl2triton.passes.threads import assign_iterations, expand_locals, separate_
 from tl2triton.passes.tidy import tidy
 from tl2triton.passes.vectorize.kernel import vectorize, vectorize_function
 from tl2triton.passes.views import resolve_views
-from tl2triton.passes.widen import find_reductions, widen_loops
+from tl2triton.passes.widen import widen_loops
 
 Pass = Callable[[Kernel, Context], Kernel]
 

@@ -1,4 +1,4 @@
-"""Turns short serial loops with independent iterations into tile axes, and accumulations into reductions.
+"""Turns short serial loops with independent iterations into tile axes.
 
 A thread's `for e in T.vectorized(8)` then becomes one 16-byte access, not eight small ones.
 """
@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.algebra import Scope, padded, scoped
-from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assume, Atomic, Block, For, If, Let, Parallel, Stmt, Store
+from tl2triton.passes.accumulate import as_accumulation
 from tl2triton.passes.context import Context
 from tl2triton.passes.effects import may_alias
 from tl2triton.passes.liveness import Locals, exposed, locals_in, renamed, transform_live
@@ -21,36 +22,6 @@ from tl2triton.passes.variation import Variation, axes_inside, sites
 
 _MAX_LANES = 16384
 _MAX_LANES_PER_THREAD = 64
-
-
-def as_accumulation(stmt: Stmt) -> Atomic | None:
-    """`x = x + v`, with any combiner, as an atomic update."""
-    if isinstance(stmt, Store) and isinstance(stmt.value, Op) and stmt.value.name in ops.COMBINERS:
-        for old, update in (stmt.value.args, stmt.value.args[::-1]):
-            if old is stmt.target and all(load.buffer is not stmt.target.buffer for load in update.loads):
-                return Atomic(stmt.value.name, stmt.target, update, loc=stmt.loc)
-    return None
-
-
-def find_reductions(kernel: Kernel, context: Context) -> Kernel:
-    """In a parallel loop, `x[i] += f(i, j)` on a shared or fragment buffer sums over j."""
-    varies = Variation(kernel)
-
-    def block(body: Block, axes: frozenset[Var], control: frozenset[Var]) -> Block:
-        out: list[Stmt] = []
-        for stmt in body:
-            update = as_accumulation(stmt) if axes else None
-            if update and update.target.buffer.space in (Space.SHARED, Space.FRAGMENT):
-                indices = update.target.indices
-                parts = [index for index in indices if isinstance(index, Op) and index.name in ("floordiv", "floormod")]
-                named = frozenset().union(*(varies(i) for i in indices if i not in parts or len(parts) > 1))
-                stmt = update if (varies(update.value) | control) & axes - named else stmt
-            inside = axes | frozenset(stmt.axes) if isinstance(stmt, Parallel) else axes
-            guard = control | varies(stmt.condition) if isinstance(stmt, If) else control
-            out.append(visit.map_blocks(stmt, lambda inner: block(inner, inside, guard)))  # noqa: B023
-        return tuple(out)
-
-    return replace(kernel, body=block(kernel.body, frozenset(), frozenset()))
 
 
 def widen_loops(kernel: Kernel, context: Context) -> Kernel:

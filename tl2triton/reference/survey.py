@@ -77,6 +77,8 @@ def _folds(node: Expr, target: Load, combiner: str) -> bool:
     if not isinstance(node, Op):
         return node is target
     inner = [arg for arg in node.args if target in arg.loads]
+    if node.name == "select":
+        return inner == list(node.args[1:]) and all(_folds(arm, target, combiner) for arm in inner)
     if len(inner) != 1:
         return False
     subtracts = (node.name, combiner) == ("sub", "add") and inner[0] is node.args[0]

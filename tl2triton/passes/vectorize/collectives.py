@@ -46,7 +46,7 @@ def _shuffle(value: Tensor, lane: Tensor, threads: Axis) -> Tensor:
     lane = scalars.combine("and", tn.broadcast(lane, [threads]), tn.constant(digits[threads][-1].size - 1, INT32))
     source = tn.split(tn.as_bits(value) if value.dtype.bits == 8 else value, digits)
     moved = call("tl.gather", source.value, tn.split(lane, digits).value, len(source.axes) - 1)
-    return tn.reinterpreted(tn.merged(replace(source, value=moved), digits), value.dtype)
+    return tn.reinterpreted(tn.merged(Tensor(moved, source.dtype, source.axes), digits), value.dtype)
 
 
 def _match(value: Tensor, masks: list[Tensor], threads: Axis) -> Tensor:

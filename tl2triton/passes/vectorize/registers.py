@@ -105,7 +105,8 @@ def write(site: Site, load: Load, value: Tensor, combiner: str | None = None) ->
     axes = tn.axes_of(value, *masks, also=indexed.union(counted))
     masks += tn.real_lanes(axis for axis in axes if not access.spills_past(axis))
     masks = [tn.split(mask, access.digits) for mask in masks] + [access.one_hot(g) for g in access.placement.gaps]
-    zero_padded = value.zero_padded and not masks and not combiner and access.is_whole()
+    padding_is_zero = value.zero_padded and all(axis in value.axes or axis.extent == axis.size for axis in axes)
+    zero_padded = padding_is_zero and not masks and not combiner and access.is_whole()
     value = tn.split(value, access.digits)
     dropped = [digit for axis in axes for digit in access.digits[axis] if digit not in access.order]
     if dropped:

@@ -1,0 +1,158 @@
+"""Programs at the edges of what the passes assume, with results worked out in PyTorch."""
+
+import pytest
+import torch
+
+import tl2triton
+import tl2triton.language as T
+from tests.support import check
+
+
+def whole(*shape, dtype=torch.int32):
+    return torch.randint(-50, 51, shape).to(dtype)
+
+
+def results(program, *args, **options):
+    return check(program, *args, out_idx=-1, compiles=False, **options).result.cpu()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_left_shift_drops_the_bits_that_leave(dtype):
+    spare = int(dtype[3:]) - 4
+
+    @T.prim_func
+    def sign_extend(X: T.Tensor((16,), dtype), Y: T.Tensor((3, 16), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(16):
+                Y[0, i] = (X[i] << spare) >> spare
+                Y[1, i] = ((X[i] & 15) << spare) >> spare
+                Y[2, i] = T.cast(i, dtype) << spare < 0
+
+    x = torch.arange(16).to(getattr(torch, dtype)) + 48
+    nibbles = [*range(8), *range(-8, 0)]
+    assert results(sign_extend, x).tolist() == [nibbles, nibbles, [0] * 8 + [1] * 8]
+
+
+def test_int64_arithmetic_on_int32_indices_stays_wide():
+    @T.prim_func
+    def wide(Y: T.Tensor((2, 8, 8), "int64")):
+        with T.Kernel(8) as bx:
+            for i in T.Parallel(8):
+                Y[0, bx, i] = (T.cast(bx, "int64") * 1_000_000_007 + T.cast(i, "int64")) // 11
+                Y[1, bx, i] = (T.cast(bx, "int64") * 1_000_000_007 + T.cast(i, "int64")) % 11
+
+    flat = torch.arange(8)[:, None] * 1_000_000_007 + torch.arange(8)
+    assert torch.equal(results(wide), torch.stack([flat // 11, flat % 11]))
+
+
+@pytest.mark.parametrize("element", [lambda i, j: i, lambda i, j: 2])
+def test_a_value_repeated_along_a_padded_axis_is_not_summed_in_the_padding(element):
+    @T.prim_func
+    def repeated(X: T.Tensor((4,), "int32"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            tile, total = T.alloc_fragment((4, 5), "int32"), T.alloc_fragment((4,), "int32")
+            for i, j in T.Parallel(4, 5):
+                tile[i, j] = X[element(i, j)]
+            T.reduce_sum(tile, total, dim=1)
+            T.copy(total, Y)
+
+    x = whole(4)
+    assert results(repeated, x).tolist() == [5 * x[element(i, 0)] for i in range(4)]
+
+
+def test_a_dynamic_parallel_loop_may_run_past_a_tile_that_it_reads_under_a_condition():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def longer(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(1):
+            head = T.alloc_shared((16,), "int32")
+            T.copy(X[0:16], head)
+            for i in T.Parallel(n):
+                Y[i] = T.if_then_else(i < 16, head[i], 7)
+
+    x = whole(40)
+    assert results(longer, x).tolist() == [*x[:16].tolist(), *[7] * 24]
+
+
+def test_the_extent_of_an_inner_parallel_loop_may_use_the_outer_index():
+    @T.prim_func
+    def triangle(Y: T.Tensor((6, 6), "int32")):
+        with T.Kernel(1):
+            T.clear(Y)
+            for i in T.Parallel(6):
+                for j in T.Parallel(i + 1):
+                    Y[i, j] = 1
+
+    assert torch.equal(results(triangle), torch.ones(6, 6).tril().int())
+
+
+ACCUMULATIONS = {
+    "a constant": (lambda old, x: old + 2, lambda x: torch.full((4,), 12)),
+    "a difference": (lambda old, x: old - x, lambda x: -x.sum(1)),
+    "two terms": (lambda old, x: old + x + 1, lambda x: x.sum(1) + 6),
+    "nested maxima": (lambda old, x: T.max(T.max(x, old), -x), lambda x: x.abs().amax(1)),
+    "a selection": (lambda old, x: T.if_then_else(x > 0, old + x, old), lambda x: x.relu().sum(1)),
+    "a wider term": (lambda old, x: old + T.cast(x, "int64"), lambda x: x.sum(1)),
+}
+
+
+@pytest.mark.parametrize("form", ACCUMULATIONS)
+def test_every_iteration_counts_in_an_accumulation(form):
+    update, expected = ACCUMULATIONS[form]
+
+    @T.prim_func
+    def accumulate(X: T.Tensor((4, 6), "int32"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            total = T.alloc_fragment((4,), "int32")
+            T.clear(total)
+            for i, j in T.Parallel(4, 6):
+                total[i] = update(total[i], X[i, j])
+            T.copy(total, Y)
+
+    x = whole(4, 6)
+    assert results(accumulate, x).tolist() == expected(x).tolist()
+
+
+def test_an_update_whose_order_shows_is_refused():
+    @T.prim_func
+    def horner(X: T.Tensor((4, 6), "int32"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            total = T.alloc_fragment((4,), "int32")
+            T.clear(total)
+            for i, j in T.Parallel(4, 6):
+                total[i] = total[i] * 2 + X[i, j]
+            T.copy(total, Y)
+
+    with pytest.raises(tl2triton.UnsupportedError, match=r"several iterations of T.Parallel change total\[i\]"):
+        tl2triton.compile(horner).lowered()
+
+
+def test_uint64_divides_as_unsigned():
+    @T.prim_func
+    def top(X: T.Tensor((2,), "int64"), Y: T.Tensor((2,), "int64")):
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                Y[i] = T.cast(T.cast(X[i], "uint64") >> 60, "int64") + 1 + i - i
+
+    assert results(top, torch.tensor([-1, 1 << 61])).tolist() == [16, 3]
+
+
+def test_steps_are_not_fused_past_the_end_of_an_operand_that_is_filled_twice():
+    @T.prim_func
+    def twice(
+        Long: T.Tensor((16, 64), "float16"), Short: T.Tensor((16, 48), "float16"), C: T.Tensor((16, 16), "float32")
+    ):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(total)
+            for k in T.Pipelined(3):
+                T.copy(Long[0, k * 16], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+                T.copy(Short[0, k * 16], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, C)
+
+    long, short = whole(16, 64).float(), whole(16, 48).float()
+    expected = long[:, :48] @ long[:, :48].T + short @ short.T
+    assert torch.equal(results(twice, long.half(), short.half(), fuse_steps=2), expected)
