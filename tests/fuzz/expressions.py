@@ -163,7 +163,11 @@ class Expressions:
         forms = [form.format(a.text, divisor) for form in divisions]
         forms += [f"({a.text} {symbol} {b.text})" for symbol in "&|^"]
         forms += [f"({a.text} >> 2)", f"({a.text} << 1)", f"(~{a.text})"]
-        return Value(self.pick(*forms), a.dtype, 2 * max(a.bound, b.bound) + 5)
+        spare = int(a.dtype[3:]) - 3
+        forms += [f"(({a.text} << {spare}) >> {spare})", f"({a.text} >> ({b.text} & 3))", f"({a.text} & 7)"]
+        forms += [f'T.cast(T.cast({a.text}, "{t}") % 5, "{a.dtype}")' for t in ("uint8", "int8", "uint32")]
+        forms += [f'T.cast(T.cast({a.text}, "int64") * 1000000007 % 7, "{a.dtype}")']
+        return Value(self.pick(*forms), a.dtype, 2 * max(a.bound, b.bound) + 8)
 
     def _conversion(self, scope, depth):
         a = self.value(scope, depth)

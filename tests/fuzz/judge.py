@@ -18,7 +18,7 @@ from tl2triton.reference.sanitizer import Sanitizer
 
 VERDICTS = ("right", "refused", "undefined")
 MAX_STEPS = 20_000
-MAX_ELEMENTS = 1 << 18
+MAX_ELEMENTS = 1 << 22
 
 
 class Undefined(Exception):

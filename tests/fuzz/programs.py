@@ -75,7 +75,8 @@ def _elementwise(w, scope, array=None):
     walks = {dim: _walk(w, scope, array.shape[dim]) for dim in order[w.pick(0, 0, len(order) - 1) :]}
     fixed = [w.index(others, extent) for extent in array.shape]
     flat = len(array.shape) == 2 and w.chance(0.15)
-    with w.parallel(others, [math.prod(array.shape)] if flat else [n for n, _ in walks.values()]) as (inner, axes):
+    extents = [math.prod(array.shape)] if flat else [n for n, _ in walks.values()]
+    with w.parallel(others, extents, partial=True) as (inner, axes):
         if flat:
             target = array.at([f"{axes[0]} // {array.shape[1]}", f"{axes[0]} % {array.shape[1]}"])
         else:
@@ -202,7 +203,7 @@ def _accumulate(w, scope):
     w.fill(scope, result)
     with w.parallel(scope, (rows, columns)) as (inner, (i, _)):
         own, value = result.at([i]), w.value(inner, 1).within(STORED).to(result.dtype).text
-        forms = [f"{own} += {value}", f"{own} = T.max({own}, {value})"]
+        forms = [f"{own} += {value}", f"{own} -= {value}", f"{own} = T.max({own}, {value})"]
         if result.space == "shared":
             forms.append(f"T.atomic_add({result.at([w.index(inner, rows)])}, {value})")
         w.emit(*w.pick([w.pick(*forms)], [f"if {w.condition(inner)}:", f"    {w.pick(*forms)}"]))
@@ -268,6 +269,48 @@ def _jump(w, scope):
     w.jump(scope)
 
 
+def _return(w, scope):
+    w.emit(f"if {w.condition(scope, 0)} and {w.condition(scope, 0)}:", "    T.thread_return()")
+
+
+def _serial(w, scope):
+    """A short serial loop along a row, whose steps may read what earlier ones wrote."""
+    array = _writable(w, scope)
+    length, k = min(array.shape[-1], 8), w.name("k")
+    with w.parallel(scope.without(array.root), array.shape[:-1] or (1,)) as (inner, axes):
+        row, inner = axes[: len(array.shape) - 1], inner.plus(**{k: length})
+        with w.nested(f"for {k} in {w.pick('T.serial', 'T.unroll')}({length})"):
+            written, read = (w.pick(k, k, f"{length - 1} - {k}", f"{k} // 2", f"({k} + 1) % {length}") for _ in "ab")
+            old = Value(array.at([*row, read]), array.dtype).to("int32").text
+            w.emit(f"{array.at([*row, written])} = ({old} + {w.value(inner, 1).to('int32').text}) % {STORED}")
+
+
+def _ring(w, scope):
+    """Stages that a loop fills in turn, and reads at once or a step late."""
+    stages, shape = w.pick(2, 3), w.shape(w.pick(1, 2))
+    ring, total = w.allocate((stages, *shape), "int32", "shared"), w.allocate(shape, "int32")
+    w.emit(f"T.fill({ring.name}, 1)", f"T.clear({total.name})")
+    with w.loop(scope, ("T.serial", "T.Pipelined")) as inner:
+        k = list(inner.counters)[-1]
+        with w.parallel(inner, shape, partial=True) as (each, axes):
+            w.emit(f"{ring.at([f'{k} % {stages}', *axes])} = {w.stored(each, 'int32', 1)}")
+        with w.parallel(inner, shape) as (_, axes):
+            stage = ring.at([f"({k} + {w.pick(0, 0, 1)}) % {stages}", *axes])
+            w.emit(f"{total.at(axes)} = ({total.at(axes)} * 3 + {stage}) % {STORED}")
+    return scope.plus(total, *([ring] if w.chance(0.2) else []))
+
+
+def _reducer(w, scope):
+    (rows, columns), name = w.shape(2), w.name("reducer")
+    result = w.allocate((rows,), w.pick("float32", "int32"), "fragment", STORED * (columns + 1))
+    w.emit(f'{name} = T.alloc_reducer(({rows},), "{result.dtype}", "{w.pick("sum", "max", "min")}")')
+    w.emit(f"T.reducer_init({name}, 3)")
+    with w.parallel(scope, (rows, columns), partial=True) as (inner, (i, _)):
+        w.emit(f"T.reducer_update({name}[{i}], {w.stored(inner, result.dtype, 1)})")
+    w.emit(f"T.finalize_reducer({name}, {result.name})")
+    return scope.plus(result)
+
+
 def _scalar(w, scope):
     return w.pick(w.let, w.variable, w.assign, w.assign)(scope)
 
@@ -275,5 +318,6 @@ def _scalar(w, scope):
 SIMPLE = (
     *(_elementwise, _elementwise, _elementwise, _elementwise, _new_buffer, _new_buffer, _new_global, _copy, _copy),
     *(_element, _view, _reduce, _reduce, _scan, _accumulate, _gemm, _atomic, _scalar, _scalar),
+    *(_serial, _serial, _reducer, _return),
 )
-NESTED = (_branch, _branch, _loop, _loop, _loop, _guard, threads.section, threads.section, threads.section)
+NESTED = (_branch, _branch, _loop, _loop, _loop, _guard, _ring, threads.section, threads.section, threads.section)

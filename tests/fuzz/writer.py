@@ -55,10 +55,14 @@ class Writer(Expressions):
         self.indent -= 1
 
     @contextmanager
-    def parallel(self, scope, extents):
-        """Gives the scope of the iterations, and their axes."""
+    def parallel(self, scope, extents, partial=False):
+        """Gives the scope of the iterations, and their axes. A `partial` loop may stop short, as the data decide."""
         axes = [self.name("i") for _ in extents]
-        with self.nested(f"for {', '.join(axes)} in T.Parallel({', '.join(map(str, extents))})"):
+        bounds = [f"T.min({n}, step + {n - 2})" if self.chance(0.04) else str(n) for n in extents]
+        if partial and self.chance(0.1):
+            at = self.random.randrange(len(extents))
+            bounds[at] = f"{self.value(scope, 0).to('int32').text} % {extents[at] + 1}"
+        with self.nested(f"for {', '.join(axes)} in T.Parallel({', '.join(bounds)})"):
             inner = scope.plus(**dict(zip(axes, extents, strict=True)))
             yield replace(inner, variables=(), can_break=False), axes
 
