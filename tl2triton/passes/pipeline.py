@@ -24,6 +24,7 @@ from tl2triton.passes.masks import confine_masks, fold_accumulators
 from tl2triton.passes.narrow import unpack_narrow
 from tl2triton.passes.overlap import overlap_products
 from tl2triton.passes.plan import Plan, make_plan
+from tl2triton.passes.retile import retile_fills
 from tl2triton.passes.rings import collapse_rings
 from tl2triton.passes.roles import sequence_roles
 from tl2triton.passes.roles_guards import lift_guards
@@ -47,6 +48,8 @@ SETTLE: tuple[Pass, ...] = (
     # Settle the loops: which are axes, which are serial, and who runs what.
     bound_parallel_loops,
     assign_iterations,
+    retile_fills,
+    simplify,
     lift_guards,
     even_out_loops,
     simplify,
