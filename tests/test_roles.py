@@ -5,12 +5,14 @@ import torch
 
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
+from tests.support import DEVICE, placed
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir.stmt import Arrive, For, If, Wait
 from tl2triton.passes import pipeline
 from tl2triton.passes.rings import collapse_rings
 from tl2triton.passes.roles import sequence_roles
 from tl2triton.passes.roles_guards import lift_guards
+from tl2triton.runtime.kernel import Kernel
 
 f16, f32 = "float16", "float32"
 
@@ -106,6 +108,29 @@ def test_roles_that_pass_values_both_ways_take_turns():
     x, y = whole_numbers(6, 32), torch.zeros(6, 32)
     rewritten(sequence_roles, main, x, y, 6)
     assert torch.equal(y, x.flip(1) * 2 + torch.arange(6)[:, None])
+
+
+def test_a_wait_covers_the_copy_that_follows_an_arrival():
+    @T.prim_func
+    def main(X: T.Tensor((5, 32), f32), Y: T.Tensor((5, 32), f32)):
+        with T.Kernel(1, threads=64):
+            t, tile = T.get_thread_binding(), T.alloc_shared((32,), f32)
+            full, free = T.alloc_barrier(1), T.alloc_barrier(32)
+            if t < 32:
+                for k in T.serial(5):
+                    T.barrier_wait(full, k % 2)
+                    T.copy(tile, Y[k, :])
+                    T.barrier_arrive(free)
+            else:
+                for k in T.serial(5):
+                    T.barrier_wait(free, k % 2 ^ 1)
+                    if t == 32:
+                        T.mbarrier_arrive_expect_tx(full, 128)
+                    T.tma_copy(X[k, :], tile, barrier=full)
+
+    x, y = torch.randn(5, 32), torch.zeros(5, 32)
+    Kernel(main)(*(args := placed((x, y), DEVICE)))
+    assert torch.equal(*args)
 
 
 def test_named_barriers_order_the_roles():

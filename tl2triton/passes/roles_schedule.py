@@ -11,9 +11,9 @@ import numpy as np
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Op, Space, Var
-from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Stmt, Store, While
+from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Stmt, Store, Wait, While
 from tl2triton.passes.rewriting import allocate, inlined
-from tl2triton.passes.roles_simulate import Need, has_events
+from tl2triton.passes.roles_simulate import Await, Need, has_events
 from tl2triton.passes.roles_threads import Threads
 from tl2triton.passes.variation import Variation
 
@@ -123,6 +123,8 @@ class Scheduler:
         out: list[_Piece] = []
         while heads := [piece for piece in pieces if piece not in done and earlier[piece] <= done]:
             ready = [piece for piece in heads if not piece.is_loop and needed[piece] <= done]
+            # A role may arrive before it starts the copy that completes the barrier, so waits go as late as they can.
+            ready = [piece for piece in ready if not isinstance(piece.stmt, Wait | Await)] or ready
             if ready:
                 same_role = (piece for piece in ready if out and np.array_equal(piece.threads, out[-1].threads))
                 group = [next(same_role, ready[0])]
