@@ -4,7 +4,7 @@ import ast
 import copy
 
 NUMBERS = (0, 1, -1, 2, 3, 17, 1000, 1 << 21, 2.5)
-JUNK = ("None", "'text'", "1.5", "-3", "0", "()", "(2, 2)", "[1]", "True", "T.float16", "T", "block")
+JUNK = ("None", "'text'", "1.5", "-3", "0", "()", "(2, 2)", "[1]", "True", "T.float16", "T")
 TYPES = ("float32", "int32", "float16", "bool", "uint8", "uint32", "float8_e4m3", "int64", "float33", "")
 FUNCTIONS = (
     *("alloc_shared", "alloc_fragment", "alloc_local", "alloc_var", "Parallel", "serial", "Pipelined", "vectorized"),
@@ -16,11 +16,12 @@ FUNCTIONS = (
 def damaged(source, random):
     tree = ast.parse(source)
     function = tree.body[-1]
-    parts = [*function.body, *(arg.annotation for arg in function.args.args)]
     kind, change = random.choice(DAMAGES)
-    nodes = [node for part in parts for node in ast.walk(part)]
-    names = sorted({node.id for node in nodes if isinstance(node, ast.Name)})
-    change(random.choice([node for node in nodes if kind(node)]), random, names)
+    body = [node for part in function.body for node in ast.walk(part)]
+    annotations = [node for arg in function.args.args for node in ast.walk(arg.annotation)]
+    # Python itself evaluates annotations, and reports a wrong name there.
+    node = random.choice(list(filter(kind, body + [x for x in annotations if not _is((ast.Name, ast.Attribute))(x)])))
+    change(node, random, sorted({x.id for x in body if isinstance(x, ast.Name)}) if node in body else ["m", "T"])
     text = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
     try:
         compile(text, "damaged", "exec")

@@ -4,7 +4,9 @@ import runpy
 import tempfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from triton.errors import TritonError
 
@@ -14,6 +16,7 @@ from tests.support import DEVICE
 from tl2triton.errors import CompileError, SanitizerError
 from tl2triton.ir import build, sizes
 from tl2triton.ir.expr import Var
+from tl2triton.reference import scalars
 from tl2triton.reference.sanitizer import Sanitizer
 
 VERDICTS = ("right", "refused", "undefined")
@@ -83,6 +86,32 @@ def _compare(kernel, want, tolerance):
             )
 
 
+def _reject_undefined_arithmetic(program):
+    """Raises Undefined if a conversion, a shift, a division or a signed result is out of its range."""
+    convert, apply = scalars.convert, scalars.apply
+
+    def require(holds):
+        if not np.all(holds):
+            raise Undefined("arithmetic is out of range")
+
+    def checked_convert(x, dtype):
+        if dtype.is_integer and (wide := scalars.widened(x)).dtype.kind == "f":
+            require((wide > dtype.lowest - 1.0) & (wide < dtype.highest + 1.0))
+        return convert(x, dtype)
+
+    def checked_apply(name, dtype, *operands):
+        if name in ("shl", "shr"):
+            require((operands[1] >= 0) & (operands[1] < dtype.bits))
+        elif dtype.is_integer and name.endswith(("div", "mod")):
+            require(operands[1] != 0)
+        elif dtype.name in ("int32", "int64") and name in ("add", "sub", "mul"):
+            require(abs(scalars.OPERATIONS[name](*(x.astype(float) for x in operands))) <= dtype.highest)
+        return apply(name, dtype, *operands)
+
+    with mock.patch.multiple(scalars, convert=checked_convert, apply=checked_apply):
+        expected(program)
+
+
 def judge_valid(source, compiles=False):
     """The sanitizer finds nothing, and the generated code gives exactly the evaluator's result."""
     function, options = load(source)
@@ -103,7 +132,12 @@ def judge_damaged(source, compiles=False):
         if compiles:
             kernel.build()
         # Damage can make a value fractional, and so make the order of a sum matter.
-        _compare(kernel, expected(function.program), 1e-2)
+        want = expected(function.program)
+        try:
+            _compare(kernel, want, 1e-2)
+        except AssertionError:
+            _reject_undefined_arithmetic(function.program)
+            raise
     except CompileError as error:
         assert error.loc and error.loc.file.endswith("fuzzed.py"), f"an error has no location in the program\n{error}"
         assert not isinstance(error.__cause__, TritonError), f"an error comes from inside Triton\n{error}"

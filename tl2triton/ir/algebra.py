@@ -222,7 +222,7 @@ class Scope:
         q_atom, r_atom = build.binary("floordiv", whole, n), build.binary("floormod", whole, n)
         inner = build.as_int(whole.args[1]) if isinstance(whole, Op) and len(whole.args) == 2 else None
         if isinstance(whole, Op) and inner and inner > 0:
-            if whole.name == "floordiv":
+            if whole.name == "floordiv" and inner * n <= whole.dtype.highest:
                 q_atom = build.binary("floordiv", whole.args[0], inner * n)
             elif whole.name == "floormod" and inner % n == 0:
                 upper = self._divided(self.linear(whole.args[0]), n, wide)[0]
