@@ -92,6 +92,36 @@ def test_a_tile_of_another_shape_or_type_is_refused(shape, dtype, message):
     assert message in caught.value.__cause__.error_message
 
 
+def test_writes_through_views_and_to_temporaries_reach_the_caller():
+    @T.macro
+    def double(x, last):
+        bits = T.view(x, (8,), "int32")
+        for i in T.Parallel(8):
+            last[i] = bits[i] + (1 << 23)
+            bits[i] = last[i]
+
+    function = tl2triton.export_macro(double, T.Tensor((2, 4), "float32"), T.Tensor((8,), "int32"))
+
+    @triton.jit
+    def by_hand(X):
+        at = X + tl.arange(0, 8)
+        x, last = function(tl.reshape(tl.load(at), (2, 4)), tl.zeros((8,), tl.int32))
+        tl.store(at, tl.reshape(x, (8,)) + last.to(tl.float32, bitcast=True))
+
+    x = torch.arange(1.0, 9.0, device=DEVICE)
+    launch(by_hand, x)
+    assert x.tolist() == list(range(4, 36, 4))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float4_e2m1fn"])
+def test_a_tile_that_triton_cannot_pass_is_refused(dtype):
+    def same(x):
+        return x
+
+    with pytest.raises(tl2triton.UnsupportedError, match=f"x is {dtype}"):
+        tl2triton.export_macro(same, T.Tensor((8,), dtype))
+
+
 def test_a_macro_with_no_result_is_refused():
     @T.macro
     def idle(x):

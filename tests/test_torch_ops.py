@@ -134,6 +134,17 @@ def test_inductor_keeps_a_product_and_its_store():
     assert torch.equal(c.float(), a.float() @ a.float())
 
 
+def test_inductor_writes_through_a_view_of_a_temporary():
+    def step(x, weight):
+        total = torch.zeros(6, 8, device=DEVICE)
+        accumulate(total[3:], x * weight, 1)
+        accumulate(total, total, 0)
+        return total
+
+    x, weight = rows(3), rows(1, requires_grad=True)
+    torch.testing.assert_close(torch.compile(step, fullgraph=True)(x, weight), step(x, weight))
+
+
 def test_a_registered_operator_is_differentiable_and_passes_opcheck():
     operator, x = tl2triton.register_op("tests::scale", scale, backward=scale_backward), rows(3, requires_grad=True)
     torch.library.opcheck(operator, (x, 1.5))

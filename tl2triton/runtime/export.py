@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import tl2triton.language as T
@@ -16,14 +17,18 @@ from tl2triton.frontend.arrays import Array
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.parameters import TensorType
 from tl2triton.frontend.source import Source
-from tl2triton.ir import visit
+from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Space, Var
 from tl2triton.ir.lowered import Assign, Attribute, Do, Items, Step, Symbol, Value, call, operator
-from tl2triton.ir.program import Program
+from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.stmt import Jump, Parallel, Store
+from tl2triton.passes.context import Context
+from tl2triton.passes.narrow import unpack_narrow
 from tl2triton.passes.pipeline import lower_function
 from tl2triton.passes.storage import tile_shape
 from tl2triton.passes.tidy import tidy_function
+from tl2triton.passes.views import resolve_views
 from tl2triton.runtime.variant import load_module
 
 
@@ -39,12 +44,9 @@ def export_macro(macro: Any, /, *args: Any, **kwargs: Any) -> Any:
     traced = _Traced(macro if isinstance(macro, functions.Macro) else functions.Macro(macro), bound)
     program = traced.run(source)
     with located(program.loc):
-        changed = visit.written(program.kernels[0].body)
-        outputs = [*traced.returned, *(b for b in traced.inputs if b in changed and b not in traced.returned)]
-        if not outputs:
-            raise CompileError(f"{program.name} returns nothing and changes no tile")
-        params, body, results = lower_function(program.kernels[0], program, traced.inputs, outputs)
-        entry = [step for item, param in zip(traced.inputs, params, strict=True) for step in _entry(item, param)]
+        kernel, inputs, outputs = _enclosed(program, traced.inputs, traced.returned)
+        params, body, results = lower_function(kernel, program, inputs, outputs)
+        entry = [step for item, param in zip(inputs, params, strict=True) for step in _entry(item, param)]
         shaped = [_reshaped(result, tile_shape(b), _shape(b)) for b, result in zip(outputs, results, strict=True)]
         steps, result = tidy_function((*entry, *body), params, shaped[0] if len(shaped) == 1 else Items(tuple(shaped)))
         code = DeviceCode(Names())
@@ -96,6 +98,34 @@ def _held(result: Any) -> Buffer:
     tile = _tile("result", (), result.dtype)
     tile[()] = result
     return tile.buffer
+
+
+def _enclosed(
+    program: Program, given: list[Any], returned: list[Buffer]
+) -> tuple[Kernel, list[Buffer | Var], list[Buffer]]:
+    """The kernel between copies from and to the caller's tiles, so that passes may reshape or replace its own."""
+    kernel = program.kernels[0]
+    changed = visit.written(kernel.body)
+    results = [*returned, *(tile for tile in given if tile in changed and tile not in returned)]
+    if not results:
+        raise CompileError(f"{program.name} returns nothing and changes no tile")
+    for stmt in visit.walk(kernel.body):
+        if isinstance(stmt, Jump) and stmt.kind == "return":
+            raise UnsupportedError("an exported macro cannot end its caller's threads", stmt.loc)
+    sources = {tile: replace(tile, loc=None) for tile in given if isinstance(tile, Buffer)}
+    targets = [replace(tile, loc=None) for tile in results]
+    copies_in, copies_out = map(_copy, sources.values(), sources), map(_copy, results, targets)
+    kernel = replace(kernel, body=(*copies_in, *kernel.body, *copies_out))
+    native = visit.buffers(unpack_narrow(resolve_views(kernel, Context(program)), Context(program)).body)
+    for tile in (*sources.values(), *targets):
+        if tile not in native:
+            raise UnsupportedError(f"{tile.name} is {tile.dtype}, which Triton lacks", hint="use uint8, and T.view")
+    return kernel, [sources.get(item, item) for item in given], targets
+
+
+def _copy(source: Buffer, target: Buffer) -> Parallel:
+    axes = tuple(Var("i") for _ in source.shape)
+    return Parallel(axes, source.shape, (Store(build.load(target, axes), build.load(source, axes)),))
 
 
 def _shape(buffer: Buffer) -> tuple[int, ...]:

@@ -72,8 +72,9 @@ def _launch(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     kernel, arguments = _resolved(handle, args, kwargs)
     if arguments is None:
         raise TypeError(f"build {kernel.program.name} outside torch.compile: its factory is given a tensor")
-    # As in eager mode, a plain call records nothing for autograd.
-    result = operator_of(kernel)(*(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in arguments))
+    # As in eager mode, a plain call records nothing for autograd. Detaching would hide a view's base from Inductor.
+    with torch.no_grad():
+        result = operator_of(kernel)(*arguments)
     return list(result) if isinstance(result, tuple) else result
 
 
