@@ -20,17 +20,20 @@ def users_code(path: str, hint: str | None = None) -> Iterator[None]:
     """Makes whatever the code in `path` raises into a CompileError at its line."""
     try:
         yield
-    except (CompileError, UsageError) as error:
-        if isinstance(error, CompileError):
-            error.loc = error.loc or _last_line(error, path)
+    except UsageError:
+        raise
+    except CompileError as error:
+        error.loc = error.loc or _last_line(error, path)
         raise
     except SyntaxError as error:
         loc = Location(error.filename or path, error.lineno or 1, (error.text or "").strip())
         raise CompileError(f"{type(error).__name__}: {error.msg}", loc) from error
     except (Exception, SystemExit) as error:
         message = f"{type(error).__name__}: {error}".removesuffix(": ")
-        loc = _last_line(error, path)
-        raise CompileError(message if loc else f"{path}: {message}", loc, hint) from error
+        line = _last_line(error, path)
+        raise CompileError(
+            message if line else f"{path}: {message}", line, None if isinstance(error, ImportError) else hint
+        ) from error
 
 
 def _last_line(error: BaseException, path: str) -> Location | None:

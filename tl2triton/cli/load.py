@@ -19,7 +19,10 @@ from tl2triton.frontend.functions import prim_func
 from tl2triton.runtime import jit
 from tl2triton.runtime.kernel import Kernel
 
-_RUNS_ON_IMPORT = 'the file is run to find its kernels; keep other work under `if __name__ == "__main__":`'
+_RUNS_ON_IMPORT = (
+    'the file is run to find its kernels; keep other work under `if __name__ == "__main__":`, '
+    "or use `tl2triton run --cpu --emit DIR`"
+)
 
 
 def parse_values(definitions: Sequence[str]) -> dict[str, Any]:

@@ -102,7 +102,7 @@ class DeviceCode(Carrier):
     ) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
         writer = _Writer(self, (*body, Do(result)) if result else body)
-        args = [ast.arg(writer.name(symbol), dtype and writer.literal(dtype)) for symbol, dtype in params.items()]
+        args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
         node = ast.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
         node.args.args = args
@@ -155,7 +155,7 @@ class _Writer:
                 self._symbols[step.index] = indices[key]
             if step.loc and source_tag(step.loc) != self._tag:
                 self._tag = source_tag(step.loc)
-                yield Comment(f"{self._tag}  {step.loc.text.strip()}")  # type: ignore[call-arg]
+                yield Comment(f"{self._tag}  {step.loc.text.strip()}")  # type: ignore[call-arg, arg-type]
             with located(step.loc):
                 statement = self._step(step)
             yield statement

@@ -36,7 +36,7 @@ _BLOCKS = {Loop: ("body",), Repeat: ("body",), Branch: ("body", "orelse")}
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _ACTING = ("store", "scatter", "atomic_", "debug_barrier", "device_", "assume", "grid_sync", "inline_asm")
-_PURE_HELPERS = ("floordiv", "floormod", "ceildiv", "combine_", "pick", "launched")
+_PURE_HELPERS = ("floordiv", "floormod", "ceildiv", "combine_", "pick", "take", "launched")
 
 
 class Effect(enum.Enum):

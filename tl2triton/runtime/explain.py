@@ -105,7 +105,7 @@ def _function_lines(text: list[str], named: set[int]) -> set[int]:
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(ast.parse("\n".join(text))):
             if isinstance(node, ast.FunctionDef):
-                first = min(part.lineno for part in (node, *node.decorator_list))
+                first = (node.decorator_list or [node])[0].lineno
                 spans.append(range(first, (node.end_lineno or first) + 1))
     return named.union(*(min((span for span in spans if line in span), key=len, default=()) for line in named))
 
