@@ -127,3 +127,13 @@ def pick(x, chosen, axis: tl.constexpr):
     width: tl.constexpr = x.dtype.primitive_bitwidth
     word: tl.constexpr = tl.int64 if width == 64 else tl.int32 if width == 32 else tl.int16 if width == 16 else tl.int8
     return tl.sum(tl.where(chosen, x.to(word, bitcast=True), 0), axis).to(word).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def take(x, index: tl.constexpr):
+    """`x[..., index]`, which Triton lacks: halves the last axis once for each bit of the index."""
+    length: tl.constexpr = x.shape[-1]
+    for bit in tl.static_range(20):
+        if 2 << bit < length:
+            x = tl.split(tl.reshape(x, x.shape[:-1] + (x.shape[-1] // 2, 2)))[(index >> bit) % 2]
+    return tl.split(x)[index * 2 // length]

@@ -12,15 +12,12 @@ from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Expr, Load, Op, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Reduce, Scan, Stmt, Store
+from tl2triton.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store
 from tl2triton.passes.context import Context
 from tl2triton.passes.fields import place
 from tl2triton.passes.variation import Variation, axes_inside
 
 MAX_UNROLLED_TRIPS = 64
-_MAX_UNROLLED_STATEMENTS = 400
-_MAX_SELECTED_ELEMENTS = 1024
-"""Beside a reduction, selecting part of a tile this small at run time costs nothing that shows."""
 _MAX_WHOLE_LOOP = 16384
 """A parallel loop over global memory alone is cut into strips when it has more iterations than this."""
 _STRIP = 4096
@@ -129,51 +126,6 @@ def even_out_loops(kernel: Kernel, context: Context) -> Kernel:
         return Let(first, loop.start), Let(end, loop.stop), Let(step, loop.step), even
 
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
-
-
-def unroll_loops(kernel: Kernel, context: Context) -> Kernel:
-    """Unrolls short loops whose index selects part of an on-chip buffer, so that the selection is constant."""
-
-    def unrolled(body: Block) -> Block:
-        out: list[Stmt] = []
-        for stmt in body:
-            if isinstance(stmt, For) and _worth_unrolling(stmt):
-                values = range(*(build.as_int(bound) or 0 for bound in (stmt.start, stmt.stop, stmt.step)))
-                for value in values:
-                    out += unrolled(visit.clone(stmt.body, {stmt.var: build.const(value, stmt.var.dtype)}))
-            else:
-                out.append(visit.map_blocks(stmt, unrolled))
-        return tuple(out)
-
-    return replace(kernel, body=unrolled(kernel.body))
-
-
-def _unrolled_size(body: Block) -> int:
-    total = 0
-    for stmt in body:
-        inner = sum(map(_unrolled_size, visit.blocks(stmt)))
-        repeats = constant_trips(stmt) if isinstance(stmt, For) and _worth_unrolling(stmt) else 1
-        total += 1 + inner * (repeats or 1)
-    return total
-
-
-def _worth_unrolling(loop: For) -> bool:
-    trips = constant_trips(loop)
-    if trips is None or trips > MAX_UNROLLED_TRIPS or loop.kind == "pipelined":
-        return False
-    derived = {loop.var}
-    for stmt in visit.walk(loop.body):
-        if isinstance(stmt, Let) and not stmt.value.loads and stmt.value.variables & derived:
-            derived.add(stmt.var)
-    indexed = [load.buffer for load in on_chip_accesses(loop.body) if load.variables & derived]
-    if not indexed or (trips > 8 and any(isinstance(stmt, Gemm) for stmt in visit.walk(loop.body))):
-        return False
-    reduces = any(isinstance(stmt, Reduce | Scan) for stmt in visit.walk(loop.body))
-    if reduces and loop.kind == "serial" and max(buffer.count for buffer in indexed) <= _MAX_SELECTED_ELEMENTS:
-        return False
-    if trips > 16 and loop.kind == "serial" and min(buffer.count for buffer in indexed) > MAX_UNROLLED_TRIPS:
-        return False
-    return trips * _unrolled_size(loop.body) <= _MAX_UNROLLED_STATEMENTS
 
 
 def align_writes(kernel: Kernel, context: Context) -> Kernel:

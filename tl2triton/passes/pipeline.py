@@ -13,13 +13,14 @@ from tl2triton.passes.accumulate import find_reductions
 from tl2triton.passes.blocks import map_blocks
 from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.contract import contract_sums
 from tl2triton.passes.conversions import cheapen_conversions
 from tl2triton.passes.cut import cut_buffers
 from tl2triton.passes.fences import place_fences
 from tl2triton.passes.forward import forward_copies
 from tl2triton.passes.hazards import Hazards
 from tl2triton.passes.jumps import remove_jumps
-from tl2triton.passes.loops import align_writes, bound_parallel_loops, even_out_loops, unroll_loops
+from tl2triton.passes.loops import align_writes, bound_parallel_loops, even_out_loops
 from tl2triton.passes.masks import confine_masks, fold_accumulators
 from tl2triton.passes.narrow import unpack_narrow
 from tl2triton.passes.overlap import overlap_products
@@ -32,6 +33,7 @@ from tl2triton.passes.simplify import simplify
 from tl2triton.passes.storage import choose_storage
 from tl2triton.passes.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.tidy import tidy
+from tl2triton.passes.unroll import unroll_loops
 from tl2triton.passes.vectorize.kernel import vectorize, vectorize_function
 from tl2triton.passes.views import resolve_views
 from tl2triton.passes.widen import widen_loops
@@ -77,7 +79,7 @@ RESHAPE: tuple[Pass, ...] = (
 )
 """These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""
 
-FINISH: tuple[Pass, ...] = (align_writes, simplify, expand_locals)
+FINISH: tuple[Pass, ...] = (align_writes, simplify, contract_sums, expand_locals)
 
 
 def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:

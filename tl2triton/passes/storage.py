@@ -8,7 +8,7 @@ from tl2triton import limits
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import ops, visit
 from tl2triton.ir.algebra import padded
-from tl2triton.ir.expr import Buffer, Load
+from tl2triton.ir.expr import Buffer, Const, Load
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Stmt
@@ -62,7 +62,7 @@ def _needs_memory(stmt: Stmt, load: Load, placement: Placement) -> str | None:
             return f"the write to {show(load)} scatters"
     elif placement.kind == "gather" and elements * max(load.buffer.dtype.bits, 8) // 8 > _MAX_GATHERED_BYTES:
         return f"{show(load)} gathers from a large tile"
-    wasteful = math.prod(gap.size for gap in placement.gaps) > _MAX_PICK_WASTE
+    wasteful = math.prod(gap.size for gap in placement.gaps if not isinstance(gap.value, Const)) > _MAX_PICK_WASTE
     if placement.kind == "pick" and elements > _MAX_PICKED_ELEMENTS and wasteful:
         return f"{show(load)} selects a small part of a large tile"
     return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
@@ -12,6 +14,12 @@ from tl2triton.passes.vectorize import boxes, pointers, registers, scalars
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.site import Mask, Site
 from tl2triton.passes.vectorize.tensor import Tensor
+
+
+def _nodes(node: Expr) -> Iterator[Expr]:
+    yield node
+    for operand in node.operands:
+        yield from _nodes(operand) if operand.loads else ()
 
 
 class Elements(Site):
@@ -50,12 +58,16 @@ class Elements(Site):
     def _select(self, condition: Expr, then: Expr, otherwise: Expr) -> Tensor:
         chosen = self.evaluate(condition)
         arms = []
+        # What the condition itself has loaded needs no second, masked load.
+        seen = (
+            () if any(isinstance(part, Op) and part.name == "select" for part in _nodes(condition)) else condition.loads
+        )
         for arm, holds, mask in (
             (then, condition, chosen),
             (otherwise, build.unary("not", condition), tn.negated(chosen)),
         ):
             with self.restoring():
-                if any(load.buffer not in self.tiles for load in arm.loads):
+                if any(load.buffer not in self.tiles and load not in seen for load in arm.loads):
                     self.restrict([Mask(holds, mask)])
                 arms.append(self.evaluate(arm))
         return tn.where([chosen], *arms)

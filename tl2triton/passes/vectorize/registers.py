@@ -71,11 +71,16 @@ def read(site: Site, load: Load) -> Tensor:
     if access.placement.kind == "gather":
         return _gather(site, load, access.tile)
     tile = tn.split(access.tile, access.dims)
-    if gaps := access.placement.gaps:
-        for gap in reversed(gaps):
-            tile = _picked(tile, access.one_hot(gap), access.label[id(gap)])
+    for gap in sorted(access.placement.gaps, key=lambda gap: build.as_int(gap.value) is None):
+        axis, index = access.label[id(gap)], build.as_int(gap.value)
+        tile = _picked(tile, access.one_hot(gap), axis) if index is None else _taken(tile, index % gap.size, axis)
     zero_padded = load.buffer in site.zero_padded and access.is_whole()
     return replace(tn.merged(tile, access.digits), zero_padded=zero_padded)
+
+
+def _taken(tile: Tensor, index: int, axis: Axis) -> Tensor:
+    kept = tuple(other for other in tile.axes if other is not axis)
+    return Tensor(call("helpers.take", tn.aligned(tile, (*kept, axis)), index), tile.dtype, kept)
 
 
 def _picked(tile: Tensor, one_hot: Tensor, axis: Axis) -> Tensor:
