@@ -262,6 +262,11 @@ def test_mistakes_are_reported_at_their_line():
     def _(Y):
         T.reduce_sun(Y, Y)  # here
 
+    @fails("expected a sequence", zeros(2))
+    def _(Y):
+        for value in Y[0:2]:  # here
+            Y[0] = value
+
     @fails("no order", zeros(2))
     def _(Y):
         for _i in T.Parallel(2):

@@ -80,8 +80,8 @@ class Array:
         return self.contains(indices, range(self.rank) if self.buffer.space is Space.POINTER else ())
 
     def read(self, indices: Sequence[Expr]) -> Expr:
-        element = self.element(indices)
-        return build.select(self._guard(indices), element, build.const(0, element.dtype))
+        element, inside = self.element(indices), self._guard(indices)
+        return element if inside is build.TRUE else build.select(inside, element, build.const(0, element.dtype))
 
     def whole(self) -> Region:
         return Region(self, (ZERO,) * len(self.extents), self.extents, (True,) * len(self.extents), is_whole=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import linecache
 import os
 import sys
@@ -12,7 +13,8 @@ from types import CodeType, FrameType, TracebackType
 
 from tl2triton.errors import CompileError, Location
 
-_INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HINTS = {
     NameError: "a name must be bound on the path that the build takes; T.alloc_var holds a value across branches",
     RecursionError: "a macro is inlined, so its recursion must end on a build-time condition",
@@ -27,15 +29,17 @@ class MissingValueError(TypeError, ValueError):
         self.name = name
 
 
-def _is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_INTERNAL) and not code.co_filename.startswith("<string>")
+@functools.lru_cache(maxsize=1024)
+def _is_users(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return not is_standard and not file.startswith((_OWN, "<string>", "<frozen "))
 
 
 def _chain(lines: Iterable[tuple[CodeType, int]]) -> Location | None:
     """The innermost user's line of a call chain that is given outermost first."""
     loc = None
     for code, line in lines:
-        if _is_users(code):
+        if _is_users(code.co_filename):
             inline = loc and code.co_name.startswith("<") and loc.file == code.co_filename
             text = linecache.getline(code.co_filename, line).strip()
             loc = Location(code.co_filename, line, text, loc.caller if loc and inline else loc)
@@ -60,7 +64,7 @@ def _entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
 
 def _is_deliberate(entry: TracebackType) -> bool:
     code = entry.tb_frame.f_code
-    return _is_users(code) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return _is_users(code.co_filename) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 @contextlib.contextmanager

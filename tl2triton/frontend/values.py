@@ -100,6 +100,9 @@ class Symbolic:
     def __bool__(self) -> bool:
         return bool(self._constant())
 
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(f"expected a sequence, got {describe(self)}", hint="loop over a buffer's indices")
+
     def astype(self, to: Any) -> Any:
         return cast(self, to)
 
@@ -175,6 +178,9 @@ class Vector(Symbolic):
     @property
     def parts(self) -> tuple[Expr, ...]:
         return self._lanes
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(Value, self._lanes)
 
     def __getitem__(self, lane: Any) -> Value:
         return Value(self._lanes[lane])
