@@ -138,6 +138,23 @@ def test_uint64_divides_as_unsigned():
     assert results(top, torch.tensor([-1, 1 << 61])).tolist() == [16, 3]
 
 
+def test_a_single_row_stays_a_row_in_a_scan_and_a_product():
+    @T.prim_func
+    def row(X: T.Tensor((1, 24), "float16"), B: T.Tensor((24, 16), "float16"), Y: T.Tensor((1, 16), "float32")):
+        with T.Kernel(1):
+            a, b = T.alloc_fragment((1, 24), "float16"), T.alloc_shared((24, 16), "float16")
+            product = T.alloc_fragment((1, 16), "float32")
+            for i, j in T.Parallel(1, 24):
+                a[i, j] = X[i, j] + 1
+            T.cumsum(a, dim=1, reverse=True)
+            T.copy(B, b)
+            T.gemm(a, b, product, clear_accum=True)
+            T.copy(product, Y)
+
+    x, b = whole(1, 24).float(), whole(24, 16).float()
+    assert torch.equal(results(row, x.half(), b.half()), (x + 1).flip(1).cumsum(1).flip(1) @ b)
+
+
 def test_steps_are_not_fused_past_the_end_of_an_operand_that_is_filled_twice():
     @T.prim_func
     def twice(

@@ -26,8 +26,9 @@ def _read(site: Elements, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
     """A tile's value, with an axis for each of its own; `like` gives the axes to use."""
     axes = _enter(site, tile)
     value = tn.broadcast(site.evaluate(tile.element), list(axes.values()))
-    full = like or [axes.get(position) or Axis.plain(1) for position in range(len(tile.axes))]
-    return _with_axes(value, full)
+    # Operations put axes in order of creation, so all are made anew beside the unit ones.
+    own = (axes.get(position) or Axis.plain(1) for position in range(len(tile.axes)))
+    return _with_axes(value, like or [Axis(axis.size, axis.extent, axis.lanes) for axis in own])
 
 
 def _with_axes(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
