@@ -30,6 +30,11 @@ def ceildiv(a, b):
 
 
 @triton.jit
+def combine_mul(a, b):
+    return a * b
+
+
+@triton.jit
 def combine_or(a, b):
     return a | b
 

@@ -75,6 +75,9 @@ class Scope:
 
     def bind_range(self, var: Var, start: build.Operand, stop: build.Operand) -> None:
         """Records start <= var < stop."""
+        if (least := build.as_int(start)) is not None and (limit := build.as_int(stop)) is not None:
+            self._limits.pop(var, None)
+            return self._rebind(var, (least, max(least, limit - 1)))
         first, end = build.as_expr(start), build.as_expr(stop)
         low = self.bounds(first)[0]
         self._rebind(var, (low, max(low, self.bounds(end)[1] - 1)))
@@ -83,7 +86,7 @@ class Scope:
         self._limits[var] = [limit for bound, limit in limits if not bound.loads and not isinstance(bound, Const)]
 
     def _rebind(self, var: Var, bounds: Range) -> None:
-        if self._ranges.get(var, bounds) != bounds or var in self._bounds:
+        if self._ranges.get(var) != bounds and (var in self._ranges or var in self._bounds):
             self._forms.clear()
             self._bounds.clear()
         self._ranges[var] = bounds
@@ -388,9 +391,11 @@ class Scope:
     def _simplified(self, node: Expr) -> Expr:
         if node.dtype is BOOL and isinstance(node, Op) and node.name in ops.COMPARISONS:
             return build.TRUE if self.proves(node) else build.FALSE if self.proves(build.unary("not", node)) else node
-        if not node.dtype.is_integer:
+        if not node.dtype.is_integer or isinstance(node, Const):
             return node
         form = self.linear(node)
+        if not node.operands and node in form.terms:
+            return node
         if isinstance(node, Op) and node.name in ("min", "max") and node in form.terms:
             a, b = node.args
             for kept, other in ((a, b), (b, a)):

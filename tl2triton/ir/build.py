@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ FALSE = Const(False, BOOL)
 
 def const(value: bool | int | float, dtype: DType | None = None) -> Const:
     """A constant, converted to `dtype`. With none, a float is fp32 and an int the first of int32, int64 that fits."""
+    return _integer(value, dtype) if type(value) is int else _converted(value, dtype)
+
+
+def _converted(value: bool | int | float, dtype: DType | None) -> Const:
     if dtype is None:
         if isinstance(value, bool | float):
             dtype = BOOL if isinstance(value, bool) else FLOAT32
@@ -38,6 +42,9 @@ def const(value: bool | int | float, dtype: DType | None = None) -> Const:
         int(value) if math.isfinite(value) else 0 if value != value else dtype.highest if value > 0 else dtype.lowest
     )
     return Const((whole - dtype.lowest) % (1 << dtype.bits) + dtype.lowest, dtype)
+
+
+_integer = lru_cache(maxsize=1024)(_converted)
 
 
 def _rounded(value: float, dtype: DType) -> float:
@@ -89,6 +96,8 @@ def reinterpret(value: Operand, dtype: DType) -> Expr:
 
 def unify(*values: Operand) -> tuple[Expr, ...]:
     """The operands, converted to their common type."""
+    if isinstance(values[0], Expr) and all(getattr(value, "dtype", None) is values[0].dtype for value in values):
+        return values  # type: ignore[return-value]
     dtype = reduce(promote, (as_expr(value).dtype for value in values))
     return tuple(cast(value, dtype) for value in values)
 
@@ -249,11 +258,11 @@ def all_of(conditions: Iterable[Operand]) -> Expr:
 
 
 def identity(combiner: str, dtype: DType) -> Const:
-    """The value that leaves others unchanged under one of `ops.COMBINERS`."""
+    """The value that leaves others unchanged under one of `ops.COLLECTIVES`."""
     if combiner in ("max", "min"):
         low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
         return const(low if combiner == "max" else high, dtype)
-    return const(-1 if combiner == "and" else 0, dtype)
+    return const({"and": -1, "mul": 1}.get(combiner, 0), dtype)
 
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:

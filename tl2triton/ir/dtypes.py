@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import ml_dtypes
@@ -23,27 +24,27 @@ class DType:
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return named, (self.name,)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype:
         """The NumPy type that holds one value; a 4-bit value takes a whole byte there."""
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
-    @property
+    @cached_property
     def lowest(self) -> int | float:
         """The smallest finite value."""
         if self.is_float:
             return float(ml_dtypes.finfo(self.numpy).min)
         return -(1 << self.bits - 1) if self.kind == "int" else 0
 
-    @property
+    @cached_property
     def highest(self) -> int | float:
         """The largest finite value."""
         if self.is_float:

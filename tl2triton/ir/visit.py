@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from tl2triton.ir import build
@@ -32,22 +33,33 @@ _BINDING_FIELDS = ("var", "result", "axes")
 _NOT_EXPRESSIONS = frozenset((*_BLOCK_FIELDS, *_BINDING_FIELDS, "loc"))
 
 
+_remembered = lru_cache(maxsize=4096)
+"""For questions about one statement, which never changes, and which every pass asks again."""
+
+
 def blocks(stmt: Stmt) -> list[Block]:
     """The blocks directly inside a statement."""
-    return [getattr(stmt, name) for name in _BLOCK_FIELDS if hasattr(stmt, name)]
+    return [getattr(stmt, name) for name in _BLOCK_FIELDS if hasattr(stmt, name)] if hasattr(stmt, "body") else []
 
 
 def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, parents first."""
     for stmt in body:
         yield stmt
-        for block in blocks(stmt):
-            yield from walk(block)
+        if hasattr(stmt, "body"):
+            yield from _descendants(stmt)
+
+
+@_remembered
+def _descendants(stmt: Stmt) -> tuple[Stmt, ...]:
+    return tuple(inner for block in blocks(stmt) for inner in walk(block))
 
 
 def map_blocks(stmt: S, change: Callable[[Block], Iterable[Stmt]]) -> S:
+    if not hasattr(stmt, "body"):
+        return stmt
     changed: dict[str, Any] = {n: tuple(change(getattr(stmt, n))) for n in _BLOCK_FIELDS if hasattr(stmt, n)}
-    return stmt if all(block == getattr(stmt, name) for name, block in changed.items()) else replace(stmt, **changed)
+    return stmt if list(changed.values()) == blocks(stmt) else replace(stmt, **changed)
 
 
 def transform(body: Block, change: Callable[[Stmt], Stmt | Iterable[Stmt]]) -> Block:
@@ -66,14 +78,16 @@ def _parts(stmt: Stmt) -> Iterator[tuple[str, Any]]:
                 yield name, part
 
 
-def tiles(stmt: Stmt) -> list[Tile]:
-    return [part for _, part in _parts(stmt) if isinstance(part, Tile)]
+@_remembered
+def tiles(stmt: Stmt) -> tuple[Tile, ...]:
+    return tuple(part for _, part in _parts(stmt) if isinstance(part, Tile))
 
 
-def expressions(stmt: Stmt) -> list[Expr]:
+@_remembered
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
     """A statement's own expressions, its target included; not those of the blocks inside it."""
     parts = (part.element if isinstance(part, Tile) else part for _, part in _parts(stmt))
-    return [part for part in parts if isinstance(part, Expr)]
+    return tuple(part for part in parts if isinstance(part, Expr))
 
 
 def map_expressions(stmt: S, change: Rewrite, change_tile: Callable[[Tile], Tile] | None = None) -> S:
@@ -83,7 +97,10 @@ def map_expressions(stmt: S, change: Rewrite, change_tile: Callable[[Tile], Tile
         if isinstance(part, Expr):
             return change(part)
         if isinstance(part, Tile):
-            return change_tile(part) if change_tile else replace(part, element=change(part.element))
+            if change_tile:
+                return change_tile(part)
+            element = change(part.element)
+            return part if element is part.element else replace(part, element=element)
         return tuple(map(mapped, part)) if isinstance(part, tuple) else part
 
     changed = {name: mapped(value) for name, value in vars(stmt).items() if name not in _NOT_EXPRESSIONS}
@@ -96,7 +113,8 @@ def bottom_up(change: Rewrite) -> Rewrite:
 
     def rewrite(node: Expr) -> Expr:
         if node not in done:
-            done[node] = change(build.rebuild(node, [rewrite(operand) for operand in node.operands]))
+            operands = node.operands
+            done[node] = change(build.rebuild(node, [rewrite(operand) for operand in operands]) if operands else node)
         return done[node]
 
     return rewrite
@@ -140,6 +158,7 @@ def clone(body: Block, values: Mapping[Var, Expr] | None = None) -> Block:
     return transform(body, copy)
 
 
+@_remembered
 def target_of(stmt: Stmt) -> Load | None:
     """The element, or tile element, that a statement itself writes."""
     if isinstance(stmt, Store | Atomic):
@@ -149,7 +168,8 @@ def target_of(stmt: Stmt) -> Load | None:
     return stmt.target.target if isinstance(stmt, Reduce | Scan | TileCall) else None
 
 
-def loads_of(stmt: Stmt) -> list[Load]:
+@_remembered
+def loads_of(stmt: Stmt) -> tuple[Load, ...]:
     """What a statement itself reads; its target is among them if it reads the old value."""
     overwrites = (
         isinstance(stmt, Store | Scan | TileCall)
@@ -161,7 +181,7 @@ def loads_of(stmt: Stmt) -> list[Load]:
         node = part.element if isinstance(part, Tile) else part
         if isinstance(node, Expr):
             found.update(dict.fromkeys(node.loads[:-1] if overwrites and name in ("target", "c") else node.loads))
-    return list(found)
+    return tuple(found)
 
 
 def written(body: Iterable[Stmt]) -> set[Buffer]:

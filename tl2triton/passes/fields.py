@@ -61,7 +61,11 @@ def place(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Varies | No
     dims: list[tuple[Field | Gap, ...]] = []
     taken: list[Field] = []
     for index, extent in zip(load.indices, load.buffer.dims, strict=True):
-        size = padded(extent)
+        size, used = padded(extent), [field.axis for field in taken]
+        if isinstance(index, Var) and size > 1 and padded(axes.get(index, 0)) == size and index not in used:
+            taken.append(Field(index, 1, size))
+            dims.append((taken[-1],))
+            continue
         found = (_digits(index, size, axes, scope, varies, narrow) for narrow in (False, True))
         digits = () if size == 1 else next((d for d in found if d and not _overlap(d, taken)), (Gap(index, size),))
         taken += [digit for digit in digits if isinstance(digit, Field)]

@@ -145,7 +145,7 @@ def _aligned(loop: Parallel, position: int, scope: Scope, varies: Variation) -> 
     axis, axes = loop.axes[position], axes_inside(loop, {})
     targets = [s.target for s in visit.walk(loop.body) if isinstance(s, Store) and s.target.buffer.on_chip]
     uses = [(t, i, n) for t in targets for i, n in zip(t.indices, t.buffer.dims, strict=True) if axis in i.variables]
-    if len({index for _, index, _ in uses}) != 1:
+    if len({index for _, index, _ in uses}) != 1 or uses[0][1] is axis:
         return loop
     target, index, extent = uses[0]
     form = scope.linear(index)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,7 +85,8 @@ class _Planner:
         if self.options.num_warps or not self.free:
             warps, reason = self.options.num_warps or written, "as asked"
         elif self.gemms:
-            warps = min(max(padded(math.ceil(self.use.register_words() / (32 * _ACCUMULATOR_REGISTERS))), 4), 16)
+            # Eight warps can already use every register of a multiprocessor.
+            warps = 4 if self.use.register_words() <= 128 * _ACCUMULATOR_REGISTERS else 8
             reason = "the fewest that keep the accumulators in registers"
         elif self.kernel.thread in visit.variables(self.kernel.body):
             warps, reason = written, "one lane for each thread"
