@@ -116,6 +116,13 @@ def test_literals_and_source_comments():
     ]
 
 
+def test_operators_are_spelled_as_a_person_would():
+    x = Symbol("x")
+    values = [operator("==", operator("&", x, 4), 0), operator("<", 3, x), operator("+", x, -1.5)]
+    function = DeviceCode(Names()).function("f", {x: None}, (), lift(values))
+    assert to_source([function]).endswith("return [(x & 4) == 0, x > 3, x - 1.5]\n")
+
+
 SCALE = tl.constexpr(3.0)
 UNMARKED = [1]
 

@@ -78,6 +78,17 @@ def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
     ]
 
 
+def test_offsets_and_masks_are_named_for_their_block_and_short_values_stay_inline():
+    block, axis = Symbol("by"), Symbol("i")
+    rows = operator("+", operator("*", block, 8), axis)
+    stores = [Do(call("tl.store", operator("+", P, n), operator("*", rows, 4), operator("<", rows, N))) for n in (1, 2)]
+    assert tidied(Assign(block, call("tl.program_id", 0)), Assign(axis, call("tl.arange", 0, 8)), *stores)[2:5] == [
+        "offs_by = by * 8 + i",
+        "mask_by = offs_by < n",
+        "tl.store(P + 1, offs_by * 4, mask_by)",
+    ]
+
+
 def test_loads_merge_only_where_nothing_is_written_between():
     load = call("tl.load", P)
     assert "".join(tidied(store(operator("*", load, load)))).count("tl.load") == 1

@@ -200,6 +200,8 @@ class _Writer:
                 return self.literal(constant)
             case Operator(spelling, (Literal() as left, right)) if spelling in _MIRRORED:
                 return _operator(_MIRRORED[spelling], [self.value(right), self.value(left)])
+            case Operator("+", (left, Literal(float() as number))) if -math.inf < number < 0:
+                return _operator("-", [self.value(left), self.literal(-number)])
             case Operator(spelling, args):
                 return _operator(spelling, [self.value(arg) for arg in args])
             case Call(function, args, keywords):

@@ -126,6 +126,16 @@ class _Printer(SourceGenerator):
         self.comma_list(node.slice.elts if several else [node.slice])  # type: ignore[attr-defined]
         self.write("]")
 
+    def visit_Compare(self, node: ast.Compare) -> None:
+        """Brackets `a & b` in `(a & b) == 0`, which C would read the other way."""
+        with self.delimit(node, node.ops[0]) as delimiters:
+            for operand in (node.left, *node.comparators):
+                bitwise = isinstance(operand, ast.BinOp) and isinstance(operand.op, _BITWISE)
+                set_precedence(Precedence.highest if bitwise else delimiters.p + 1, operand)
+            self.write(node.left)
+            for operator, operand in zip(node.ops, node.comparators, strict=True):
+                self.write(get_op_symbol(operator, " %s "), operand)
+
     def visit_BinOp(self, node: ast.BinOp) -> None:
         """Brackets the operands of bitwise operators, whose precedence few readers remember."""
         if not isinstance(node.op, _BITWISE):
