@@ -36,7 +36,7 @@ def square(A, C):
     T.copy(product, C)
 
 
-@pytest.mark.parametrize(("shift", "ordered"), [(0, False), (1, True), (3, True)])
+@pytest.mark.parametrize(("shift", "ordered"), [(8, False), (7, True), (1, True)])
 def test_a_loop_that_reads_what_an_earlier_step_wrote_has_a_barrier_and_no_stages(shift, ordered):
     @T.prim_func
     def chain(X: T.Tensor((16, 128), "float32")):

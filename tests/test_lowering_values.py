@@ -173,3 +173,44 @@ def test_steps_are_not_fused_past_the_end_of_an_operand_that_is_filled_twice():
     long, short = whole(16, 64).float(), whole(16, 48).float()
     expected = long[:, :48] @ long[:, :48].T + short @ short.T
     assert torch.equal(results(twice, long.half(), short.half(), fuse_steps=2), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_copysign_changes_only_the_sign_bit(dtype):
+    @T.prim_func
+    def signed(A: T.Tensor((8,), dtype), B: T.Tensor((8,), dtype), Y: T.Tensor((8,), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Y[i] = T.copysign(A[i], B[i])
+
+    word = getattr(torch, f"int{8 * dtype.itemsize}")
+    top = torch.iinfo(word).max
+    a = torch.tensor([top, top - 5, -1, -9, 0, 77, ~top, 1 << 13], dtype=word)
+    b = torch.tensor([-1, 0, top, ~top, ~top, -4, 3, top], dtype=word)
+    assert torch.equal(results(signed, a.view(dtype), b.view(dtype)).view(word), a & top | b & ~top)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
+def test_narrow_atomic_loads_and_stores(dtype):
+    @T.prim_func
+    def moved(X: T.Tensor((8,), dtype), Y: T.Tensor((12,), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(11):
+                T.atomic_store(Y[i], T.atomic_load(X[i]))
+            T.atomic_store(Y[11], T.atomic_load(X[5]))
+
+    x = whole(8, dtype=dtype)
+    assert check(moved, x, out_idx=-1).result.tolist() == [*x.tolist(), 0, 0, 0, x[5]]
+
+
+def test_threads_multiply_their_values():
+    @T.prim_func
+    def product(X: T.Tensor((48,), "int32"), Y: T.Tensor((48,), "int32")):
+        with T.Kernel(1, threads=48):
+            tx, result = T.get_thread_binding(), T.alloc_local((1,), "int32")
+            with T.attr(T.comm_reducer(lambda a, b: a * b, [T.int32(1)]), "reduce_scope", 0):
+                T.evaluate(T.tvm_thread_allreduce(T.uint32(1), X[tx], True, result[0], tx, dtype="handle"))
+            Y[tx] = result[0]
+
+    x = torch.tensor([1, -1, 1, 3] * 12, dtype=torch.int32)
+    assert results(product, x).tolist() == [3**12] * 48

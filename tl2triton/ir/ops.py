@@ -105,3 +105,6 @@ def function_of(name: str) -> Function | None:
 
 COMBINERS = ("add", "max", "min", "and", "or", "xor")
 """The operations that reductions, scans, atomics and collectives combine values with."""
+
+COLLECTIVES = (*COMBINERS, "mul")
+"""The operations that threads can combine their values with."""

@@ -188,7 +188,7 @@ class Collective(Stmt):
     A group is `group` threads, `stride` apart: t and u are in one when t % stride == u % stride and
     t // (stride * group) == u // (stride * group). A warp is (32, 1). `op` is
 
-    - one of `ops.COMBINERS`: the combination over the group's threads that reach the statement;
+    - one of `ops.COLLECTIVES`: the combination over the group's threads that reach the statement;
     - "shuffle": the value of the warp's lane `lane`, which is in 0..31;
     - "match": a uint32 with a bit for each lane of the warp that reaches the statement with an equal value.
     """

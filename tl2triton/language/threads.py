@@ -252,8 +252,8 @@ class comm_reducer:
         results = self.combiner(*(Value(var) for side in sides for var in side))
         nodes = [values.expr(result) for result in (results if isinstance(results, tuple | list) else [results])]
         for node, *pair in zip(nodes, *sides, strict=True):
-            if not isinstance(node, Op) or node.name not in ops.COMBINERS or set(node.args) != set(pair):
-                raise UnsupportedError(f"a T.comm_reducer must be one of {', '.join(ops.COMBINERS)} of its operands")
+            if not isinstance(node, Op) or node.name not in ops.COLLECTIVES or set(node.args) != set(pair):
+                raise UnsupportedError(f"a T.comm_reducer must be one of {', '.join(ops.COLLECTIVES)} of its operands")
         return [node.name for node in nodes]  # type: ignore[attr-defined]
 
 

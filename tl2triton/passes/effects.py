@@ -68,7 +68,8 @@ class Conflicts:
             return not atom.loads and not self.varies(atom) and changing.isdisjoint(atom.variables)
 
         pairs = zip(a.indices, b.indices, strict=True)
-        return not any(self._apart(earlier, later, i, j, is_stable) for i, j in pairs)
+        loops = (loop, None) if loop else (None,)
+        return not any(self._apart(earlier, later, i, j, is_stable, over) for i, j in pairs for over in loops)
 
     def _signals(self, access: Access, about: Access) -> bool:
         """Whether another block may take a relaxed atomic as a sign that an earlier access is over."""
@@ -78,10 +79,12 @@ class Conflicts:
         # The thread that takes a ticket has usually just loaded its own operands.
         return about.effect != "read" or (stmt.result is None and about.stmt is not stmt)
 
-    def _apart(self, earlier: Access, later: Access, i: Expr, j: Expr, is_stable: Callable[[Expr], bool]) -> bool:
-        """Whether two indices on one dimension always differ."""
+    def _apart(
+        self, earlier: Access, later: Access, i: Expr, j: Expr, is_stable: Callable[[Expr], bool], loop: Stmt | None
+    ) -> bool:
+        """Whether two indices on one dimension always differ: by their ranges, or because `loop` moves them on."""
         x, y = earlier.scope.expanded(earlier.scope.linear(i)), later.scope.expanded(later.scope.linear(j))
-        loop, advance = earlier.earlier_in, 0
+        advance = 0
         if isinstance(loop, For) and x.terms.get(loop.var, 0) == y.terms.get(loop.var) and not self.varies(loop.var):
             index = Linear({loop.var: x.terms[loop.var]})
             advance = abs(x.terms[loop.var] * (build.as_int(loop.step) or 1))

@@ -145,6 +145,8 @@ def atomic(site: Site, stmt: Atomic) -> Tensor:
     value = site.evaluate(stmt.value)
     pointer, value, masks = _operands(site, stmt.target, value, list(site.axes.values()) if repeats else ())
     axes, dtype = pointer.axes, value.dtype
+    if stmt.op in ("load", "store") and dtype.bits < 32:
+        return _narrow_atomic(site, stmt, pointer, value, masks)
     if stmt.op in ("load", "store", "exchange") and dtype.bits >= 32:
         word = dtypes.integer(dtype.bits)
         pointer = pointer if dtype is word else _pointing_to(pointer, word)
@@ -164,6 +166,24 @@ def atomic(site: Site, stmt: Atomic) -> Tensor:
     old = tn.reinterpreted(site.assign(Symbol("old"), Tensor(operation, value.dtype, axes), effect=True), dtype)
     zero = tn.constant(0.0 if dtype is FLOAT32 else 0, dtype)
     return tn.converted(tn.where(_in_bounds(site, stmt.target, site.scope), old, zero), stmt.target.dtype)
+
+
+def _narrow_atomic(site: Site, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
+    """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
+    axes, mask = pointer.axes, _mask(masks, pointer.axes)
+    address = Tensor(call("tl.cast", pointer.value, INT64), INT64, axes)
+    around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
+    touch = call("tl.atomic_or", around.value, 0, mask=mask, sem=stmt.order)
+    word = site.assign(Symbol("word"), Tensor(touch, INT32, axes), effect=True)
+    if stmt.op == "store":
+        if stmt.order != "relaxed":
+            site.do(call("tl.debug_barrier"))
+        site.do(call("tl.store", pointer.value, tn.aligned(value, axes), mask=mask))
+        return value
+    shift = tn.converted(tn.infix("*", tn.infix("&", address, tn.constant(3, INT32)), tn.constant(8, INT32)), INT32)
+    word = tn.where(_in_bounds(site, stmt.target, site.scope), tn.infix(">>", word, shift), tn.constant(0, INT32))
+    bits = tn.converted(word, dtypes.integer(value.dtype.bits))
+    return tn.converted(tn.reinterpreted(bits, value.dtype), stmt.target.dtype)
 
 
 def scratch_count(buffer: Buffer) -> int:

@@ -16,6 +16,7 @@ from tl2triton.passes.vectorize.tensor import (
     Axis,
     Tensor,
     apply,
+    as_bits,
     axes_of,
     bare,
     broadcast,
@@ -99,6 +100,8 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
         inverse = build.const(1 / by.value, by.dtype)
         if inverse.value * by.value == 1:
             return combine("mul", x, constant(inverse.value, inverse.dtype))
+    if name == "copysign":
+        return _copysign(*args)
     if name == "div" or ops.function_of(name):
         return _widened(lambda *wide: _function("divide" if name == "div" else name, wide, context), x.dtype, *args)
     return _STRUCTURAL[name](node, *args)
@@ -147,6 +150,13 @@ def _negative(node: Op, x: Tensor) -> Tensor:
         # Triton's unary minus is 0 - x, which loses the sign of zero.
         return _widened(lambda wide: combine("mul", wide, constant(-1.0, wide.dtype)), x.dtype, x)
     return elementwise(lambda value: operator("-", value), x.dtype, x)
+
+
+def _copysign(size: Tensor, sign: Tensor) -> Tensor:
+    """On the bits, since a conversion would change those of a NaN."""
+    a, b = (as_bits(typed(x)) for x in (size, sign))
+    rest, top = (constant(bits, a.dtype) for bits in (a.dtype.highest, a.dtype.lowest))
+    return reinterpreted(combine("or", combine("and", a, rest), combine("and", b, top)), size.dtype)
 
 
 def _bit_count(node: Op, x: Tensor) -> Tensor:
