@@ -297,6 +297,14 @@ def test_an_error_in_a_macro_shows_the_call():
         program(outer, zeros(2))
 
 
+@pytest.mark.parametrize(
+    "mistake", [lambda: T.Tensor((3,), "float33"), lambda: T.Tensor((2.5,), "int8"), lambda: T.dynamic("n") / 2]
+)
+def test_an_error_in_an_annotation_has_its_line(mistake):
+    with pytest.raises(CompileError, match=r"test_frontend.py:\d+: .*\n.*float33"):
+        mistake()
+
+
 def test_runaway_programs_are_refused(monkeypatch):
     @T.macro
     def forever(Y):

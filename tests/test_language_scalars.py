@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.tracing import counting, fails, ints, run, zeros
+from tests.tracing import counting, fails, ints, program, run, zeros
 from tl2triton import CompileError, UnsupportedError
 
 
@@ -51,6 +51,11 @@ def test_integer_helpers_give_python_integers_for_python_integers():
         (lambda x: T.truncdiv(x, 2) * 10 + T.truncmod(x, 2), [-7, 7], [-31, 31]),
         (lambda x: T.cast(x, "uint8") + 1, [255, 256], [256, 1]),
         (lambda x: (x > 0) + (x > 1), [2, 1], [2, 1]),
+        (lambda x: (T.uint8(x) + T.uint8(x // 2)) >> 1, [200, 4], [150, 3]),
+        (lambda x: T.cast(T.uint16(x) << 20, "uint32"), [0x7FF, 1], [0x7FF00000, 1 << 20]),
+        (lambda x: T.uint8(T.uint8(x) * T.uint8(x)) >> 1, [17, 3], [16, 4]),
+        (lambda x: T.bind(T.int8(x) + T.int8(x)) < 0, [100, 3], [1, 0]),
+        (lambda x: T.int8(x) + T.int8(x) < T.int8(0), [100, -3], [0, 1]),
         (lambda x: T.pow(x, 5), [-2, 3], [-32, 243]),
         (lambda x: T.__ffs(x) * 100 + T.clz(x), [0, 8, -(1 << 31)], [32, 428, 3200]),
         (lambda x: T.__fns(0b1011010, 3, x), [1, 3, 4, -1, -2, -3, 0], [3, 6, -1, 3, 1, -1, 3]),
@@ -70,6 +75,7 @@ def test_integer_arithmetic(function, given, expected):
         (T.round, torch.round),
         (lambda x: T.round(x, "ties-away-from-zero"), lambda x: (x.abs() + 0.5).floor().copysign(x)),
         (lambda x: T.clamp(x, -1, 2), lambda x: x.nan_to_num(-1).clamp(-1, 2)),
+        (lambda x: T.clamp_symmetric(x, 2), lambda x: x.clamp(-2, 2)),
         (lambda x: T.ldexp(x, -3), lambda x: x / 8),
         (lambda x: T.nextafter(x, 0.5), lambda x: x.nextafter(torch.tensor(0.5))),
         (lambda x: T.isfinite(x) + 2 * T.isinf(x), lambda x: x.isfinite() + 2.0 * x.isinf()),
@@ -112,6 +118,32 @@ def test_vectors_are_read_before_they_are_written():
         T.stg32(X[2, 2], T.ldg32(X[2, 0], pred=X[2, 0] < 0))
 
     assert data.tolist() == [[0, 0, 2, 4], [8, 7, 6, 5], [10, 11, 0, 0]]
+
+
+def test_regular_lanes_become_one_loop():
+    def body(X, Y):
+        t = T.get_thread_binding()
+        words = T.ldg128(X[t * 4])
+        T.stg128(Y[0, t * 4], words)
+        T.atomic_addx4(Y[1, 4 - t * 4], X[t * 4])
+        Y[2, t * 4 : t * 4 + 4] = X[T.Ramp(t - 2, 1, 4)]
+
+    run(data := counting(8), out := zeros(3, 8), threads=2)(body)
+    assert out.tolist() == [data.tolist(), data.roll(4).tolist(), [6, 7, 0, 1, 7, 0, 1, 2]]
+    assert str(program(body, data, out, threads=2)).count("for lane in vectorized") == 3
+
+
+def test_a_fragment_that_each_thread_writes_for_itself():
+    @run(data := counting(2, 32), out := zeros(32), threads=32)
+    def _(X, Y):
+        t, held = T.get_thread_binding(), T.alloc_fragment((2,), "int32")
+        T.fill(held, 5)
+        with T.ws(-1):
+            for row in T.serial(2):
+                held[row] += X[row, t]
+        Y[t] = held[0] * held[1]
+
+    assert torch.equal(out, (data[0] + 5) * (data[1] + 5))
 
 
 def test_dp4a():

@@ -177,6 +177,17 @@ def test_atomics_on_elements_runs_and_tiles():
     assert out.tolist() == [[0, 3, 6, 9], [7] * 4, [0, 0, 6, 12], [7, 3, 0, 0]]
 
 
+def test_a_local_is_added_once_unless_each_thread_has_its_own_place():
+    @run(ints(1, 2), out := zeros(5, 2), threads=4)
+    def _(X, Y):
+        own = T.alloc_local((2,), "int32")
+        T.copy(X, own)
+        T.atomic_add(Y[4, :], own)
+        T.atomic_add(Y[T.get_thread_binding(), 0], own)
+
+    assert out.tolist() == [[1, 2]] * 5
+
+
 def test_persistent_visits_tiles_in_bands():
     @run(out := zeros(2, 3))
     def _(Y):

@@ -23,6 +23,11 @@ ZERO, ONE = build.const(0), build.const(1)
 _SCOPES = {Space.SHARED: "shared.dyn", Space.FRAGMENT: "local.fragment", Space.LOCAL: "local"}
 
 
+def _from_end(index: Expr, size: Expr) -> Expr:
+    positive = build.binary("ge", index, 0)
+    return index if current().scope.proves(positive) else build.select(positive, index, build.add(index, size))
+
+
 class Array:
     """A tensor or an on-chip buffer. `extents` has one more axis than `shape` if the dtype is a vector."""
 
@@ -128,7 +133,11 @@ class Array:
         return Region(self, tuple(start for start, _ in spans), tuple(length for _, length in spans), sliced)
 
     def _gathered(self, keys: Sequence[Any]) -> tuple[Load, ...]:
-        """The elements that vector indices name."""
+        """The elements that vector indices name. A lane that is negative at run time counts from the end."""
+        pairs = zip(keys, self.extents, strict=True)
+        keys = [
+            Vector([_from_end(lane, size) for lane in k.parts]) if isinstance(k, Vector) else k for k, size in pairs
+        ]
         lanes = max(len(key.parts) for key in keys if isinstance(key, Vector))
         columns = (values.broadcast(values.parts_of(key), lanes) for key in keys)
         return tuple(self.element(self._region(row).origin) for row in zip(*columns, strict=True))
@@ -279,6 +288,10 @@ class Pointer(Symbolic):
     def element(self, step: build.Operand) -> Load:
         """The element `step` further on in row-major order."""
         array, step = self.array, build.add(self.offset, step)
+        if not self.indices:
+            if step is not ZERO:
+                raise CompileError(f"{array.name} has one element only")
+            return array.element(())
         last = build.add(self.indices[-1], step)
         stays = current().scope.proves(build.binary("lt", last, array.extents[-1]))
         if stays or len(self.indices) == 1 or step is ZERO:

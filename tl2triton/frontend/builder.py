@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from tl2triton import limits
 from tl2triton.errors import CompileError, Location, UnsupportedError
 from tl2triton.frontend import locations
+from tl2triton.frontend.promotion import promote_integers
+from tl2triton.frontend.replicas import replicate_fragments
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
-from tl2triton.ir.expr import Buffer, Expr, Var
+from tl2triton.ir.dtypes import DType
+from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel, Note
 from tl2triton.ir.stmt import Assert, Block, If, Jump, Let, Stmt
 
+F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["function", "kernel", "loop", "parallel", "branch"]
 
 
@@ -60,13 +65,13 @@ class Launch:
 
     def finished(self, body: Block) -> Kernel:
         """The kernel, with its annotations applied. A tensor's safe value holds for its views too."""
-        for rewrite in self.rewrites:
+        for rewrite in (promote_integers, *self.rewrites):
             body = rewrite(body)
         for tensor, value in self.kernel.safe_values.items():
             for view in visit.buffers(body):
                 if view.root is tensor.root and view not in self.kernel.safe_values:
                     self.annotate("safe_values", view, build.cast(value, view.dtype))
-        return replace(self.kernel, body=body)
+        return replicate_fragments(replace(self.kernel, body=body))
 
 
 class Builder:
@@ -183,6 +188,11 @@ class Builder:
         self.emit(Let(var, node), into)
         return var
 
+    def local(self, name: str, element: DType, shape: tuple[Expr, ...] = ()) -> Buffer:
+        buffer = Buffer(name, element, shape, Space.LOCAL, loc=self.here())
+        self.launched().buffers.add(buffer)
+        return buffer
+
     def settled(self, node: Expr) -> Expr:
         """`node`, or a snapshot of it if a later write could change it."""
         if node.loads and self.launch is None:
@@ -270,6 +280,21 @@ def current() -> Builder:
         hint = "decorate the function with @T.prim_func or @tl2triton.kernel, or call it from one that is"
         raise NoBuildError("no program is being built here", hint=hint)
     return builder
+
+
+def locating(function: F) -> F:
+    """For what may run outside a build, as annotations do: gives its errors the line of the user's call."""
+
+    @functools.wraps(function)
+    def located(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except CompileError as error:
+            if error.loc is None and active() is None:
+                error.loc = locations.innermost()
+            raise
+
+    return cast(F, located)
 
 
 @contextmanager

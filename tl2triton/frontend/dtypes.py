@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend.builder import locating
 from tl2triton.ir import dtypes
 from tl2triton.ir.dtypes import DType
 
@@ -55,7 +56,7 @@ class ElementType(str):
             return spelling
         if isinstance(spelling, type) and issubclass(spelling, np.generic):
             spelling = np.dtype(spelling)
-        name = spelling.__name__ if spelling in (bool, int, float) else str(spelling).removeprefix("torch.")
+        name = spelling.__name__ if isinstance(spelling, type) else str(spelling).removeprefix("torch.")
         return _parse(cls, SYNONYMS.get(name, name))
 
     @property
@@ -99,6 +100,7 @@ class ElementType(str):
 
 
 @cache
+@locating
 def _parse(cls: type[ElementType], name: str) -> ElementType:
     match = _NAME.fullmatch(name)
     if match is None or (match[1] not in ELEMENTS and match[1] not in WITHOUT_TRITON_TYPE):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import lazy, values
+from tl2triton.frontend import values
 from tl2triton.frontend.builder import Builder, current
 from tl2triton.frontend.values import Index, Symbolic, Value
 from tl2triton.ir import build, visit
@@ -90,7 +90,7 @@ def _rereading_its_bound(loop: For) -> Iterable[Stmt]:
     bounds = {load.buffer.root for load in loop.stop.loads if load.buffer.space is Space.LOCAL}
     if not bounds or bounds.isdisjoint(visit.written(loop.body)):
         return (loop,)
-    counter = build.load(lazy.local(current(), f"next_{loop.var.name}", loop.var.dtype), ())
+    counter = build.load(current().local(f"next_{loop.var.name}", loop.var.dtype), ())
     below, above = (build.binary(name, counter, loop.stop) for name in ("lt", "gt"))
     test = build.select(build.binary("gt", loop.step, 0), below, above)
     advance = Let(loop.var, counter, loc=loop.loc), Store(counter, build.add(loop.var, loop.step), loc=loop.loc)

@@ -70,10 +70,7 @@ def _bound_scalar(builder: Builder, name: str, value: Value) -> Any:
 
 def _settled(builder: Builder, name: str, value: Any) -> Any:
     if isinstance(value, Vector):
-        lanes = [part if isinstance(part, Const | Var) else builder.snapshot(part) for part in value.parts]
-        for lane, part in enumerate(lanes):
-            builder.christen(part, f"{name}_{lane}")
-        return Vector(lanes)
+        return Vector(values.kept_lanes(value.parts, name))
     if isinstance(value, Region) and value.reserved is None:
         value = replace(value.settled(), reserved=[])
         builder.frames[-1].items.append(value.reserved)

@@ -15,7 +15,7 @@ from tl2triton.frontend import values
 from tl2triton.frontend.builder import Builder, active, current
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import DType, promote
-from tl2triton.ir.expr import Buffer, Const, Expr, Space, Var
+from tl2triton.ir.expr import Const, Expr, Var
 from tl2triton.ir.stmt import Block, If, Let, Stmt, Store
 
 
@@ -37,12 +37,6 @@ def kept(value: Any) -> Any:
     with effect("value", node.dtype) as result:
         current().emit(Let(result, node))
     return values.Value(result)
-
-
-def local(builder: Builder, name: str, element: DType, shape: tuple[Expr, ...] = ()) -> Buffer:
-    buffer = Buffer(name, element, shape, Space.LOCAL, loc=builder.here())
-    builder.launched().buffers.add(buffer)
-    return buffer
 
 
 def _needed(builder: Builder, value: Any) -> set[Var]:
@@ -105,7 +99,7 @@ def _joined(condition: Any, *arms: tuple[Block, Any]) -> Any:
         return values.elementwise(build.select, condition, *(value for _, value in arms))
     builder, test = current(), values.truth(condition)
     element = reduce(promote, (values.expr(value).dtype for _, value in arms))
-    chosen, loc = build.load(local(builder, "chosen", element), ()), builder.here()
+    chosen, loc = build.load(builder.local("chosen", element), ()), builder.here()
     body, orelse = ((*body, Store(chosen, *values.converted(value, element), loc=loc)) for body, value in arms)
     with effect("chosen", element) as result:
         if isinstance(test, Const):

@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import CodeType, FrameType, TracebackType
 
 from tl2triton.errors import CompileError, Location
@@ -54,6 +55,12 @@ def running(root: FrameType | None) -> Location | None:
         lines.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return _chain(reversed(lines))
+
+
+def innermost() -> Location | None:
+    """The user's line that is running, without its callers."""
+    loc = running(None)
+    return loc and replace(loc, caller=None)
 
 
 def _entries(traceback: TracebackType | None) -> Iterator[TracebackType]:

@@ -10,7 +10,7 @@ from typing import Any
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Array, Pointer
-from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.builder import Builder, current, locating
 from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.values import Value, describe, dtype
 from tl2triton.ir import build
@@ -81,6 +81,7 @@ class TensorType:
     steps: tuple[Expr, ...] | None
     dtype: Any
 
+    @locating
     def __new__(cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any) -> Any:
         if hints.get("elem_offset"):
             raise CompileError("a tensor cannot have an elem_offset", hint="add the offset to its indices")

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import CompileError
-from tl2triton.frontend.builder import Frame, active, current, outside_its_block
+from tl2triton.frontend.builder import Frame, active, current, locating, outside_its_block
 from tl2triton.frontend.dtypes import ElementType
+from tl2triton.frontend.lanes import emit_lanes, is_regular
+from tl2triton.frontend.promotion import is_narrow_arithmetic
 from tl2triton.ir import build, dtypes
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.expr import Const, Expr, Load, Op, Var
@@ -92,6 +94,7 @@ class Symbolic:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    @locating
     def __pow__(self, other: Any) -> Any:
         raise CompileError("`**` is not defined on run-time values", hint="use T.pow(x, y)")
 
@@ -106,6 +109,7 @@ class Symbolic:
     def astype(self, to: Any) -> Any:
         return cast(self, to)
 
+    @locating
     def _constant(self) -> bool | int | float:
         node = expr(self)
         if not isinstance(node, Const):
@@ -244,9 +248,10 @@ def integer(value: Any, what: str) -> Expr:
     node = expr(value)
     if node.dtype.is_float:
         raise CompileError(f"{what} must be an integer, got {node.dtype}", hint="use `//`, or convert with T.cast")
-    return build.cast(node, dtypes.INT32) if node.dtype is dtypes.BOOL else node
+    return build.cast(node, dtypes.INT32) if node.dtype.bits < 32 else node
 
 
+@locating
 def check_divisor(value: Any) -> None:
     if any(build.as_int(part) == 0 for part in parts_of(value)):
         raise CompileError("integer division by zero")
@@ -265,6 +270,7 @@ def constant_of(node: Expr) -> int | None:
     return scope.expanded(scope.linear(node)).constant
 
 
+@locating
 def static(value: Any, what: str) -> int:
     """An integer that must be known at build time."""
     node = integer(value, what)
@@ -290,6 +296,7 @@ def broadcast(parts: tuple[Expr, ...], lanes: int) -> tuple[Expr, ...]:
     return parts * (lanes // len(parts))
 
 
+@locating
 def elementwise(function: Callable[..., Expr], *operands: Any) -> Any:
     """Applies a function of expressions to each lane; scalars are broadcast."""
     columns = [parts_of(operand) for operand in operands]
@@ -306,8 +313,11 @@ def converted(value: Any, element: dtypes.DType) -> tuple[Expr, ...]:
     return tuple(build.cast(part, element) for part in parts_of(value))
 
 
+@locating
 def cast(value: Any, to: Any) -> Any:
     to = dtype(to)
+    if isinstance(value, Value) and is_narrow_arithmetic(node := expr(value)) and node.dtype is to.element:
+        value = build.cast(node, dtypes.INT32)
     parts = converted(value, to.element)
     return wrap(broadcast(parts, to.lanes) if to.lanes > 1 else parts)
 
@@ -330,11 +340,25 @@ def repacked(parts: Sequence[Expr], element: dtypes.DType) -> tuple[Expr, ...]:
     return tuple(build.reinterpret(build.cast(piece, dtypes.integer(new, signed=False)), element) for piece in pieces)
 
 
+def kept_lanes(parts: Sequence[Expr], name: str = "lanes") -> tuple[Expr, ...]:
+    """The values that a vector's lanes have now."""
+    builder = current()
+    if is_regular(parts):
+        held = builder.local(name, parts[0].dtype, (build.const(len(parts)),))
+        places = tuple(build.load(held, [lane]) for lane in range(len(parts)))
+        emit_lanes(Store, places, parts)
+        return places
+    kept = tuple(part if isinstance(part, Const | Var) else builder.snapshot(part) for part in parts)
+    for lane, part in enumerate(kept):
+        builder.christen(part, f"{name}_{lane}")
+    return kept
+
+
 def store(targets: Sequence[Load], value: Any) -> None:
     """Converts a value and writes its lanes, all of which are read first."""
-    builder = current()
     parts = broadcast(converted(value, targets[0].dtype), len(targets))
-    if len(parts) > 1 and any(load.buffer.root is targets[0].buffer.root for part in parts for load in part.loads):
-        parts = tuple(map(builder.settled, parts))
-    for target, part in zip(targets, parts, strict=True):
-        builder.emit(Store(target, part))
+    if len(parts) == 1:
+        return current().emit(Store(targets[0], parts[0]))
+    if any(load.buffer.root is targets[0].buffer.root for part in parts for load in part.loads):
+        parts = kept_lanes(parts)
+    return emit_lanes(Store, targets, parts)

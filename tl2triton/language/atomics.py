@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tl2triton.errors import CompileError
 from tl2triton.frontend import arrays, lazy, values
 from tl2triton.frontend.arrays import Array, Pointer, Region
 from tl2triton.frontend.builder import current
+from tl2triton.frontend.lanes import emit_lanes
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Expr, Load
@@ -47,19 +49,24 @@ def on_elements(op: str, targets: Sequence[Load], value: Any, order: Any = None,
     """One atomic for each lane of `value`."""
     builder, previous = current(), []
     parts = values.broadcast(values.converted(value, targets[0].dtype), len(targets))
+    if not return_prev:
+        return emit_lanes(partial(_statement, op, order=order), targets, parts)
     for target, part in zip(targets, parts, strict=True):
-        if not return_prev:
-            builder.emit(_statement(op, target, part, order))
-            continue
         with lazy.effect("previous", target.dtype) as result:
             builder.emit(_statement(op, target, part, order, result))
         previous.append(result)
-    return values.wrap(previous) if return_prev else None
+    return values.wrap(previous)
 
 
 def _run(place: Any, count: int, what: str) -> list[Load]:
     start = arrays.pointer(place, f"an operand of {what}")
     return [start.element(n) for n in range(count)]
+
+
+def _may_differ_by_thread(index: Expr) -> bool:
+    builder = current()
+    uniform = set(builder.launched().kernel.blocks).union(*(f.bound[:1] for f in builder.frames if f.kind == "loop"))
+    return any(var not in uniform and not builder.is_known_at_launch(var) for var in builder.expanded(index).variables)
 
 
 def _update(op: str, dst: Any, value: Any, order: Any, return_prev: bool) -> Any:
@@ -69,13 +76,10 @@ def _update(op: str, dst: Any, value: Any, order: Any, return_prev: bool) -> Any
         return on_elements(op, _run(dst, lanes, what), value, order, return_prev)
     if return_prev:
         raise CompileError(f"{what} returns the previous value of one element only, not of a tile")
-
-    def how(target: Load, node: Expr) -> Atomic:
-        return _statement(op, target, node, order)
-
+    how, target = partial(_statement, op, order=order), arrays.region(dst, f"the destination of {what}").settled()
     if isinstance(value, Array | Region):
-        return copies.transfer(value, dst, what, how)
-    target = arrays.region(dst, f"the destination of {what}").settled()
+        # A tile is added once for the block even from a local, unless each thread names a place of its own.
+        return copies.transfer(value, target, what, how, once=not any(map(_may_differ_by_thread, target.origin)))
     with copies.each_element([target.extents[axis] for axis in target.long_axes], target) as at:
         return copies.write(target, at, target.long_axes, values.expr(value), how)
 

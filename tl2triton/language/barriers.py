@@ -147,7 +147,7 @@ barrier_wait = mbarrier_wait_parity
 
 @contextmanager
 def ws(*warp_group_idx: int) -> Iterator[None]:
-    """`with T.ws(n)`: the body runs in those groups of 128 threads only."""
+    """`with T.ws(n)`: the body runs in those groups of 128 threads only; -1 stands for all of them."""
     builder = current()
     thread, groups = builder.launched("T.ws").kernel.thread, [values.static(n, "a warp group") for n in warp_group_idx]
     if not groups:
@@ -157,7 +157,7 @@ def ws(*warp_group_idx: int) -> Iterator[None]:
     own = Value(thread)
     runs = [(own >= a * WARP_GROUP) & (own < b * WARP_GROUP) for a, b in zip(starts, ends, strict=True)]
     with builder.nested():
-        builder.guard(builder.scope.simplify(values.expr(reduce(operator.or_, runs))))
+        builder.guard(build.TRUE if -1 in groups else builder.scope.simplify(values.expr(reduce(operator.or_, runs))))
         yield
 
 

@@ -98,8 +98,8 @@ def _paired(source: Region, target: Region, what: str) -> tuple[Region, Region, 
     return source, target, extents
 
 
-def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = None) -> None:
-    """Writes each element of `src` to its place in `dst`."""
+def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = None, once: bool = False) -> None:
+    """Writes each element of `src` to its place in `dst`; with `once`, not once for each thread that has a `src`."""
     source = arrays.region(src, f"the source of {what}").settled()
     target = arrays.region(dst, f"the destination of {what}").settled()
     if source.dtype.lanes != target.dtype.lanes:
@@ -109,7 +109,7 @@ def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = No
             current().emit(how(place, build.cast(element, place.dtype)))
         return
     source, target, extents = _paired(source, target, what)
-    with each_element(extents, source, target, layout=layout) as at:
+    with each_element(extents, target if once else source, target, layout=layout) as at:
         write(target, at, target.long_axes, read(source, at, source.long_axes), how)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tl2triton.errors import CompileError
 from tl2triton.frontend import arrays, parameters, values
+from tl2triton.frontend.builder import locating
 from tl2triton.frontend.values import Value, plain
 from tl2triton.ir import build, stmt, visit
 from tl2triton.ir.algebra import Scope
@@ -46,6 +47,7 @@ def _indices(result: Any) -> tuple[Expr, ...]:
 class Layout:
     """`forward_fn` takes the indices of an element of `shape`, and gives its indices in storage."""
 
+    @locating
     def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
         self.extents = parameters.sizes(shape)
         self.axes = tuple(Var(f"i{n}") for n in range(len(self.extents)))

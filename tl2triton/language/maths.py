@@ -33,6 +33,7 @@ __all__ = [
     "atan2",
     "atanh",
     "ceil",
+    "clamp_symmetric",
     "copysign",
     "cos",
     "cosh",
@@ -245,6 +246,12 @@ def isinf(x: Any, span: Any = None) -> Any:
 def isfinite(x: Any, span: Any = None) -> Any:
     """Whether x is neither infinite nor NaN."""
     return ~(isinf(x) | isnan(x))
+
+
+def clamp_symmetric(x: Any, limit: Any) -> Any:
+    """x limited to the range from -limit to limit; NaN if either is."""
+    bound = values.cast(limit, values.parts_of(x)[0].dtype.name)
+    return scalars.Select(isnan(x) | isnan(bound), x + bound, copysign(scalars.min(scalars.abs(x), bound), x))
 
 
 def fast_rcp(x: Any) -> Any:

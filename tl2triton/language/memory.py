@@ -12,7 +12,7 @@ from tl2triton import limits
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, parameters, values
 from tl2triton.frontend.arrays import Array
-from tl2triton.frontend.builder import current
+from tl2triton.frontend.builder import current, locating
 from tl2triton.frontend.parameters import TensorType
 from tl2triton.frontend.values import Ref, Value
 from tl2triton.ir import build
@@ -77,6 +77,7 @@ Buffer = buffer = FragmentBuffer = SharedBuffer = LocalBuffer = Tensor
 dyn = parameters.Dyn
 
 
+@locating
 def _each_name(names: str, make: Any) -> Any:
     if not isinstance(names, str):
         raise CompileError(f"expected the names of sizes as a string, got {values.describe(names)}")

@@ -51,7 +51,7 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX)
     if seq is None:
         seq = launch.get_block_binding() * launch.get_thread_extent() + launch.get_thread_binding()
     names = ("seed", "sequence", "position", "draws")
-    state: Any = (build.load(lazy.local(builder, name, UINT64), ()) for name in names)
+    state: Any = (build.load(builder.local(name, UINT64), ()) for name in names)
     stream = kernel.random_stream or _Stream(*state)
     kernel.random_stream, stream.seeded_in = stream, _parallel(builder)
     for target, value in ((stream.seed, seed), (stream.sequence, seq), (stream.position, off)):

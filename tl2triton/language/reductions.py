@@ -211,7 +211,7 @@ def _logical(op: str, buffer: Any, what: str) -> Value:
         terms = (build.cast(element, BOOL) for element in (region.elements() if count else ()))
         return Value(fold(lambda a, b: build.binary(op, a, b), terms, neutral))
     with lazy.effect("found", BOOL) as result:
-        total, axes = build.load(lazy.local(builder, "found", BOOL), ()), region.long_axes
+        total, axes = build.load(builder.local("found", BOOL), ()), region.long_axes
         values.store([total], neutral)
         with builder.nested():
             at = flow.open_nest(builder, [region.extents[axis] for axis in axes], "vectorized")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tl2triton.errors import UnsupportedError
-from tl2triton.frontend import locations
-from tl2triton.frontend.builder import active
+from tl2triton.frontend.builder import locating
 
 REASONS = {
     ("is a raw tensor-core instruction, or one of its operands", "write the product with T.gemm"): """
@@ -57,12 +55,11 @@ REASONS = {
 
 def _refusal(name: str, reason: str, hint: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        outside = None if active() else locations.running(sys._getframe(1).f_back)
-        raise UnsupportedError(f"T.{name} {reason}", outside, hint)
+        raise UnsupportedError(f"T.{name} {reason}", hint=hint)
 
     refuse.__name__ = refuse.__qualname__ = name
     refuse.__doc__ = f"Refused: it {reason}. Instead, {hint}."
-    return refuse
+    return locating(refuse)
 
 
 REFUSALS = {name: _refusal(name, *why) for why, names in REASONS.items() for name in names.split()}

@@ -38,7 +38,6 @@ __all__ = [
     "cdiv",
     "ceildiv",
     "clamp",
-    "clamp_symmetric",
     "clz",
     "dtype",
     "fabs",
@@ -190,11 +189,6 @@ def max(a: Any, b: Any, *others: Any) -> Any:
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
     """A value limited to a range; NaN gives `min_val`."""
     return min(max(dst, min_val), max_val)
-
-
-def clamp_symmetric(x: Any, limit: Any) -> Any:
-    """A value limited to the range from -limit to limit."""
-    return clamp(x, -limit, limit)
 
 
 def align_up(x: Any, y: Any) -> Any:
