@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.fuzz import damage, judge, products, programs
 from tests.fuzz.shrink import shrink
 from tests.processes import python
+from tl2triton.passes.effects import Conflicts
 
 quick = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
@@ -52,6 +53,14 @@ def test_a_campaign_saves_what_fails(tmp_path):
     done = python("-m", "tests.fuzz", tmp_path / "racy.py", "--save", tmp_path / "saved")
     assert done.returncode == 1
     assert "race between blocks" in (tmp_path / "saved" / "racy.txt").read_text()
+
+
+def test_a_missing_barrier_is_seen(monkeypatch):
+    rereading = RACY.replace("T.Kernel(2)", "T.Kernel(1)").replace("X[bx] = 1", "T.fill(X, 1)")
+    monkeypatch.setattr(Conflicts, "__call__", lambda *_: False)
+    monkeypatch.setattr(judge, "DEVICE", "cpu")
+    with pytest.raises(AssertionError, match="no barrier between a store and a load"):
+        judge.judge_valid(rereading.replace("Y[0] = bx", "Y[0] = X[3]"))
 
 
 def test_shrinking_keeps_only_what_a_failure_needs():

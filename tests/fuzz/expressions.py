@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 
 from tl2triton.ir import dtypes
 
-EXACT = {"int8": 127, "uint8": 127, "bfloat16": 256, "float16": 2048, "int16": 32767}
+EXACT = {"int8": 127, "uint8": 127, "bfloat16": 256, "float16": 2048, "int16": 32767, "uint16": 32767}
 WIDE = 1 << 23
 STORED = 100
 """The bound on the values of inputs, and of any buffer that may be written again."""
-TYPES = ("float32", "int32", "float16", "float32", "int32", "bfloat16", "int8", "uint8", "int16", "int64", "float64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+TYPES = (*("float32", "int32", "float16") * 3, "bfloat16", "bfloat16", "int8", "int16", "int64", "float64", *UNSIGNED)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Expressions:
         array = self.pick(*scope.arrays[::-1], *scope.arrays[-3:])
         text = array.at([self.index(scope, extent, depth, array.space == "input") for extent in array.shape])
         value = Value(text, array.dtype, array.bound)
-        return (value.to("int32") if array.dtype == "uint8" else value).within(WIDE >> 3)
+        return (value.to("int32") if array.dtype in (*UNSIGNED, "bool") else value).within(WIDE >> 3)
 
     def value(self, scope, depth=2):
         if depth and self.chance(0.7):
@@ -144,7 +145,7 @@ class Expressions:
     def stored(self, scope, dtype, depth=2, bound=STORED):
         """A value that a buffer of `dtype` holds exactly."""
         text = self.value(scope, depth).within(bound).text
-        return f"T.abs({text})" if dtype == "uint8" else text
+        return f"T.abs({text})" if dtype in UNSIGNED else text
 
     def _arithmetic(self, scope, depth):
         a, b = self.value(scope, depth), self.operand(scope, depth)
@@ -173,7 +174,7 @@ class Expressions:
         a = self.value(scope, depth)
         real = a.to("float32").text
         return self.pick(
-            a.to(self.pick(*(name for name in TYPES if name != "uint8" and a.bound <= EXACT.get(name, WIDE)))),
+            a.to(self.pick(*(name for name in TYPES if name not in UNSIGNED and a.bound <= EXACT.get(name, WIDE)))),
             Value(f"(-{a.text})", a.dtype, a.bound),
             Value(f"T.abs({a.text})", a.dtype, a.bound),
             Value(f"T.{self.pick('floor', 'ceil', 'round', 'trunc')}({real} * 0.25)", "float32", a.bound),

@@ -11,6 +11,7 @@ import torch
 from triton.errors import TritonError
 
 import tl2triton
+from tests.fuzz import barriers
 from tests.fuzz.expressions import STORED
 from tests.support import DEVICE
 from tl2triton.errors import CompileError, SanitizerError
@@ -57,9 +58,11 @@ def _tensor(param, known, device):
     count = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
     if not 0 < count <= MAX_ELEMENTS:
         raise Undefined("a tensor is too large")
-    generator = torch.Generator().manual_seed(zlib.crc32(param.name.encode()))
-    numbers = torch.randint(0 if param.dtype.lowest == 0 else -STORED, STORED + 1, (count,), generator=generator)
-    return numbers.to(getattr(torch, param.dtype.name)).to(device).as_strided(shape, strides)
+    seed = zlib.crc32(param.name.encode())
+    generator, offset = torch.Generator().manual_seed(seed), int(seed % 8 == 0)
+    low = 0 if param.dtype.lowest == 0 else -STORED
+    numbers = torch.randint(low, STORED + 1, (offset + count,), generator=generator)
+    return numbers.to(getattr(torch, param.dtype.name)).to(device).as_strided(shape, strides, offset)
 
 
 def expected(program):
@@ -73,7 +76,8 @@ def expected(program):
 
 def _compare(kernel, want, tolerance):
     got = arguments(kernel.program, DEVICE)
-    kernel(*got)
+    with barriers.watched():
+        kernel(*got)
     for param, actual, wanted in zip(kernel.program.params, got, want, strict=True):
         if isinstance(actual, torch.Tensor):
             torch.testing.assert_close(

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from tests.fuzz import threads
-from tests.fuzz.expressions import EXACT, STORED, TYPES, WIDE, Scope, Value
+from tests.fuzz.expressions import EXACT, STORED, TYPES, UNSIGNED, WIDE, Scope, Value
 from tests.fuzz.writer import Writer
 
 
@@ -83,7 +83,7 @@ def _elementwise(w, scope, array=None):
             moving = {dim: form.format(axis) for (dim, (_, form)), axis in zip(walks.items(), axes, strict=True)}
             target = array.at([moving.get(dim, index) for dim, index in enumerate(fixed)])
         old = Value(target, array.dtype)
-        _iteration(w, inner.plus(values=[old.to("int32") if array.dtype == "uint8" else old] * 3), target, array.dtype)
+        _iteration(w, inner.plus(values=[old.to("int32") if array.dtype in UNSIGNED else old] * 3), target, array.dtype)
     return scope
 
 
@@ -131,7 +131,7 @@ def _copy(w, scope):
     rank = w.random.randint(1, min(len(source.shape), len(target.shape)))
     common = [min(pair) for pair in zip(source.shape[-rank:], target.shape[-rank:], strict=True)]
     extents = [w.pick(extent, w.random.randint(1, extent)) for extent in common]
-    if target.dtype == "uint8" or w.chance(0.25):
+    if target.dtype in UNSIGNED or w.chance(0.25):
         w.emit(f"T.fill({_region(w, others, target, extents)}, {w.stored(others, target.dtype, 0)})")
     else:
         w.emit(f"T.copy({_region(w, others, source, extents)}, {_region(w, others, target, extents)})")
@@ -285,6 +285,61 @@ def _serial(w, scope):
             w.emit(f"{array.at([*row, written])} = ({old} + {w.value(inner, 1).to('int32').text}) % {STORED}")
 
 
+def _nested(w, scope):
+    """Parallel loops inside each other, where the inner extent may follow the outer index."""
+    rows, columns = w.shape(2)
+    result = w.allocate((rows, columns))
+    w.emit(f"T.fill({result.name}, 2)")
+    with w.parallel(scope, (rows,)) as (outer, (i,)):
+        outer, j = w.let(outer) if w.chance(0.5) else outer, w.name("j")
+        with w.nested(f"for {j} in T.Parallel({w.pick(columns, f'T.min({i} + 1, {columns})')})"):
+            w.emit(f"{result.at([i, j])} = {w.stored(outer.plus(**{j: columns}), result.dtype, 1)}")
+    return scope.plus(result)
+
+
+def _long(w, scope):
+    """A loop over global memory that is too long, or too loosely bounded, for one tile."""
+    length, i = w.pick(20000, 300), w.name("i")
+    output = w.tensor("Y", (length,), "int32")
+    with w.nested(f"for {i} in T.Parallel({w.pick(length, 'step * 40', f'step * {length // 2 - 1}')})"):
+        w.emit(f"{output.at([i])} = {w.stored(scope.plus(**{i: length}), 'int32', 1)}")
+
+
+def _transpose(w, scope):
+    source = w.allocate(w.shape(2))
+    result = w.allocate(source.shape[::-1], source.dtype)
+    w.fill(scope, source)
+    w.emit(f"T.transpose({source.name}, {result.name})")
+    return scope.plus(source, result)
+
+
+def _flags(w, scope):
+    """A tile of bools, read whole and by element."""
+    flags, name = w.allocate(w.shape(w.pick(1, 2)), "bool"), w.name("x")
+    with w.parallel(scope, flags.shape) as (inner, axes):
+        w.emit(f"{flags.at(axes)} = {w.condition(inner)}")
+    w.emit(f'{name} = T.cast(T.{w.pick("any_of", "all_of")}({flags.name}), "int32")')
+    return scope.plus(replace(flags, bound=1), values=[Value(name)])
+
+
+def _tiles(w, scope):
+    """A loop that fills a buffer a band at a time, and may read the bands before."""
+    bands, rows, columns = w.pick(2, 3, 4), w.pick(1, 4, 8, 5), w.pick(4, 16, 7)
+    shape, k = (bands * rows, columns), w.name("k")
+    whole = w.allocate(shape, "int32") if w.chance(0.5) else w.tensor("G", shape, "int32")
+    band = w.allocate((rows, columns), "int32")
+    w.emit(f"T.fill({whole.at([':', ':'])}, 1)")
+    with w.nested(
+        f"for {k} in {w.pick('T.serial({})', 'T.unroll({})', 'T.Pipelined({}, num_stages=3)').format(bands)}"
+    ):
+        starts = [f"{w.pick(k, k, f'({k} + 1) % {bands}', f'({bands - 1} - {k})', f'{k} // 2')} * {rows}" for _ in "ab"]
+        read, written = (whole.at([f"{start}:{start} + {rows}", ":"]) for start in starts)
+        w.emit(f"T.copy({read}, {band.name})")
+        _elementwise(w, scope.plus(band, **{k: bands}), band)
+        w.emit(f"T.copy({band.name}, {written})")
+    return scope.plus(whole)
+
+
 def _ring(w, scope):
     """Stages that a loop fills in turn, and reads at once or a step late."""
     stages, shape = w.pick(2, 3), w.shape(w.pick(1, 2))
@@ -318,6 +373,19 @@ def _scalar(w, scope):
 SIMPLE = (
     *(_elementwise, _elementwise, _elementwise, _elementwise, _new_buffer, _new_buffer, _new_global, _copy, _copy),
     *(_element, _view, _reduce, _reduce, _scan, _accumulate, _gemm, _atomic, _scalar, _scalar),
-    *(_serial, _serial, _reducer, _return),
+    *(_serial, _serial, _reducer, _return, _nested, _long, _transpose, _flags, _new_global),
 )
-NESTED = (_branch, _branch, _loop, _loop, _loop, _guard, _ring, threads.section, threads.section, threads.section)
+NESTED = (
+    _branch,
+    _branch,
+    _loop,
+    _loop,
+    _loop,
+    _guard,
+    _ring,
+    _tiles,
+    _tiles,
+    threads.section,
+    threads.section,
+    threads.section,
+)

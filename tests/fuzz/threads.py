@@ -12,7 +12,7 @@ def section(w, outer):
     w.emit("T.sync_threads()")
     scope = w.variable(scope)
     for _ in range(w.random.randint(1, 4)):
-        scope = w.pick(_step, _local, _step, _collective, _exchange, _atomic)(w, scope)
+        scope = w.pick(_step, _local, _step, _collective, _exchange, _atomic, _vector, _vote)(w, scope)
     own = [value.text for value in scope.values if value not in outer.values]
     own += [array.at([n]) for array in scope.arrays if array.space == "local" for n in range(array.shape[0])]
     output = w.tensor("Y", (w.threads, len(own)), "float32")
@@ -78,6 +78,27 @@ def _exchange(w, scope):
     row = w.pick("tx", f"{w.threads - 1} - tx", f"(tx + 5) % {w.threads}")
     w.emit(*(f"{box.at([row, n])} = {w.stored(scope, box.dtype, 1)}" for n in range(shape[1])), "T.sync_threads()")
     return w.let(scope.plus(box))
+
+
+def _vector(w, scope):
+    """Each thread fills its own run of a shared tile, as a hand-written copy does."""
+    width, e = w.pick(2, 4, 8, 3), w.name("e")
+    columns = w.pick(*(n for n in (width, 2 * width, 16, 32) if w.threads * width % n == 0))
+    tile = w.allocate((w.threads * width // columns, columns), space="shared")
+    flat = w.pick(f"(tx * {width} + {e})", f"({e} * {w.threads} + tx)")
+    with w.nested(f"for {e} in {w.pick('T.vectorized', 'T.serial')}({width})"):
+        value = w.stored(scope.plus(**{e: width, flat: w.threads * width}), tile.dtype, 1)
+        w.emit(f"{tile.at([f'{flat} // {columns}', f'{flat} % {columns}'])} = {value}")
+    w.emit("T.sync_threads()")
+    return scope.plus(tile)
+
+
+def _vote(w, scope):
+    forms = ["T.syncthreads_count({})", "T.syncthreads_or({})"]
+    forms += [] if w.threads % 32 else ["T.popcount(T.ballot_sync({}))", "T.any_sync({})", "T.all_sync({})"]
+    name = w.name("x")
+    w.emit(f'{name} = T.cast({w.pick(*forms).format(w.condition(scope))}, "int32")')
+    return scope.plus(values=[Value(name, "int32", w.threads)])
 
 
 def _atomic(w, scope):
