@@ -33,6 +33,11 @@ def block_pointers_deprecated() -> bool:
     return version() >= (3, 7)
 
 
+def spreads_outer_axes_first() -> bool:
+    """Whether the threads left over from a load's contiguous axis go along its first axis, not its nearest one."""
+    return version() < (3, 7)
+
+
 def is_known() -> bool:
     """Whether the stages of this release's compiler, and how its kernels take arguments, have been checked."""
     return (3, 6) <= version() <= (3, 9)

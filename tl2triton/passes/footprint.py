@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
-from tl2triton.ir.expr import Buffer, Load
+from tl2triton.ir.expr import Buffer, Const, Load
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Block, For, Gemm, Parallel, Stmt, Store
+from tl2triton.ir.stmt import Atomic, Block, For, Gemm, Parallel, Stmt, Store, Tile
 from tl2triton.passes.context import Context
 from tl2triton.passes.storage import tile_shape
 from tl2triton.passes.variation import Variation, sites
 
+WORDS_IN_FOUR_WARPS = 128 * 192
+"""Of a thread's 255 registers, accumulators may fill 192 before the rest spills."""
 _BLOCKS_PER_SM_WHEN_LARGE = 8
 
 
@@ -55,11 +57,17 @@ class Footprint:
     def register_words(self) -> int:
         """What the products keep in registers: their results, and a left operand that is worked out from loads."""
         words = sum(map(tile_bytes, self.accumulators())) // 4
-        if len(self.gemms) == 1:
-            held = {load.buffer for load in self.gemms[0].a.element.loads}
-            values = (stmt.value for stmt in self.stmts if isinstance(stmt, Store) and stmt.target.buffer in held)
-            words += 0 if all(isinstance(value, Load) for value in values) else sum(map(tile_bytes, held)) // 2
+        if len(self.gemms) == 1 and self._is_computed(left := self.gemms[0].a):
+            words += math.prod(left.extents) * left.element.dtype.bits // 16
         return words
+
+    def _is_computed(self, operand: Tile) -> bool:
+        """Whether an operand is more than a copy, or a copy of a copy, of global memory."""
+        values = [operand.element]
+        for stmt in reversed(self.stmts):
+            if isinstance(stmt, Store) and any(isinstance(x, Load) and x.buffer is stmt.target.buffer for x in values):
+                values.append(stmt.value)
+        return not all(isinstance(value, Load | Const) for value in values)
 
     def staged_bytes(self, body: Block) -> int:
         """The bytes that one iteration loads from global memory."""

@@ -15,6 +15,7 @@ from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
 from tl2triton.passes.context import Context
+from tl2triton.passes.footprint import WORDS_IN_FOUR_WARPS
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import copy_tile, whole_tile
 
@@ -86,8 +87,13 @@ def _pays(loop: For, parts: _Parts, context: Context) -> bool:
     last = parts.tail[-1]
     assert isinstance(last, Gemm)
     (rows, columns), depth = last.c.extents, last.a.extents[1]
-    words = rows * columns + rows * depth * 5 // 2
-    fits = rows == 128 and _MAX_WORDS // 2 < words <= _MAX_WORDS and context.options.num_warps in (None, 8)
+    alone = rows * (columns + depth) > WORDS_IN_FOUR_WARPS
+    fits = (
+        rows == 128
+        and alone
+        and rows * (columns + depth * 5 // 2) <= _MAX_WORDS
+        and context.options.num_warps in (None, 8)
+    )
     chained = bool(visit.read(parts.tail) & visit.written(parts.head)) and last.a.element.dtype.bits == 16
     return fits and chained and bool(parts.middle) and (constant_trips(loop) or _MIN_TRIPS) >= _MIN_TRIPS
 

@@ -14,7 +14,6 @@ from tl2triton.passes.blocks import map_blocks
 from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.passes.contract import contract_sums
-from tl2triton.passes.conversions import cheapen_conversions
 from tl2triton.passes.cut import cut_buffers
 from tl2triton.passes.fences import place_fences
 from tl2triton.passes.forward import forward_copies
@@ -29,8 +28,10 @@ from tl2triton.passes.retile import retile_fills
 from tl2triton.passes.rings import collapse_rings
 from tl2triton.passes.roles import sequence_roles
 from tl2triton.passes.roles_guards import lift_guards
+from tl2triton.passes.rows import narrow_rows
 from tl2triton.passes.simplify import simplify
 from tl2triton.passes.storage import choose_storage
+from tl2triton.passes.strength import cheapen_conversions, share_reciprocals
 from tl2triton.passes.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.tidy import tidy
 from tl2triton.passes.unroll import unroll_loops
@@ -69,13 +70,15 @@ RESHAPE: tuple[Pass, ...] = (
     collapse_rings,
     forward_copies,
     simplify,
-    # Keep the tensor cores busy.
+    # Go faster.
     fold_accumulators,
     merge_blocks,
     fuse_steps,
     confine_masks,
     cheapen_conversions,
+    share_reciprocals,
     overlap_products,
+    narrow_rows,
 )
 """These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""
 

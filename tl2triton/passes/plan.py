@@ -10,17 +10,15 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
-from tl2triton.ir.stmt import Atomic, Fence, For, Store, Sync, While
+from tl2triton.ir.stmt import Atomic, Fence, For, If, Store, Sync, While
 from tl2triton.passes.context import Context, Facts, Options
-from tl2triton.passes.footprint import Footprint, blocks_per_sm, has_product
+from tl2triton.passes.footprint import WORDS_IN_FOUR_WARPS, Footprint, blocks_per_sm, has_product
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import own_loads
 
 PLAN_STEPS = 3
 """Each step down asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
 
-_ACCUMULATOR_REGISTERS = 192
-"""Of a thread's 255 registers, how many the accumulators may fill before the rest spills."""
 _RESERVED_SHARED_BYTES = 1024
 _PANEL = 8
 _STAGES = 3
@@ -60,6 +58,11 @@ def candidates(program: Program, facts: Facts, options: Options) -> list[Options
     return [options, *(replace(options, **change) for change in free)]
 
 
+def warps_for_tile(elements: int, threads: int) -> int:
+    """As written, but with between 1 and 32 elements of the tile for each thread."""
+    return min(max(min(padded(threads), elements) // 32, elements // (32 * 32), 1), 16)
+
+
 def make_plan(
     kernel: Kernel, context: Context, scratch: Collection[Buffer], ordered: Collection[Buffer], tma_in_loops: bool
 ) -> Plan:
@@ -86,13 +89,12 @@ class _Planner:
             warps, reason = self.options.num_warps or written, "as asked"
         elif self.gemms:
             # Eight warps can already use every register of a multiprocessor.
-            warps = 4 if self.use.register_words() <= 128 * _ACCUMULATOR_REGISTERS else 8
+            warps = 4 if self.use.register_words() <= WORDS_IN_FOUR_WARPS else 8
             reason = "the fewest that keep the accumulators in registers"
         elif self.kernel.thread in visit.variables(self.kernel.body):
             warps, reason = written, "one lane for each thread"
         else:
-            largest = max(self.use.lanes.values(), default=1)
-            warps = min(max(min(written, largest // 32), largest // (32 * 32), 1), 16)
+            warps = warps_for_tile(max(self.use.lanes.values(), default=1), self.kernel.threads)
             reason = "by the size of the largest tile"
         self.plan.num_warps = warps = min(warps, 1024 // self.target.warp_size)
         self.context.note("launch", self.kernel.name, f"{warps} warps", reason, self.kernel.loc)
@@ -158,6 +160,9 @@ class _Planner:
             return 1, "it may write memory that it later reads"
         if not staged or any(isinstance(stmt, For) and self.use.staged_bytes(stmt.body) for stmt in inside):
             return 1, "it has no loads of its own to run ahead"
+        unconditional = tuple(stmt for stmt in loop.body if not isinstance(stmt, If))
+        if loop in self.use.product_loops and self.use.staged_bytes(unconditional) * 8 < staged:
+            return 1, "its loads stand in a branch, where Triton does not run them ahead"
         taken = _RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
         taken += sum(self.use.final_stores().values()) if self.plan.persistent else 0
         room, paired = ((self.target.shared_bytes // share - taken) // staged for share in (1, 2))
