@@ -285,6 +285,24 @@ def test_mistakes_are_reported_at_their_line():
                 break  # here
 
 
+def test_a_plain_function_may_loop_but_not_leave_early():
+    def count(Y, leave):
+        for k in T.serial(3):  # here
+            Y[k] = k
+            if leave:
+                break
+
+    @run(out := zeros(3))
+    def _(Y):
+        count(Y, False)
+
+    @fails("leaves this run-time loop early", out, error=UnsupportedError)
+    def _(Y):
+        count(Y, True)
+
+    assert out.tolist() == [0, 1, 2]
+
+
 def test_an_error_in_a_macro_shows_the_call():
     @T.macro
     def inner(Y):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.tracing import counting, fails, ints, program, run, zeros
+from tests.tracing import counting, execute, fails, ints, program, run, zeros
 from tl2triton import CompileError, UnsupportedError
 
 
@@ -259,6 +259,33 @@ def test_each_iteration_draws_its_own_numbers():
     uniform, normal = out
     assert len(out.unique()) == out.numel() and uniform.min() > 0 and uniform.max() <= 1
     assert abs(uniform.mean() - 0.5) < 0.03 and abs(normal.mean()) < 0.1 and abs(normal.std() - 1) < 0.1
+
+
+def test_print_assert_and_assume_are_statements():
+    def body(X):
+        T.assume(X[0] >= 0)
+        T.device_assert(X[1] < 5, "too large")
+        T.print(X[0] + 1, "next")
+        T.print(X)
+
+    assert [line.strip() for line in str(program(body, zeros(2))).splitlines()[2:]] == [
+        "assume(condition=X[0] >= 0)",
+        "assert(condition=X[1] < 5, message=too large)",
+        "print(message=next, values=(X[0] + 1))",
+        "parallel i < 2:",
+        "print(message=X, values=(i, X[i]))",
+    ]
+
+
+def test_the_indices_of_blocks_and_clusters():
+    @T.prim_func
+    def indices(Y: T.Tensor((4, 2), "int32")):
+        with T.Kernel(4, 2, threads=(1, 2), cluster_dims=(2, 2)) as (x, y):
+            extents = T.get_cluster_extent(0) * 10 + T.KernelLaunchFrame.Current().get_thread_extent(1)
+            Y[x, y] = extents * 100 + T.get_cluster_id(0) * 10 + T.block_rank_in_cluster()
+
+    execute(indices, out := zeros(4, 2))
+    assert (out - 2200).tolist() == [[0, 2], [1, 3], [10, 12], [11, 13]]
 
 
 def test_what_has_no_meaning_is_refused():

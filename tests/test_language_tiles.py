@@ -79,6 +79,19 @@ def test_gemm_on_transposed_slices(turn_a, turn_b):
     assert torch.equal(out, ((a.mT if turn_a else a).float() @ (b.mT if turn_b else b).float()).sum(0))
 
 
+def test_a_product_in_tensor_memory_arrives_at_its_barrier():
+    @run(a := torch.randint(-3, 4, (16, 16)).half(), out := zeros(16, 16, dtype=torch.float32), threads=32)
+    def _(A, C):
+        tile, total = T.alloc_shared((16, 16), "float16"), T.alloc_tmem((16, 16), "float32")
+        done = T.alloc_barrier(1)
+        T.copy(A, tile)
+        T.tcgen05_gemm(tile, tile, total, clear_accum=True, mbar=done)
+        T.mbarrier_wait_parity(done, 0)
+        T.copy(total, C)
+
+    assert torch.equal(out, a.float() @ a.float())
+
+
 def test_sparse_gemm():
     kept, b = torch.randint(-3, 4, (16, 16)).half(), torch.randint(-3, 4, (32, 16)).half()
     places = torch.rand(16, 8, 4).argsort()[..., :2].sort().values

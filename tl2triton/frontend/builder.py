@@ -99,6 +99,7 @@ class Builder:
         """For the function and each macro being run, how many frames were open when it began."""
         self.launch: Launch | None = None
         self.returned_early = False
+        self.unfinished_loops: list[Location | None] = []
         self.free: dict[Var, Location | None] = {}
         """Variables that no statement binds, and where each was first used."""
         self.unnamed: set[Var | Buffer] = set()

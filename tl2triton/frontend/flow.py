@@ -64,6 +64,13 @@ class DeviceLoop:
     """Whether `name = loop` opens it for the rest of the block."""
 
     def __iter__(self) -> Iterator[Any]:
+        """For a plain Python function, whose `break` or `return` would skip the end of the loop."""
+        builder = current()
+        builder.unfinished_loops.append(builder.here())
+        yield from self.iterations()
+        builder.unfinished_loops.pop()
+
+    def iterations(self) -> Iterator[Any]:
         builder = current()
         if builder.launch is None:
             if self.unrolled is None and not builder.probing:
@@ -157,7 +164,8 @@ class Looping:
     def __init__(self, iterable: Any, has_else: bool = False) -> None:
         if isinstance(iterable, range):
             iterable = counted(iterable.start, iterable.stop, iterable.step)
-        self._builder, self._iterable = current(), iterable
+        self._builder = current()
+        self._iterable = iterable.iterations() if isinstance(iterable, DeviceLoop) else iterable
         self._outside = self._inside = len(self._builder.frames)
         self._on_device = isinstance(iterable, DeviceLoop) and self._builder.launch is not None
         if has_else and self._on_device:

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import Any
 
 from tl2triton import limits
-from tl2triton.errors import CompileError, Location
+from tl2triton.errors import CompileError, Location, UnsupportedError
 from tl2triton.frontend import hooks, parameters, transformer
 from tl2triton.frontend.arrays import Array
 from tl2triton.frontend.builder import Builder, activated, active, current
@@ -156,6 +156,10 @@ def trace(
 def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
     """The function that a finished builder holds."""
     loc = source.location()
+    for start in builder.unfinished_loops:
+        raise UnsupportedError(
+            "a plain function leaves this run-time loop early", start, "make the function a @T.macro"
+        )
     params = [*builder.params.values(), *builder.empties]
     outputs = [params.index(buffer) for buffer in _returned(builder, result, loc)]
     tensors = [param for param in params if isinstance(param, Buffer)]

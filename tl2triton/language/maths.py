@@ -265,6 +265,16 @@ def _nearest(name: str, mode: str) -> None:
         raise UnsupportedError(f"T.{name} rounds to nearest only, not with rounding_mode={mode!r}", hint=hint)
 
 
+def _exactly(name: str, *operands: Any) -> Any:
+    """Computed in float64, which fast math leaves precise; rounding such a quotient or root again is harmless."""
+
+    def rounded(*lanes: Any) -> Expr:
+        kind = build.function(name, *lanes).dtype
+        return build.cast(build.function(name, *(build.cast(build.cast(x, kind), FLOAT64) for x in lanes)), kind)
+
+    return elementwise(rounded, *operands)
+
+
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
     """x + y, rounded to nearest."""
     _nearest("ieee_add", rounding_mode)
@@ -292,19 +302,19 @@ def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Any:
 def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
     """x / y, rounded to nearest."""
     _nearest("ieee_fdiv", rounding_mode)
-    return apply("divide", x, y)
+    return _exactly("divide", x, y)
 
 
 def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Any:
     """1 / x, rounded to nearest."""
     _nearest("ieee_frcp", rounding_mode)
-    return apply("divide", 1, x)
+    return _exactly("divide", 1, x)
 
 
 def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Any:
     """The square root, rounded to nearest."""
     _nearest("ieee_fsqrt", rounding_mode)
-    return apply("sqrt", x)
+    return _exactly("sqrt", x)
 
 
 def ieee_frsqrt(x: Any) -> Any:

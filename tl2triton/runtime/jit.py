@@ -104,6 +104,10 @@ class JitFunction:
     def __deepcopy__(self, memo: Any) -> JitFunction:
         return self
 
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self.func.__qualname__
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and next(iter(self.signature.parameters), None) == "self"
         return MethodType(self, instance) if is_method else self
