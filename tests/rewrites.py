@@ -22,7 +22,9 @@ class Rewritten:
 
     def __init__(self, step, prim_func, *args, facts=None, tolerance=None):
         program, passes = prim_func.program, (*pipeline.SETTLE, *pipeline.RESHAPE)
-        context = Context(program, facts or Facts())
+        context = Context(
+            program, facts or Facts(ragged=frozenset(var.name for var in (*program.sizes, *program.params)))
+        )
         self.before = pipeline.prepare(program.kernels[0], context, passes[: passes.index(step)])
         self.kernel = step(self.before, context)
         self.notes = context.notes

@@ -5,8 +5,9 @@ import torch
 
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
-from tl2triton.ir.stmt import Gemm
+from tl2triton.ir.stmt import Gemm, Parallel
 from tl2triton.passes.cut import cut_buffers
+from tl2triton.passes.trim import trim_loops
 
 f16, f32 = "float16", "float32"
 
@@ -107,19 +108,50 @@ def test_what_runs_across_a_cut_keeps_the_buffer_whole(use):
 
 def test_a_slice_after_a_loop_does_not_split_its_product():
     @T.prim_func
-    def main(A: T.Tensor((16, 32), f16), B: T.Tensor((32, 64), f16), C: T.Tensor((16, 32), f32)):
+    def main(A: T.Tensor((16, 32), f16), B: T.Tensor((32, 128), f16), C: T.Tensor((16, 64), f32)):
         with T.Kernel(1):
-            a, b, c = T.alloc_shared((16, 16), f16), T.alloc_shared((16, 64), f16), T.alloc_fragment((16, 64), f32)
+            a, b, c = T.alloc_shared((16, 16), f16), T.alloc_shared((16, 128), f16), T.alloc_fragment((16, 128), f32)
             T.clear(c)
             for k in T.Pipelined(2):
                 T.copy(A[0, k * 16], a)
                 T.copy(B[k * 16, 0], b)
                 T.gemm(a, b, c)
-            for i, j in T.Parallel(16, 32):
-                C[i, j] = c[i, j] * c[i, j + 32]
+            for i, j in T.Parallel(16, 64):
+                C[i, j] = c[i, j] * c[i, j + 64]
 
-    result = cut(main, whole_numbers(16, 32).half(), whole_numbers(32, 64).half(), torch.zeros(16, 32))
+    result = cut(main, whole_numbers(16, 32).half(), whole_numbers(32, 128).half(), torch.zeros(16, 64))
     assert len(result.all(Gemm)) == 1
+
+
+@pytest.mark.parametrize("width, products", [(32, 1), (128, 2)])
+def test_halves_of_a_result_do_not_make_products_narrow(width, products):
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), f16), B: T.Tensor((16, width), f16), C: T.Tensor((16, width // 2), f32)):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((16, 16), f16), T.alloc_shared((16, width), f16)
+            c = T.alloc_fragment((16, width), f32)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            for i, j in T.Parallel(16, width // 2):
+                C[i, j] = c[i, j] * c[i, j + width // 2]
+
+    result = cut(main, whole_numbers(16, 16).half(), whole_numbers(16, width).half(), torch.zeros(16, width // 2))
+    assert len(result.all(Gemm)) == products
+
+
+def test_a_loop_ends_where_its_guard_does():
+    @T.prim_func
+    def main(X: T.Tensor((32, 40), f32), Y: T.Tensor((32, 40), f32), n: T.int32):
+        with T.Kernel(1):
+            for i, j in T.Parallel(32, 40):
+                if 2 * i <= 12 and j < n:
+                    Y[i, j] = X[i, j]
+
+    y = torch.zeros(32, 40)
+    (loop,) = rewritten(trim_loops, main, torch.ones(32, 40), y, 16).all(Parallel)
+    assert [extent.value for extent in loop.extents] == [7, 40]
+    assert y.sum() == y[:7, :16].sum() == 7 * 16
 
 
 def test_a_wide_load_is_not_split_into_elements():

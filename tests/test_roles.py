@@ -7,8 +7,10 @@ import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
 from tests.support import DEVICE, placed
 from tl2triton.errors import UnsupportedError
-from tl2triton.ir.stmt import Arrive, For, If, Wait
+from tl2triton.ir import visit
+from tl2triton.ir.stmt import Arrive, For, If, Store, Wait
 from tl2triton.passes import pipeline
+from tl2triton.passes.context import Context
 from tl2triton.passes.rings import collapse_rings
 from tl2triton.passes.roles import sequence_roles
 from tl2triton.passes.roles_guards import lift_guards
@@ -131,6 +133,77 @@ def test_a_wait_covers_the_copy_that_follows_an_arrival():
     x, y = torch.randn(5, 32), torch.zeros(5, 32)
     Kernel(main)(*(args := placed((x, y), DEVICE)))
     assert torch.equal(*args)
+
+
+@pytest.mark.parametrize("producer, consumer", [("first", ""), ("last", ""), ("", "first")])
+def test_a_role_may_take_a_step_outside_its_loop(producer, consumer):
+    @T.macro
+    def steps(outside, n, work):
+        if outside == "first" and n > 0:
+            work(0)
+        for k in T.serial(int(outside == "first"), n - int(outside == "last")):
+            work(k)
+        if outside == "last" and n > 0:
+            work(n - 1)
+
+    @T.prim_func
+    def main(X: T.Tensor((7, 32), f32), Y: T.Tensor((7, 32), f32), n: T.int32):
+        with T.Kernel(1, threads=64):
+            ring, full, free = T.alloc_shared((2, 32), f32), T.alloc_barrier([32, 32]), T.alloc_barrier([32, 32])
+
+            def step(source, target, awaited, parity, signalled):
+                T.barrier_wait(awaited, parity)
+                T.copy(source, target)
+                T.barrier_arrive(signalled)
+
+            if T.get_thread_binding() < 32:
+                steps(consumer, n, lambda k: step(ring[k % 2, :], Y[k, :], full[k % 2], k // 2, free[k % 2]))
+            else:
+                steps(producer, n, lambda k: step(X[k, :], ring[k % 2, :], free[k % 2], k // 2 + 1, full[k % 2]))
+
+    for n in (1, 7):
+        x, y = torch.randn(7, 32), torch.zeros(7, 32)
+        rewritten(sequence_roles, main, x, y, n)
+        assert torch.equal(y[:n], x[:n])
+
+
+def test_roles_after_a_long_loop_are_still_put_in_order():
+    @T.prim_func
+    def main(X: T.Tensor((32,), f32), Y: T.Tensor((32,), f32), n: T.int32):
+        with T.Kernel(1, threads=64):
+            tile, tick, full = T.alloc_shared((32,), f32), T.alloc_barrier(64), T.alloc_barrier(32)
+            for k in T.serial(4000 + n):
+                T.barrier_arrive(tick)
+                T.barrier_wait(tick, k)
+            if T.get_thread_binding() < 32:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Y)
+            else:
+                T.copy(X, tile)
+                T.barrier_arrive(full)
+
+    kernel = sequence_roles(main.program.kernels[0], Context(main.program))
+    assert [stmt.target.buffer.name for stmt in visit.walk(kernel.body) if isinstance(stmt, Store)] == ["tile", "Y"]
+
+
+def test_roles_whose_loops_differ_in_kind_are_refused():
+    @T.prim_func
+    def main(Y: T.Tensor((1,), "int32"), n: T.int32):
+        with T.Kernel(1, threads=64):
+            asked, answered, turn = T.alloc_barrier(32), T.alloc_barrier(32), T.alloc_var("int32")
+            if T.get_thread_binding() < 32:
+                for k in T.serial(n):
+                    T.barrier_wait(asked, k)
+                    T.barrier_arrive(answered)
+            else:
+                while turn < n:
+                    T.barrier_arrive(asked)
+                    T.barrier_wait(answered, turn)
+                    turn += 1
+                Y[0] = turn
+
+    with pytest.raises(UnsupportedError, match="no order of the roles was found"):
+        pipeline.lower(main.program)
 
 
 def test_named_barriers_order_the_roles():

@@ -15,7 +15,7 @@ from tl2triton.ir.expr import Buffer, Expr, Load, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Gemm, Parallel, Reduce, Stmt, Tile
 from tl2triton.passes.context import Context
-from tl2triton.passes.cut_plan import Cuts, Seeds, Survey, at_powers_of_two, at_slices, pieces, shared_axes
+from tl2triton.passes.cut_plan import Cuts, Rule, Survey, at_powers_of_two, at_slices, pieces, shared_axes
 from tl2triton.passes.loops import on_chip_accesses
 from tl2triton.passes.rewriting import shortened, whole_scope
 from tl2triton.passes.threads import separate_temporaries
@@ -38,8 +38,8 @@ def _has_slices(body: Block) -> bool:
     return any(size > 1 and extents.get(index) != size for index, size in sides)
 
 
-def _cut(kernel: Kernel, context: Context, seeds: Seeds, reason: str) -> Kernel:
-    cuts = Survey(kernel, whole_scope(kernel, context)).plan(seeds)
+def _cut(kernel: Kernel, context: Context, rule: Rule, reason: str) -> Kernel:
+    cuts = Survey(kernel, whole_scope(kernel, context)).plan(rule)
     if not cuts:
         return kernel
     split = replace(kernel, body=visit.transform(kernel.body, lambda stmt: _split(stmt, cuts)))

@@ -25,8 +25,8 @@ _MAX_SPLITS = 16
 _MIN_RUN_BYTES = 32
 """A shorter run of global memory wastes part of each transaction."""
 _MIN_PRODUCT_SIDE = 16
-_MIN_PRODUCT_ROWS = 64
-"""Fewer rows than this cannot use the fastest product instructions."""
+_FAST_PRODUCT_SIDE = 64
+"""The fastest product instructions need this many rows, and narrower products cost more than slicing saves."""
 
 Dimension = tuple[Buffer, int]
 Line = Var | Dimension
@@ -74,7 +74,7 @@ class _Group:
 
 
 Cuts = dict[Line, set[int]]
-Seeds = Callable[["Survey", _Group], Cuts]
+Rule = Callable[["Survey", _Group], Cuts]
 
 
 class Survey:
@@ -98,7 +98,7 @@ class Survey:
             for axes in shared_axes(stmt) if stmt not in bound and not _overwrites_operand(stmt) else ():
                 self.same.update(dict.fromkeys(axes, axes[0]))
                 self.extents[axes[0]], self.owners[axes[0]] = extents[axes[0]], (stmt, depth)
-                self.shortest[axes[0]] = _MIN_PRODUCT_SIDE if isinstance(stmt, Gemm) else 1
+                self.shortest[axes[0]] = 1
             for load in own_loads(stmt):
                 if load.buffer.on_chip:
                     self._on_chip(load, depth)
@@ -147,15 +147,12 @@ class Survey:
             if group.lines:
                 yield group
 
-    def plan(self, seeds: Seeds) -> Cuts:
-        """The cuts that follow from `seeds` in each group where they are possible and pay."""
-        cuts: Cuts = {}
-        for group in self.groups():
-            if (found := seeds(self, group)) and self._spread(group, found) and self._pays(found):
-                cuts.update(found)
-        return cuts
+    def plan(self, rule: Rule) -> Cuts:
+        """The cuts that a rule makes, in each group where they pay."""
+        found = (rule(self, group) for group in self.groups())
+        return {line: own for cuts in found if self._pays(cuts) for line, own in cuts.items()}
 
-    def _spread(self, group: _Group, cuts: Cuts) -> bool:
+    def spread(self, group: _Group, cuts: Cuts) -> bool:
         """Adds cuts until each access has a piece for each piece of its axis; False if one cannot."""
         count = 0
         while count != (count := sum(map(len, cuts.values()))):
@@ -231,14 +228,14 @@ def at_slices(survey: Survey, group: _Group) -> Cuts:
             survey.add(cuts, access.line, access.first)
             survey.add(cuts, access.line, access.first + length)
             deepest = max(deepest, access.depth)
-    # Selecting a slice once costs less than splitting the products of an inner loop.
-    whole = {access.axis for access in group.accesses if access.axis and _spans(survey, access, cuts)}
-    return {} if any(axis in whole and depth > deepest for axis, _, depth in survey.products(group)) else cuts
-
-
-def _spans(survey: Survey, access: _Access, cuts: Cuts) -> bool:
-    assert access.axis is not None
-    return any(0 < cut - access.first < survey.extents[access.axis] for cut in cuts.get(access.line, ()))
+    if not cuts or not survey.spread(group, cuts):
+        return {}
+    for axis, _, depth in survey.products(group):
+        # Selecting a slice costs less than narrow products, or than splitting those of an inner loop.
+        narrowest = min(padded(len(piece)) for piece in pieces(cuts.get(axis, ()), survey.extents[axis]))
+        if axis in cuts and (depth > deepest or narrowest < _FAST_PRODUCT_SIDE):
+            return {}
+    return cuts
 
 
 def at_powers_of_two(survey: Survey, group: _Group) -> Cuts:
@@ -250,11 +247,11 @@ def at_powers_of_two(survey: Survey, group: _Group) -> Cuts:
         extent = survey.extents[axis]
         rounded = -(-extent // unit) * unit
         sizes = [1 << bit for bit in reversed(range(rounded.bit_length())) if rounded >> bit & 1]
-        if extent > _MIN_PRODUCT_ROWS and rounded * 4 <= padded(extent) * 3 and len(sizes) <= 3:
+        if extent > _FAST_PRODUCT_SIDE and rounded * 4 <= padded(extent) * 3 and len(sizes) <= 3:
             for position in itertools.accumulate(sizes):
                 survey.add(cuts, axis, position)
-    return cuts
+    return cuts if cuts and survey.spread(group, cuts) else {}
 
 
 def _shortest_side(axis: Var, gemm: Gemm) -> int:
-    return _MIN_PRODUCT_ROWS if axis is gemm.a.axes[0] else _MIN_PRODUCT_SIDE * (1 + (gemm.a.element.dtype.bits == 8))
+    return _FAST_PRODUCT_SIDE if axis is gemm.a.axes[0] else _MIN_PRODUCT_SIDE * (1 + (gemm.a.element.dtype.bits == 8))

@@ -19,7 +19,7 @@ from tl2triton.ir.stmt import Block, For, If, Jump, Let, Stmt, Wait, While
 from tl2triton.passes.context import Context
 from tl2triton.passes.rewriting import whole_scope
 from tl2triton.passes.roles_schedule import Scheduler, Stuck
-from tl2triton.passes.roles_simulate import Run, Sample, has_events, is_event, skeleton, split_named_barriers
+from tl2triton.passes.roles_simulate import Await, Run, Sample, has_events, is_event, skeleton, split_named_barriers
 from tl2triton.passes.roles_threads import Threads
 
 _SIZES = (1, 2, 3, 0, *(5 << shift for shift in range(20)))
@@ -73,11 +73,27 @@ def _live_samples(kernel: Kernel, context: Context) -> tuple[list[Sample], Stmt 
     live: list[Run] = []
     hung: list[Run] = []
     blocked = None
+
+    def simulated(sample: Sample) -> tuple[Run, Run]:
+        lockstep = _in_lockstep(kernel, bones, sample)
+        return lockstep, Run(kernel, bones, sample, roles) if lockstep.blocked else lockstep
+
+    def unseen(run: Run) -> Stmt | None:
+        """A wait that no run has got to, unless a long run has ended without it."""
+        if any(other.sample.patient and not other.was_cut_short for other in live):
+            return None
+        waits = (stmt for stmt in visit.walk(bones) if isinstance(stmt, Wait | Await))
+        return next((wait for wait in waits if not any(wait in other.passed_waits for other in (run, *live))), None)
+
     for position, sample in enumerate(Sample(size, seed) for size in _SIZES for seed in (0, size + 1)):
         if position >= 2 * _SMALL_SIZES and not short and not hung:
             break
-        lockstep = _in_lockstep(kernel, bones, sample)
-        run = Run(kernel, bones, sample, roles) if lockstep.blocked else lockstep
+        lockstep, run = simulated(sample)
+        if run.was_cut_short and unseen(run):
+            lockstep, run = simulated(replace(sample, patient=True))
+            if run.was_cut_short and (late := unseen(run)):
+                hint = "shorten the loop before it, or write that loop with T.Pipelined and T.copy"
+                raise UnsupportedError("too many steps come before this wait to check it", late.loc, hint)
         if not run.blocked:
             live.append(run)
             blocked = blocked or lockstep.blocked
@@ -103,7 +119,7 @@ def _reordered(kernel: Kernel, context: Context, samples: list[Sample], blocked:
         except Stuck as stuck:
             if not isinstance(stuck.loop, For) or any(isinstance(stmt, Jump) for stmt in visit.walk(stuck.loop.body)):
                 break
-            kernel = replace(kernel, body=tuple(_peeled(kernel.body, stuck.loop)))
+            kernel = replace(kernel, body=tuple(_peeled(kernel.body, stuck.loop, stuck.last)))
             continue
         bones = skeleton(body)
         if late := next(filter(None, (_in_lockstep(kernel, bones, sample).blocked for sample in samples)), None):
@@ -122,11 +138,11 @@ def _reordered(kernel: Kernel, context: Context, samples: list[Sample], blocked:
     )
 
 
-def _peeled(body: Block, loop: For) -> Iterator[Stmt]:
-    """`body` with a loop's first iteration in front of it, which lets that role run one iteration ahead."""
+def _peeled(body: Block, loop: For, last: bool) -> Iterator[Stmt]:
+    """`body` with a loop's first or last iteration outside it, which lets that role run one iteration out of step."""
     for stmt in body:
         if stmt is not loop:
-            yield visit.map_blocks(stmt, lambda block: _peeled(block, loop))
+            yield visit.map_blocks(stmt, lambda block: _peeled(block, loop, last))
             continue
         bounds = []
         for name, bound in zip(("start", "stop", "step"), (loop.start, loop.stop, loop.step), strict=True):
@@ -135,6 +151,10 @@ def _peeled(body: Block, loop: For) -> Iterator[Stmt]:
                 bound = let.var
             bounds.append(bound)
         start, stop, step = bounds
-        runs = build.binary("gt", build.binary("ceildiv", build.sub(stop, start), step), 0)
-        yield If(runs, visit.clone(loop.body, {loop.var: build.cast(start, loop.var.dtype)}), loc=loop.loc)
-        yield replace(loop, start=build.add(start, step), stop=stop, step=step)
+        trips = build.binary("ceildiv", build.sub(stop, start), step)
+        index = build.cast(build.add(start, build.mul(build.sub(trips, 1), step)) if last else start, loop.var.dtype)
+        alone = If(build.binary("gt", trips, 0), visit.clone(loop.body, {loop.var: index}), loc=loop.loc)
+        if last:
+            yield from (replace(loop, start=start, stop=index, step=step), alone)
+        else:
+            yield from (alone, replace(loop, start=build.add(start, step), stop=stop, step=step))

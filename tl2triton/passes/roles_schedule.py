@@ -21,10 +21,10 @@ _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
 
 
 class Stuck(Exception):
-    """No order was found. It may help to take the first iteration out of `loop`."""
+    """No order was found. It may help to take the first iteration, or the `last`, out of `loop`."""
 
-    def __init__(self, loop: Stmt | None) -> None:
-        self.loop = loop
+    def __init__(self, loop: Stmt | None, last: bool = False) -> None:
+        self.loop, self.last = loop, last
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +144,10 @@ class Scheduler:
         while any(not needed[piece].issubset(able) for piece in able):
             able = [piece for piece in able if needed[piece].issubset(able)]
         if not able:
-            awaited = (loop for loop in loops if any(loop in needed[head] and not head.is_loop for head in heads))
-            raise Stuck(next((loop.stmt for loop in (*awaited, *loops)), None))
+            for loop in loops:
+                if any(loop in needed[head] and not head.is_loop for head in heads):
+                    raise Stuck(loop.stmt)
+            raise Stuck(next((loop.stmt for loop in loops if not needed[loop].issubset(loops)), None), last=True)
         group = able[:1]
         for _ in able:
             group = [p for p in able if p in group or any(p in needed[q] or q in needed[p] for q in group)]

@@ -60,6 +60,8 @@ class Sample:
 
     size: int
     seed: int = 0
+    patient: bool = False
+    """Whether to run for as long as a program that needs no sample."""
 
     def value(self, *key: object) -> int:
         if not self.seed:
@@ -147,7 +149,7 @@ class Run:
 
     def _finish(self, body: Block) -> Stmt | None:
         running = {strand: strand.block(body, np.ones(self.kernel.threads, bool), ()) for strand in self.strands}
-        while running and self.steps < (_SAMPLED_STEPS if self.sampled else _EXACT_STEPS):
+        while running and self.steps < (_SAMPLED_STEPS if self.sampled and not self.sample.patient else _EXACT_STEPS):
             waits: list[Stmt | None] = []
             for strand, steps in list(running.items()):
                 try:
@@ -159,6 +161,10 @@ class Run:
             if all(waits):
                 return next((wait for wait in waits if wait and is_event(wait)), waits[0])
         return None
+
+    @property
+    def was_cut_short(self) -> bool:
+        return bool(self.strands) and not self.blocked
 
     def goes_beyond(self, other: Run) -> bool:
         """Whether this run passed the wait that blocks another, and went round each loop at least as often."""
