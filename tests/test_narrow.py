@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
@@ -11,6 +12,7 @@ from tl2triton.hardware.target import TARGETS
 from tl2triton.ir.stmt import Atomic
 from tl2triton.passes.context import Facts
 from tl2triton.passes.narrow import unpack_narrow
+from tl2triton.runtime.kernel import Kernel
 
 FLOATS = ["float4_e2m1fn", "float8_e8m0fnu", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 
@@ -79,6 +81,56 @@ def test_a_store_of_4_bit_elements_leaves_its_neighbours(dtype, start, count, in
     expected[:, start : start + length] = torch.cat([x, torch.zeros_like(x)], 1)[:, 2 * start :][:, :length]
     assert torch.equal(result.view(torch.int8), packed(expected))
     assert bool(after.all(Atomic)) != in_pairs
+
+
+def test_rows_of_odd_length_and_a_safe_value():
+    @T.prim_func
+    def main(X: T.Tensor((4, 6), "int4"), Y: T.Tensor((4, 8), "int32"), Z: T.Tensor((8, 4), "int32")):
+        with T.Kernel(1):
+            T.annotate_safe_value({X: -3})
+            odd = T.reshape(X, (8, 3))
+            for i, j in T.Parallel(4, 8):
+                Y[i, j] = X[i, j]
+                Z[j, i] = odd[j, i]
+
+    x, y, z = torch.randint(-8, 8, (4, 6)), torch.zeros(4, 8).int(), torch.zeros(8, 4).int()
+    rewritten(unpack_narrow, main, packed(x), y, z)
+    assert torch.equal(y, pad(x, (0, 2), value=-3).int())
+    assert torch.equal(z, pad(x.view(8, 3), (0, 1), value=-3).int())
+
+
+def test_bytes_on_chip_viewed_as_4_bit_floats():
+    @T.prim_func
+    def main(X: T.Tensor((2, 16), "uint8"), Y: T.Tensor((2, 32), "float32"), Z: T.Tensor((2, 16), "uint8")):
+        with T.Kernel(1):
+            held = T.alloc_shared((2, 16), "uint8")
+            codes = T.view(held, (2, 32), "float4_e2m1fn")
+            T.copy(X, held)
+            T.copy(codes, Y)
+            codes[1, 3] = 6
+            T.copy(held, Z)
+
+    codes, y, z = torch.randint(0, 16, (2, 32)), torch.zeros(2, 32), torch.zeros(2, 16).byte()
+    rewritten(unpack_narrow, main, packed(codes).view(torch.uint8), y, z)
+    assert torch.equal(y, all_values("float4_e2m1fn")[codes])
+    codes[1, 3] = 7
+    assert torch.equal(z, packed(codes).view(torch.uint8))
+
+
+def test_a_product_of_8_bit_floats_on_a_device_without_them():
+    @T.prim_func
+    def main(A: T.Tensor((16, 32), "float8_e4m3fn"), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((16, 32), "float8_e4m3fn"), T.alloc_fragment((16, 16), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    a, c = whole_numbers(16, 32) / 64, torch.zeros(16, 16)
+    kernel = Kernel(main, target="sm_80")
+    kernel(a.to(torch.float8_e4m3fn), c)
+    assert torch.equal(c, a @ a.T)
+    assert "mma" in kernel.build().instructions
 
 
 def test_threads_write_whole_bytes():

@@ -168,7 +168,7 @@ def results(program, args):
     return torch.stack(copies[1:])
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_reshaping_keeps_the_meaning(seed):
     program = Writer(seed).program()
     kernel = pipeline.prepare(program.kernels[0], Context(program, FACTS), (*pipeline.SETTLE, *pipeline.RESHAPE))

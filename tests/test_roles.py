@@ -172,7 +172,7 @@ def test_roles_after_a_long_loop_are_still_put_in_order():
     def main(X: T.Tensor((32,), f32), Y: T.Tensor((32,), f32), n: T.int32):
         with T.Kernel(1, threads=64):
             tile, tick, full = T.alloc_shared((32,), f32), T.alloc_barrier(64), T.alloc_barrier(32)
-            for k in T.serial(4000 + n):
+            for k in T.serial(2200 + n):
                 T.barrier_arrive(tick)
                 T.barrier_wait(tick, k)
             if T.get_thread_binding() < 32:

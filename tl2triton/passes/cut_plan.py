@@ -135,8 +135,9 @@ class Survey:
     def groups(self) -> Iterator[_Group]:
         ties: dict[Line, list[_Access]] = defaultdict(list)
         for access in self.accesses:
-            for line in filter(None, (access.line, access.axis)):
-                ties[line].append(access)
+            ties[access.line].append(access)
+            if access.axis:
+                ties[access.axis].append(access)
         for start in list(ties):
             group, pending = _Group(), [start]
             while pending:
