@@ -33,6 +33,25 @@ def recursion(X):
 
 
 @T.macro
+def loops(X):
+    for _ in T.grid(*[X[0]] * 30):
+        X[1] += 1
+
+
+@T.macro
+def branches(X, count=60):
+    for n in list(range(count)):
+        if X[n] < 0:
+            T.thread_return()
+    X[0] = 1
+
+
+@T.macro
+def chain(X):
+    branches(X, 2000)
+
+
+@T.macro
 def buffer(X):
     T.clear(T.alloc_shared((1 << 20, 1 << 20), "int32"))
 
@@ -77,7 +96,7 @@ import tl2triton.runtime.kernel
 with open("/proc/self/statm") as file:
     cap = int(file.read().split()[0]) * resource.getpagesize() + {MORE_BYTES}
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for name in "statements recursion buffer tile scratch threads".split():
+for name in "statements recursion loops branches chain buffer tile scratch threads".split():
     signal.setitimer(signal.ITIMER_PROF, {SECONDS})
     print(json.dumps([name, refusal(globals()[name])]), flush=True)
 """
@@ -85,6 +104,9 @@ for name in "statements recursion buffer tile scratch threads".split():
 LIMITS = {
     "statements": limits.MAX_STATEMENTS,
     "recursion": limits.MAX_MACRO_DEPTH,
+    "loops": limits.MAX_LOOP_DEPTH,
+    "branches": limits.MAX_BRANCH_DEPTH,
+    "chain": "nested too deeply",
     "buffer": limits.MAX_TILE_ELEMENTS,
     "tile": limits.MAX_TILE_ELEMENTS,
     "scratch": limits.MAX_SCRATCH_BYTES,

@@ -214,3 +214,61 @@ def test_threads_multiply_their_values():
 
     x = torch.tensor([1, -1, 1, 3] * 12, dtype=torch.int32)
     assert results(product, x).tolist() == [3**12] * 48
+
+
+def test_a_hash_wraps():
+    @T.prim_func
+    def hashed(Y: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                state = i * 1103515245 + 12345
+                Y[0, i] = (state >> 16) & 32767
+                Y[1, i] = state % 7
+                Y[2, i] = i * (1 << 30) >> 30
+
+    i = torch.arange(64).int()
+    state = i * 1103515245 + 12345
+    assert torch.equal(results(hashed), torch.stack([state >> 16 & 32767, state % 7, i * (1 << 30) >> 30]))
+
+
+def test_a_loop_that_no_thread_reaches_does_not_run():
+    @T.prim_func
+    def unreached(Counts: T.Tensor((32,), "int32"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            Y[tx] = 0
+            if Counts[tx] < 5:
+                for _ in T.serial(Counts[0]):
+                    Y[tx] += 1
+
+    assert results(unreached, torch.full((32,), 1 << 30).int()).tolist() == [0] * 32
+    assert results(unreached, torch.arange(3, 35).int()).tolist() == [3, 3] + [0] * 30
+
+
+@pytest.mark.parametrize(("row", "expected"), [(0, 16), (1 << 32, 0), (-1 << 32, 0)])
+def test_a_far_int64_origin_stays_out_of_range(row, expected):
+    @T.prim_func
+    def far(row: T.int64, A: T.Tensor((64, 16), "float16"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            tile, product = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A[row, 0], tile)
+            T.gemm(tile, tile, product, transpose_B=True, clear_accum=True)
+            T.copy(product, Y)
+
+    assert results(far, row, torch.ones(64, 16).half()).unique().tolist() == [expected]
+
+
+def test_merging_adds_no_block_that_would_fail_an_assertion():
+    @T.prim_func
+    def checked(A: T.Tensor((48, 16), "float16"), Y: T.Tensor((48, 16), "float32")):
+        with T.Kernel(3) as bx:
+            a, b = T.alloc_shared((16, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            product = T.alloc_fragment((16, 16), "float32")
+            T.copy(A[bx * 16, 0], a)
+            T.copy(A[0, 0], b)
+            for i, j in T.Parallel(16, 16):
+                T.device_assert(a[i, j] > 0)
+            T.gemm(a, b, product, clear_accum=True)
+            T.copy(product, Y[bx * 16, 0])
+
+    assert results(checked, torch.ones(48, 16).half(), merge_blocks=2).unique().tolist() == [16]

@@ -58,3 +58,6 @@ def located(loc: Location | None) -> Iterator[None]:
     except CompileError as error:
         error.loc = error.loc or loc
         raise
+    except RecursionError:
+        hint = "use a run-time loop in place of a long unrolled chain"
+        raise UnsupportedError("statements or expressions are nested too deeply", loc, hint) from None

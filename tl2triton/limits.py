@@ -6,6 +6,12 @@ MAX_STATEMENTS = 100_000
 MAX_MACRO_DEPTH = 64
 """Nested macro calls."""
 
+MAX_LOOP_DEPTH = 18
+"""Nested serial loops in the generated code. Python allows 20."""
+
+MAX_BRANCH_DEPTH = 50
+"""Nested branches and loops in the generated code."""
+
 MAX_TILE_ELEMENTS = 1 << 20
 """Elements in one on-chip buffer or tile operation, after padding. Triton has the same limit."""
 

@@ -1,6 +1,7 @@
 """What can be shown about integer expressions: linear forms, ranges, divisibility and inequalities.
 
-As in CUDA, int32 and int64 arithmetic is taken not to overflow. Other integer types wrap, and so do left shifts.
+As in CUDA, int32 and int64 arithmetic is taken not to overflow. Other integer types wrap, and so do left shifts and
+products with a very large constant.
 """
 
 from __future__ import annotations
@@ -32,6 +33,11 @@ def is_power_of_two(n: int) -> bool:
 def padded(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def _scrambles(factor: int) -> bool:
+    """Whether a factor is like a hash's or a shift's, rather than a stride."""
+    return abs(factor) >= (1 << 16 if factor % 2 else 1 << 24)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -188,7 +194,7 @@ class Scope:
     def _by_constant(self, node: Op, a: Linear, n: int) -> Linear | None:
         name, divided = node.name, partial(self._divided, wide=node.dtype.highest > INT32.highest)
         if name == "mul":
-            return a * n
+            return a * n if not _scrambles(n) or self._fits(a * n, node) else None
         if name == "shl" and 0 <= n < node.dtype.bits:
             return a * (1 << n) if self._fits(a * (1 << n), node) else None
         if name == "shr" and 0 <= n < node.dtype.bits:
@@ -287,7 +293,7 @@ class Scope:
         if len(node.args) != 2 or not node.args[0].dtype.is_integer:
             return None
         (a, b), (c, d) = self.bounds(node.args[0]), self.bounds(node.args[1])
-        if node.name == "mul":
+        if node.name == "mul" and not any(low == high and _scrambles(low) for low, high in ((a, b), (c, d))):
             return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
         if node.name in ("min", "max"):
             pick = min if node.name == "min" else max
@@ -323,7 +329,9 @@ class Scope:
         if known or not isinstance(atom, Op) or atom.dtype not in (INT32, INT64):
             return known or 1
         if atom.name == "mul":
-            return self.divisor(atom.args[0]) * self.divisor(atom.args[1])
+            product = self.divisor(atom.args[0]) * self.divisor(atom.args[1])
+            wraps = any(_scrambles(self.linear(arg).constant or 0) for arg in atom.args)
+            return math.gcd(product, 1 << atom.dtype.bits) if wraps else product
         if atom.name == "shl" and (n := build.as_int(atom.args[1])) and 0 < n < atom.dtype.bits:
             return 1 << n
         if atom.name in ("min", "max", "select", "floormod"):

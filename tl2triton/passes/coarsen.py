@@ -10,7 +10,21 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, scoped, transform_scoped
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Assume, Atomic, Block, Collective, For, Gemm, Let, Parallel, Print, Stmt, Store, Sync
+from tl2triton.ir.stmt import (
+    Assert,
+    Assume,
+    Atomic,
+    Block,
+    Collective,
+    For,
+    Gemm,
+    Let,
+    Parallel,
+    Print,
+    Stmt,
+    Store,
+    Sync,
+)
 from tl2triton.passes.context import Context
 from tl2triton.passes.footprint import Footprint, blocks_per_sm, has_product, tile_bytes
 from tl2triton.passes.loops import constant_trips
@@ -170,7 +184,9 @@ def _doubled(kernel: Kernel, axis: int, context: Context) -> Kernel | None:
         return None
     stmts = [stmt for stmt, _ in scoped(kernel.body, scope)]
     writes = [target for stmt in stmts if (target := visit.target_of(stmt)) and not target.buffer.on_chip]
-    if scope.divisor(count) % 2 and not _past_the_end(writes, var, count, scope):
+    # An odd count gains a block, which must write nothing and was promised nothing.
+    promises = any(isinstance(stmt, Assert | Assume) for stmt in stmts)
+    if scope.divisor(count) % 2 and (promises or not _past_the_end(writes, var, count, scope)):
         return None
     stretch = Stretch(kernel.body, var, count, 2, scope)
     if not stretch.possible or any(s.a.axes[1] in stretch.dimensions for s in stmts if isinstance(s, Gemm)):

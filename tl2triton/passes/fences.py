@@ -38,6 +38,8 @@ class _Placer:
         self.scratch = scratch
         self.varies = Variation(kernel)
         self.conflicts = Conflicts(kernel.body, context.facts, self.varies)
+        self.settled: dict[Stmt, list[Access]] = {}
+        """For each loop that has its barriers, the accesses that it leaves unordered."""
 
     def clash(self, pending: list[Access], new: list[Access]) -> bool:
         return any(self.conflicts(a, b) for b in new for a in pending)
@@ -95,6 +97,8 @@ class _Placer:
         return visit.map_blocks(stmt, lambda _: body), list(dict.fromkeys((*pending, *after)))
 
     def loop(self, loop: For | While, scope: Scope, pending: list[Access]) -> tuple[Stmt, list[Access]]:
+        if loop in self.settled:
+            return loop, [*pending, *self.settled[loop]]
         test = accesses(loop, scope, self.scratch) if isinstance(loop, While) else []
         body, left = self.block(
             loop.body, scope, test if isinstance(loop, While) else accesses(loop, scope, self.scratch)
@@ -104,4 +108,6 @@ class _Placer:
             body, _ = self.block(body, scope, carried)
         if self.clash(carried, test):
             body, left = (*body, Fence(loc=loop.loc)), []
-        return replace(loop, body=body), [*pending, *left, *test]
+        loop = replace(loop, body=body)
+        self.settled[loop] = [*left, *test]
+        return loop, [*pending, *left, *test]

@@ -18,6 +18,8 @@ from tl2triton.passes.vectorize.tensor import Axis, Tensor
 
 _TMA_ALIGNMENT = 16
 _TMA_MAX_RANK = 5
+_FAR = 1 << 30
+"""A box's origin has 32 bits. One that is further out of range than this is held here."""
 _MIN_TMA_BYTES = 1024
 """A smaller tile is not worth a descriptor, unless its elements are too small for cp.async."""
 _SMALLEST_TMA_BYTES = 128
@@ -49,12 +51,19 @@ def _box(site: Site, element: Load) -> list[_Side] | None:
         axis = site.axes.get(var) if isinstance(var, Var) else None
         if var is not None and (axis is None or varying.terms != {var: 1} or any(s.axis is axis for s in sides)):
             return None
-        if origin.expr().dtype is INT64 and (build.as_int(extent) or INT64.highest) > INT32.highest:
+        start = origin.expr()
+        if start.dtype is INT64 and (build.as_int(extent) or INT64.highest) > _FAR:
             return None
+        if start.dtype is INT64 and max(map(abs, scope.bounds(start))) > _FAR:
+            start = build.cast(build.binary("min", build.binary("max", start, -_FAR), _FAR), INT32)
         has_padding = axis is not None and axis.extent < axis.size
         if axis and has_padding and not scope.is_nonnegative(origin + axis.extent - scope.linear(extent)):
             return None
-        sides.append(_Side(origin.expr(INT32), axis, extent, stride, bool(tests) or has_padding))
+        sides.append(
+            _Side(
+                start if start.dtype is INT32 else origin.expr(INT32), axis, extent, stride, bool(tests) or has_padding
+            )
+        )
     sides.sort(key=lambda side: side.axis is not None)
     return sides if sides and sides[-1].axis else None
 

@@ -45,6 +45,7 @@ class Site(abc.ABC):
         self.tiles: dict[Buffer, Symbol] = {}
         self.zero_padded: set[Buffer] = set()
         self.scratch_bases: dict[Buffer, Symbol] = {}
+        self._around: list[bool] = []
         self._aranges: dict[tuple[str, int], Symbol] = {}
         self.axes = self.new_axes({kernel.thread: kernel.threads})
 
@@ -88,11 +89,18 @@ class Site(abc.ABC):
         self.scope, self.unmasked_scope, self.axes, self.masks = saved
 
     @contextmanager
-    def nested(self) -> Iterator[list[Step]]:
+    def nested(self, is_loop: bool = False) -> Iterator[list[Step]]:
         """Collects the steps of a loop or a branch."""
         outer, self.steps = self.steps, []
+        self._around.append(is_loop)
+        if sum(self._around) > limits.MAX_LOOP_DEPTH:
+            raise UnsupportedError(f"serial loops are nested more than {limits.MAX_LOOP_DEPTH} deep", self.loc)
+        if len(self._around) > limits.MAX_BRANCH_DEPTH:
+            message = f"branches are nested more than {limits.MAX_BRANCH_DEPTH} deep"
+            raise UnsupportedError(message, self.loc, "all that follows an early exit is one level deeper")
         with self.restoring():
             yield self.steps
+        self._around.pop()
         self.steps = outer
 
     def enter_axes(self, axes: dict[Var, Axis]) -> None:

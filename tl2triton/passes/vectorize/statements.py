@@ -43,6 +43,7 @@ from tl2triton.passes.vectorize.interleave import unpack
 from tl2triton.passes.vectorize.site import Mask
 from tl2triton.passes.vectorize.tensor import Tensor
 
+_SHORT_LOOP = 1024
 _TILE_OPERATIONS: dict[type, Callable[[Elements, Any], None]] = {
     Gemm: tileops.gemm,
     Reduce: tileops.reduce,
@@ -177,12 +178,21 @@ class Statements(Elements):
     @contextmanager
     def repeating(self, body: Block) -> Iterator[list[Step]]:
         before = self.zero_padded = self.zero_padded - visit.written(body) if self.zero_padded else set()
-        with self.nested() as steps:
+        with self.nested(is_loop=True) as steps:
             yield steps
         self.zero_padded = before
 
     @statement.register
     def _for(self, stmt: For) -> None:
+        """A bound that the kernel computes may be anything where no lane is running, so the loop is then skipped."""
+        bounds, program = (stmt.start, stmt.stop), self.context.program
+        given = all(not x.loads and x.variables <= {*program.params, *program.sizes} for x in bounds)
+        short = max(map(abs, self.unmasked_scope.bounds(build.sub(*bounds)))) <= _SHORT_LOOP
+        masks = [] if given or short or any(map(self.varies, bounds)) else self.running(())
+        with self.branching(self.any_of(masks)) if masks else self.restoring():
+            self._loop(stmt)
+
+    def _loop(self, stmt: For) -> None:
         var, loc = stmt.var, self.loc
         bounds = [build.cast(bound, var.dtype) for bound in (stmt.start, stmt.stop, stmt.step)]
         forward = build.as_int(stmt.step) is not None or self.unmasked_scope.bounds(stmt.step)[0] > 0
