@@ -77,6 +77,26 @@ def test_bad_searches_name_the_cause():
         tuned_scale([])(32)
 
 
+def test_a_dynamic_shape_needs_inputs(timed):
+    @tl2triton.autotune(configs=blocks(8, 16), **QUICK)
+    @tl2triton.jit
+    def clear(block=8):
+        n = T.dynamic("n")
+
+        @T.prim_func
+        def main(X: T.Tensor((n,), "float32")):
+            with T.Kernel(1):
+                for i in T.Parallel(block):
+                    X[i] = 0
+
+        return main
+
+    with pytest.raises(ValueError, match="X has a dynamic shape.*set_autotune_inputs"):
+        clear()
+    with set_autotune_inputs([torch.ones(5, device=DEVICE)]):
+        assert clear().config == {"block": 8}
+
+
 def test_a_given_tunable_skips_the_search(timed):
     tuned = tuned_scale(blocks(16, 32))
     assert tuned(32, block=4).program.kernels[0].grid[0].value == 8
@@ -95,6 +115,11 @@ def test_an_unspecialised_argument_keeps_the_configuration_but_not_the_kernel(ti
     x = torch.randn(32, device=DEVICE)
     assert torch.equal(tuned(32, factor=2)(x), x * 2) and torch.equal(tuned(32, factor=3)(x), x * 3)
     assert len(timed) == 2
+
+
+@pytest.mark.parametrize("configs", [lambda args, kwargs: blocks(args[0]), lambda *args, **kwargs: blocks(args[0])])
+def test_a_function_of_the_call_may_give_the_configurations(timed, configs):
+    assert tuned_scale(configs)(32, factor=2).config == {"block": 32}
 
 
 def test_a_configuration_may_set_pass_configs(timed):
@@ -119,6 +144,16 @@ def test_trials_never_change_the_callers_tensors():
     with set_autotune_inputs(given):
         kernel = increment.compile(N=64)
     assert given.eq(0).all() and kernel.config in blocks(16, 32)
+
+
+def test_torch_compile_uses_the_configuration_found_before(timed):
+    tuned = tuned_scale(blocks(16, 32))
+    compiled = torch.compile(lambda x: tuned(32)(x) + 1, backend="aot_eager", fullgraph=True)
+    x = torch.randn(32, device=DEVICE)
+    with pytest.raises(RuntimeError, match="once before torch.compile"):
+        compiled(x)
+    tuned(32)
+    assert torch.equal(compiled(x), x * 2 + 1)
 
 
 def test_the_old_decorator_pair_returns_the_result(timed):

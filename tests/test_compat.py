@@ -1,6 +1,6 @@
 """The `tilelang` import tree and the small host helpers behind it."""
 
-import importlib
+import importlib.metadata
 import inspect
 import os
 import sys
@@ -74,6 +74,7 @@ def test_old_names_and_moved_modules(tilelang):
     assert GemmWarpPolicy is policy is T.GemmWarpPolicy
     assert moved is determine_target
     assert not isinstance(1, BufferLikeTypeTuple)
+    assert tilelang.__version__ == importlib.metadata.version("tilelang") == "0.1.16"
     assert DataType("float16").bits == 16
     assert (tilelang.cdiv(7, 2), tilelang.math.next_power_of_2(65)) == (4, 128)
     assert tilelang.PassConfigKey.TL_ENABLE_FAST_MATH == "tl.enable_fast_math"
@@ -256,6 +257,26 @@ def test_simplifying_drops_the_tensors_that_are_never_touched(tilelang):
     x = torch.arange(4, dtype=torch.int32, device=DEVICE)
     assert torch.equal(tilelang.compile(shifted(False), -1)(x), x + 1)
     assert torch.equal(tilelang.compile(shifted(True), -1)(x, x), x + x)
+
+
+def test_early_ways_to_a_kernel(tilelang):
+    from tvm import tir
+
+    @T.prim_func
+    def window(X: T.Buffer((4,), "float"), Y: T.Buffer((4,), "float")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Y[i] = tir.if_then_else(tir.all(i > 0, tir.any(i == 1, tir.indexdiv(i, 3) == 1)), X[i], 0)
+
+    def reference(x):
+        return x * torch.tensor([0, 1, 0, 1], device=DEVICE)
+
+    kernel = tilelang.JITKernel(window, [1], "cython", "cuda")
+    assert isinstance(kernel, tilelang.JITKernel) and not isinstance(window, tilelang.JITKernel)
+    kernel.get_profiler().assert_allclose(reference)
+    mod, params = tilelang.lower(window)
+    tilelang.Profiler(mod, params, [1], tilelang.TensorSupplyType.One).assert_allclose(reference)
+    assert "@triton.jit" in mod.kernel_source
 
 
 def test_requirements_skip_on_the_wrong_device(tilelang):

@@ -1,10 +1,7 @@
 """The conformance runner, on a small suite with one test of each fate."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 from bench.conformance import results
+from tests.processes import python
 
 SUITE = """
 import os, time, pytest, torch, tilelang, tilelang.language as T
@@ -60,8 +57,7 @@ FATES = {
 def score(folder, names, *options):
     (folder / "test_suite.py").write_text(SUITE)
     (folder / "list.txt").write_text("".join(f"test_suite.py::test_{name}\n" for name in names))
-    line = [sys.executable, "-m", "bench.conformance", "--suite", folder, folder / "list.txt", "--out", folder / "out"]
-    done = subprocess.run([*line, "-j1", *options], cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    done = python("-m", "bench.conformance", "--suite", ".", "list.txt", "--out", "out", "-j1", *options, cwd=folder)
     assert done.returncode == 1 and "Totals" in done.stdout, done.stderr
     return {test.rpartition("_")[2]: found for (_, test), found in results.load(folder / "out").items()}, done.stdout
 
@@ -76,6 +72,6 @@ def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
     kept = tmp_path / "out" / found["wrong"].slug
     assert "assert" in (kept / "traceback.txt").read_text() and "@triton.jit" in (kept / "0.py").read_text()
 
-    again, printed = score(tmp_path, ["passed", "hung"], "--misses", tmp_path / "out", "--timeout", "3")
+    again, printed = score(tmp_path, ["passed", "hung"], "--misses", "out", "--timeout", "3")
     assert again["passed"] == found["passed"] and "1 functions" in printed
     assert (again["hung"].outcome, again["hung"].reason) == ("crashed", "timed out after 3 s")

@@ -1,13 +1,8 @@
 """`tl2triton run`, from outside."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-ROOT = str(Path(__file__).parent.parent)
+from tests.processes import python
 
 KERNEL = """
 import sys, torch, tilelang, tilelang.language as T
@@ -51,9 +46,7 @@ def run(tmp_path):
     def command(*args, **files):
         for name, text in files.items():
             (tmp_path / f"{name}.py").write_text(text)
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([ROOT, os.environ.get("PYTHONPATH", ROOT)])}
-        line = [sys.executable, "-m", "tl2triton", "run", *args]
-        return subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return python("-m", "tl2triton", "run", *args, cwd=tmp_path)
 
     return command
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from tl2triton.compat import cpu, cuda_driver
@@ -9,7 +10,7 @@ from tl2triton.compat.targets import Target
 from tl2triton.hardware.target import PORTABLE, TARGETS
 
 # Data-sheet figures of each architecture's best-known part: dense fp16 TFLOP/s, and GB/s of device memory.
-_PEAKS = {"sm_80": (312, 2039), "sm_89": (330, 1008), "sm_90": (989, 3350), "gfx942": (1307, 5300)}
+_PEAKS: dict[str, Any] = {"sm_80": (312, 2039), "sm_89": (330, 1008), "sm_90": (989, 3350), "gfx942": (1307, 5300)}
 
 
 class TileDevice:
@@ -51,6 +52,12 @@ class CPU(TileDevice):
 
 def get_arch(target: Any = "cuda") -> TileDevice:
     return {"cuda": CUDA, "hip": CDNA}.get(Target(target).kind.name, CPU)(target)
+
+
+def check_sm_version(arch: str) -> int:
+    """90 for "sm_90", "sm_90a" or "90"; -1 for a name that is not NVIDIA's."""
+    found = re.fullmatch(r"(?:sm_)?(\d+)[af]?", arch)
+    return int(found[1]) if found else -1
 
 
 def auto_infer_current_arch() -> TileDevice:

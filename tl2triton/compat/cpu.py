@@ -199,6 +199,7 @@ def activate() -> None:
     for name, answer in _ANSWERS.items():
         setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
     torch.cuda.Stream, torch.cuda.Event = _Stream, _Event
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *args: None
     torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _redirect_moves()

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -86,6 +87,21 @@ class _Finder:
         if name in tree.PACKAGES or _is_internal(name):
             return ModuleSpec(name, self, origin=tree.__file__, is_package=True)  # type: ignore[arg-type]
         return None
+
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        """Answers `importlib.metadata.version("tilelang")`, but adds nothing to a list of what is installed."""
+        if getattr(context, "name", None) != "tilelang":
+            return
+        from importlib.metadata import Distribution
+
+        class Release(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return f"Name: tilelang\nVersion: {tree.VERSION}\n" if filename == "METADATA" else None
+
+            def locate_file(self, path: Any) -> Any:
+                return Path(tree.__file__).parent / path
+
+        yield Release()
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _Module(spec.name)

@@ -8,9 +8,6 @@ from typing import Any
 
 from tl2triton.runtime import store
 
-TILELANG_VERSION = "0.1.16"
-"""The release whose language and host API are followed, for programs that test `tilelang.__version__`."""
-
 enable_cache, disable_cache, is_cache_enabled, clear_cache = store.enable, store.disable, store.is_enabled, store.clear
 
 _DEFAULTS = {

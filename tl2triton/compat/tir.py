@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -14,6 +15,15 @@ Buffer, BufferRegion = arrays.Array, arrays.Region
 Min, Max = T.min, T.max
 Add, Sub, Mul, FloorDiv, FloorMod = operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod
 EQ, NE, LT, LE, GT, GE = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+indexdiv, indexmod = FloorDiv, FloorMod
+
+
+def all(*conditions: Any) -> Any:
+    return functools.reduce(T.And, conditions)
+
+
+def any(*conditions: Any) -> Any:
+    return functools.reduce(T.Or, conditions)
 
 
 def const(value: Any, dtype: Any = None, span: Any = None) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 _LANGUAGE = ("language",)
 _DTYPES = ("language", "compat.dtypes")
 _JIT = "runtime.jit:jit compile par_compile lazy_jit=jit"
-_KERNEL = "runtime.kernel:JITKernel=Kernel"
+_KERNEL = "compat.kernels:JITKernel"
 _CACHE = "compat.settings:enable_cache disable_cache is_cache_enabled clear_cache get_cache_dir set_cache_dir"
 _MATH = "compat.utils:cdiv next_power_of_2"
 _PROFILER = ("runtime.profiler:Profiler do_bench TensorSupplyType",)
@@ -44,10 +44,12 @@ _BACKENDS = ("cuda", "rocm", "cpu", "metal", "webgpu")
 MODULES: dict[str, tuple[str, ...]] = {
     "tilelang": (
         *(_JIT, _KERNEL, _CACHE, _MATH, _PASS_CONFIG),
-        "compat.settings:env set_log_level __version__=TILELANG_VERSION",
+        "compat.settings:env set_log_level",
+        "compat.tree:__version__=VERSION",
         "compat.utils:deprecated",
         "runtime.autotuner:autotune",
-        "runtime.profiler:Profiler TensorSupplyType",
+        "compat.kernels:lower Profiler",
+        "runtime.profiler:TensorSupplyType",
         "language:Layout Fragment DataType=dtype",
     ),
     "tilelang._typing": ("compat.aliases",),
@@ -70,8 +72,9 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
     "tilelang.cuda.target": _TARGET,
     "tilelang.dtypes": _DTYPES,
-    "tilelang.engine": ("runtime.profiler:KernelParam",),
-    "tilelang.engine.param": ("runtime.profiler:KernelParam",),
+    "tilelang.engine": ("runtime.profiler:KernelParam", "compat.kernels:lower"),
+    "tilelang.engine.lower": ("compat.kernels:lower",),
+    "tilelang.engine.param": ("runtime.profiler:KernelParam", "compat.kernels:CompiledArtifact"),
     "tilelang.env": ("compat.settings",),
     "tilelang.intrinsics": _MMA_LAYOUT,
     "tilelang.intrinsics.mma_layout": _MMA_LAYOUT,
@@ -122,6 +125,9 @@ MODULES: dict[str, tuple[str, ...]] = {
     **{f"tvm.{tir}{part}": _TIR for tir in ("tir", "tirx") for part in ("", ".expr", ".op")},
 }
 
+VERSION = "0.1.16"
+"""The release whose language and host API are followed, for programs that test `tilelang.__version__`."""
+
 ALIASES = {"tilelang.tvm": "tvm"}
 """Attributes that are other modules."""
 
@@ -132,7 +138,7 @@ INTERNALS = (
     *(
         f"tilelang.{part}"
         for part in """
-            _ffi_api analysis ascend backend cache contrib engine errors instrumentation intrinsics ir jit layout lower
+            _ffi_api analysis ascend backend cache contrib engine errors instrumentation intrinsics ir jit layout
             quantize register_c_postproc register_cuda_postproc register_hip_postproc tileop tools transform
             carver language.eager language.tir testing.ir
             utils.language utils.sparse

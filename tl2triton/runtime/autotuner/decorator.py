@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tl2triton.runtime import jit as plain
+from tl2triton.runtime import torch_handles
 from tl2triton.runtime.autotuner.inputs import get_autotune_inputs
 from tl2triton.runtime.autotuner.trials import ProfileArgs, split_options
 from tl2triton.runtime.autotuner.tuner import (
@@ -25,11 +27,13 @@ from tl2triton.runtime.autotuner.tuner import (
 
 Configs = Sequence[Config] | Callable[..., Sequence[Config]]
 
+_OLD_FORM = ["args", "kwargs"]
 
-def _likeness(value: Any) -> Hashable:
+
+def _likeness(value: Any) -> Any:
     """Equal for two arguments that the same configuration suits."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride(), value.device
+        return value.dtype, value.device, *map(int, (*value.shape, *value.stride()))
     if isinstance(value, list | tuple):
         return tuple(map(_likeness, value))
     if isinstance(value, Mapping):
@@ -38,16 +42,31 @@ def _likeness(value: Any) -> Hashable:
     return value if plain_value else (type(value), repr(value))
 
 
+def _listed(configs: Configs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
+    """A function is given the call's arguments; in older programs, as the two values `(args, kwargs)`."""
+    if not callable(configs):
+        return list(configs)
+    is_old = [str(param).partition(":")[0] for param in inspect.signature(configs).parameters.values()] == _OLD_FORM
+    return list(configs(args, kwargs) if is_old else configs(*args, **kwargs))
+
+
 class TunedFunction:
     """A jit function that finds its own tunable arguments, once for each set of the others."""
 
     def __init__(self, function: Any, configs: Configs, args: ProfileArgs, ignored: Collection[str]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.jit_impl, self.configs, self._args, self._ignored = function, configs, args, ignored
+        self.handle = torch_handles.handle_for(self)
         self._signature = inspect.signature(function)
         self._tuner_cache: dict[Hashable, tuple[Any, AutotuneResult | None]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from tl2triton.runtime.torch_ops import traced_call
+
+            return traced_call(self.handle, *args, **kwargs)
+        if kwargs.pop("__return_kernel", False):
+            return self.compile(*args, **kwargs)
         kernel, arguments = self.resolve(*args, **kwargs)
         return kernel if arguments is None else kernel(*arguments)
 
@@ -80,10 +99,13 @@ class TunedFunction:
         spare = args[len(self._signature.parameters) :]
         key = _likeness([spare, {name: value for name, value in given.items() if name not in self._ignored}])
         if key not in self._tuner_cache:
-            configs = list(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+            configs = _listed(self.configs, args, kwargs)
             check_configs(configs, self.jit_impl)
             if any(name in given for config in configs for name in keywords(config)):
                 self._tuner_cache[key] = self.jit_impl, None
+            elif torch.compiler.is_compiling():
+                name = self.jit_impl.__name__
+                raise RuntimeError(f"call {name} with these sizes once before torch.compile, so that it can be tuned")
             else:
                 result = self._tune(configs, args, kwargs, called)
                 self._tuner_cache[key] = self._configured(result.config), result

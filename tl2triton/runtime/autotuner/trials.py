@@ -98,7 +98,7 @@ def precompile(kernel: Any) -> None:
 
 def compile_all(trials: Sequence[Trial]) -> None:
     """Compiles in threads, since Triton's passes and ptxas run outside the interpreter's lock."""
-    gpu = (torch.cuda.current_device(),) if torch.cuda.is_available() else ()
+    gpu: Any = (torch.cuda.current_device(),) if torch.cuda.is_available() else ()
     pool = ThreadPoolExecutor(_compile_threads(), initializer=torch.cuda.set_device if gpu else None, initargs=gpu)
     try:
         jobs = [pool.submit(trial.attempt, lambda trial: precompile(trial.kernel)) for trial in trials]
@@ -115,6 +115,14 @@ class Bench:
         self.args, self.given = args, inputs
         self.supplied: tuple[list[KernelParam], Sequence[Any]] | None = None
         self.best = float("inf")
+
+    def check_inputs(self, kernel: Any) -> None:
+        """Fails before anything is compiled where there would be nothing to run a kernel on."""
+        if self.given is None and self.args.supply_prog is None:
+            for param in Profiler(kernel)._get_params():
+                if param.is_scalar() or not all(isinstance(extent, int) for extent in param.shape):
+                    what = "is a scalar" if param.is_scalar() else "has a dynamic shape"
+                    raise ValueError(f"{param.name} {what}, so tuning needs set_autotune_inputs(...) or supply_prog")
 
     def run_all(self, trials: Sequence[Trial]) -> None:
         with tqdm(trials, "Timing") as progress:

@@ -78,6 +78,9 @@ def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | Non
 
 def _measure(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> dict[str, Any]:
     bench = Bench(args, inputs)
+    for trial in trials:
+        if trial.kernel:
+            bench.check_inputs(trial.kernel)
     compile_all(trials)
     bench.run_all(trials)
     latencies = {n: trial.latency for n, trial in enumerate(trials) if trial.latency is not None}

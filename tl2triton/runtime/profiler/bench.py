@@ -21,6 +21,8 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "median": statistics.median,
 }
 _ESTIMATE_RUNS = 5
+_MOST_TRACED_RUNS = 50
+"""A trace is slow to collect and to read, and the times in it vary little."""
 
 
 def _by_clock(function: Function, runs: int, wait: Function) -> list[float]:
@@ -56,6 +58,7 @@ def _by_graph(function: Function, runs: int, flush: Function) -> list[float]:
 
 def _by_cupti(function: Function, runs: int, flush: Function) -> list[float]:
     """Adds up the time that kernels spent on the device. Falls back to events where the driver gives no trace."""
+    runs = min(runs, _MOST_TRACED_RUNS)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         for _ in range(runs):
             flush()
@@ -102,8 +105,13 @@ def do_bench(
         fn()
 
     def measure(timer: Callable[..., list[float]], between: Function, wait: Function, tries: int) -> list[float]:
+        def rehearse() -> None:
+            for _ in range(tries):
+                between()
+                call()
+
         call()
-        estimate = max(_by_clock(lambda: [(between(), call()) for _ in range(tries)], 1, wait)[0] / tries, 1e-4)
+        estimate = max(_by_clock(rehearse, 1, wait)[0] / tries, 1e-4)
         if early_stop_baseline is not None and estimate > early_stop_baseline:
             rough = (timer if timer is _by_clock else _by_events)(call, tries, between)
             if min(rough) > early_stop_baseline:

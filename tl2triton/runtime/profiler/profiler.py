@@ -114,12 +114,17 @@ class Profiler:
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
         device: Any = None,
         early_stop_baseline: float | None = None,
+        profiler: str | None = None,
     ) -> Any:
-        """Milliseconds for one call of the kernel, or of `func` on the kernel's inputs. See `bench.do_bench`."""
+        """Milliseconds for one call of the kernel, or of `func` on the kernel's inputs. See `bench.do_bench`.
+
+        `profiler`, the old choice between TVM's timer and PyTorch's, has no effect.
+        """
         if input_tensors is None:
             input_tensors = self._get_inputs(dynamic_symbolic_constraints=dynamic_symbolic_constraints)
         if device is None:
             device = next((value.device for value in input_tensors if isinstance(value, torch.Tensor)), None)
-        call = partial(self.func if func is None else func, *input_tensors)
+        # `launch` is the plain call even where calls are being sanitized.
+        call = partial(self.func.launch if func is None or func is self.func else func, *input_tensors)
         options: dict[str, Any] = {"device": device, "early_stop_baseline": early_stop_baseline}
         return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode, **options)
