@@ -1,11 +1,14 @@
 """Settings for the whole suite: fixed seeds, a private cache, and the `gpu` mark."""
 
+import importlib
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 import torch
+
+from tl2triton import compat
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +19,14 @@ def fixed_seed():
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ.setdefault("TL2TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def example():
+    """Imports a module of examples/ by name, with tl2triton standing in for `tilelang`."""
+    compat.install()
+    yield lambda name: importlib.import_module(f"examples.{name}")
+    compat.uninstall()
 
 
 def pytest_collection_modifyitems(items):

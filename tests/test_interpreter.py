@@ -192,3 +192,17 @@ def test_afresh_gives_its_argument():
     x = torch.arange(4.0)
     interpret(renew, (1,), x)
     assert x.tolist() == [1, 2, 3, 4]
+
+
+GAIN = tl.constexpr(3.0)
+
+
+def test_a_constexpr_on_the_left_of_a_tensor_gives_a_tensor():
+    @triton.jit
+    def amplify(X):
+        lanes = tl.arange(0, 4)
+        tl.store(X + lanes, (GAIN * tl.load(X + lanes)).to(tl.float32))
+
+    x = torch.arange(4.0)
+    interpret(amplify, (1,), x)
+    assert x.tolist() == [0, 3, 6, 9]

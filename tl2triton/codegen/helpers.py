@@ -142,3 +142,9 @@ def take(x, index: tl.constexpr):
         if 2 << bit < length:
             x = tl.split(tl.reshape(x, x.shape[:-1] + (x.shape[-1] // 2, 2)))[(index >> bit) % 2]
     return tl.split(x)[index * 2 // length]
+
+
+@triton.jit
+def finished(product):
+    """`product`, waited for. Otherwise ptxas may overwrite its left operand's registers while it still runs."""
+    return tl.where(launched(), product, tl.zeros_like(product))

@@ -1,8 +1,10 @@
-"""Finds the loops that ptxas 12, which Triton 3.6 to 3.9 ship, would miscompile for sm_90.
+"""Steers round two faults of ptxas 12, which Triton 3.6 to 3.9 ship, in sm_90 loops with a product.
 
-It reuses the registers of a product's left operand after the product, even if they keep their value from one
-iteration to the next, when an inner loop follows in the same iteration. The wait for a TMA load is such a loop.
-A left operand that comes straight from a load stays in shared memory, and is safe.
+Both concern a left operand in registers; one that comes straight from a load stays in shared memory, and is safe.
+
+- If the operand keeps its value from one iteration to the next, and an inner loop follows the product, ptxas reuses
+  its registers all the same. The wait for a TMA load is such a loop.
+- If nothing in the loop waits for a product, ptxas may write the next operand over one that is still being read.
 """
 
 from __future__ import annotations
@@ -43,31 +45,50 @@ def _uses_tma(value: Value) -> bool:
     return is_method and callee(value) in ("load", "store", "atomic_add")
 
 
+def _values(body: Steps) -> list[Value]:
+    return list(values_in(value for step in walk(body) for value in operands(step)))
+
+
+def _products(values: list[Value]) -> list[Call]:
+    return [value for value in values if isinstance(value, Call) and callee(value) == "dot"]
+
+
 class Hazards:
-    """The products of a lowered body whose left operand may stay in registers around a loop."""
+    """The products of a lowered body that are at risk."""
 
     def __init__(self, body: Steps) -> None:
         self.body = body
         self._counts = Counter(assigned(body))
         self._definitions = {step.target: step.value for step in walk(body) if isinstance(step, Assign)}
         self.with_tma = False
-        """Whether one of them shares its loop with a TMA access."""
+        """Whether an operand that keeps its value shares its loop with a TMA access."""
         self._with_loops: set[Value] = set()
+        self._unawaited: set[Value] = set()
         for loop in walk(body):
-            if isinstance(loop, Loop | Repeat) and (products := self._pinned(loop)):
-                inside = list(values_in(value for step in walk(loop.body) for value in operands(step)))
-                self.with_tma |= any(map(_uses_tma, inside))
-                nested = any(isinstance(step, Loop | Repeat) for step in walk(loop.body))
-                if nested or any(isinstance(node, UserFunction) or callee(node) in _MAY_LOOP for node in inside):
-                    self._with_loops.update(products)
+            if isinstance(loop, Loop | Repeat):
+                self._examine(loop)
 
-    def _pinned(self, loop: Loop | Repeat) -> list[Value]:
+    def _examine(self, loop: Loop | Repeat) -> None:
+        inside = _values(loop.body)
+        held = [product for product in _products(inside) if not self._is_loaded(product.args[0])]
+        if not held:
+            return
+        if pinned := [product for product in self._unchanging(loop) if product in held]:
+            self.with_tma |= any(map(_uses_tma, inside))
+            nested = any(isinstance(step, Loop | Repeat) for step in walk(loop.body))
+            if nested or any(isinstance(node, UserFunction) or callee(node) in _MAY_LOOP for node in inside):
+                self._with_loops.update(pinned)
+        if isinstance(loop, Loop) and loop.options and not _waits(loop):
+            self._unawaited.update(product for product in held if product not in pinned)
+
+    @staticmethod
+    def _unchanging(loop: Loop | Repeat) -> list[Call]:
+        """The products whose left operand is the same in each iteration."""
         changing = set(assigned((loop,)))
-        found: list[Value] = []
+        found: list[Call] = []
         for step in walk(loop.body):
-            for dot in values_in(operands(step)):
-                if isinstance(dot, Call) and callee(dot) == "dot" and changing.isdisjoint(symbols_in(dot.args[:1])):
-                    found += [] if self._is_loaded(dot.args[0]) else [dot]
+            products = _products(list(values_in(operands(step))))
+            found += (product for product in products if changing.isdisjoint(symbols_in(product.args[:1])))
             if isinstance(step, Assign):
                 (changing.discard if changing.isdisjoint(symbols_in([step.value])) else changing.add)(step.target)
         return found
@@ -83,15 +104,30 @@ class Hazards:
         return callee(value) == "load"
 
     def guarded(self) -> Steps:
-        """The body, with each such operand made anew in each iteration where the loop has loops of its own."""
+        """The body, with an operand made anew, or a result waited for, where that is needed."""
 
         def value(node: Value) -> Value:
             new = [value(part) for part in parts(node)]
             if node in self._with_loops:
                 new[1] = call("helpers.afresh", new[1])
-            return with_parts(node, new)
+            safe = with_parts(node, new)
+            return call("helpers.finished", safe) if node in self._unawaited else safe
 
         def step(old: Step) -> Step:
             return map_blocks(map_operands(old, value), lambda block: tuple(map(step, block)))
 
-        return tuple(map(step, self.body)) if self._with_loops else self.body
+        return tuple(map(step, self.body)) if self._with_loops or self._unawaited else self.body
+
+
+def _waits(loop: Loop) -> bool:
+    """Whether each iteration is sure to wait for its products, because it reduces or converts a fresh result."""
+    results: set[Value] = set()
+    for step in loop.body:
+        for node in values_in(operands(step)):
+            forces = callee(node) in ("sum", "max", "min", "to", "where", "exp2", "exp")
+            if forces and not results.isdisjoint(symbols_in([node])):
+                return True
+        if isinstance(step, Assign):
+            derived = callee(step.value) == "dot" or not results.isdisjoint(symbols_in([step.value]))
+            (results.add if derived else results.discard)(step.target)
+    return False

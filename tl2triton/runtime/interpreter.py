@@ -9,6 +9,7 @@ import ast
 import builtins
 import dataclasses
 import functools
+import importlib
 import inspect
 import itertools
 import textwrap
@@ -314,9 +315,20 @@ def _call(jit: Any, *args: Any, **keywords: Any) -> Any:
     return _as_python(jit)(*args, **keywords)
 
 
+_OPERATORS = [f"__{name}__" for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor", "lt", "le", "gt", "ge"]]
+
+
+def _deferring(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """A constexpr's operator that leaves it to a tensor on its right, as the compiler does."""
+    return lambda left, right: NotImplemented if isinstance(right, tl.tensor) else operator(left, right)
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     """Every attribute that is replaced while the interpreter runs."""
+    # These bind names of `triton.language` as they load, and Triton would first load them while it is patched.
+    for module_name in ("triton.compiler.code_generator", "triton.experimental.gluon.language"):
+        importlib.import_module(module_name)
     patches: list[tuple[Any, str, Any]] = []
 
     class Recorder:
@@ -338,6 +350,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         *patches,
         *((module, name, function) for module in (libdevice, cuda_libdevice) for name, function in _LIBDEVICE.items()),
         *((jit_type, "__call__", _call) for jit_type in _JIT_TYPES),
+        *((tl.constexpr, name, _deferring(getattr(tl.constexpr, name))) for name in _OPERATORS),
         (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),
         (tl.dtype, "to_ir", lambda dtype, builder: dtype),
         (_builder, "options", dataclasses.replace(_builder.options, debug=True, sanitize_overflow=False)),
