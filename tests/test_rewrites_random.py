@@ -107,7 +107,7 @@ class Writer:
         extents = self.extent(self.rows), self.extent(self.columns)
         element, held = self.element(target, axes, extents, writing=True), Var("held", INT32)
         body = Store(element, add(element, held) if self.chance(0.3) else held)
-        body = If(binary("gt", self.pick([held, axes[1]]), 2), (body,)) if self.chance(0.2) else body
+        body = If(binary(self.pick(["gt", "lt"]), self.pick([held, *axes]), 2), (body,)) if self.chance(0.2) else body
         return [Parallel(axes, tuple(map(const, extents)), (Let(held, self.value(target, axes, extents)), body))]
 
     def tile(self, source, extents, turned=False, writing=False, narrow=False):
