@@ -349,3 +349,19 @@ def test_tilelangs_members(tmp_path):
     kernel.export_sources(tmp_path / "new" / "matmul.py")
     assert (tmp_path / "new" / "matmul.py").read_text() == kernel.kernel_source
     assert kernel.update_tuner_result(1.5, {"tile": 64}, None).get_tuner_result()["config"] == {"tile": 64}
+
+
+def test_a_call_takes_tilelangs_stream_and_validation_keywords():
+    @T.prim_func
+    def double(X: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                X[i] *= 2
+
+    x, stream = torch.ones(8, device=DEVICE), torch.cuda.Stream() if DEVICE == "cuda" else None
+    if stream:
+        stream.wait_stream(torch.cuda.current_stream())
+    Kernel(double)(x, stream=stream and stream.cuda_stream, skip_tensor_validation=True)
+    if stream:
+        stream.synchronize()
+    assert x.tolist() == [2] * 8

@@ -1,4 +1,4 @@
-"""The passes that only make a program faster: each acts where it may, holds back where it may not, and keeps the result."""
+"""The passes for speed: each acts where it may, holds back where it may not, and keeps the result."""
 
 import pytest
 import torch

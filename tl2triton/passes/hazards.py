@@ -93,12 +93,17 @@ class Hazards:
                 (changing.discard if changing.isdisjoint(symbols_in([step.value])) else changing.add)(step.target)
         return found
 
+    def _source(self, value: Value) -> Value:
+        """What a variable that is assigned once stands for."""
+        while isinstance(value, Symbol) and self._counts[value] == 1 and value in self._definitions:
+            value = self._definitions[value]
+        return value
+
     def _is_loaded(self, value: Value) -> bool:
-        if isinstance(value, Symbol):
-            return self._counts[value] == 1 and self._is_loaded(self._definitions.get(value, Value()))
+        value = self._source(value)
         if isinstance(value, Call) and callee(value) == "reshape":
             # Triton folds the dropping of leading unit axes into a descriptor's load, and no other reshape.
-            return _uses_tma(value.args[0])
+            return _uses_tma(self._source(value.args[0]))
         if isinstance(value, Call) and callee(value) == "trans":
             return self._is_loaded(value.args[0])
         return callee(value) == "load"

@@ -34,6 +34,7 @@ from tl2triton.passes.storage import choose_storage
 from tl2triton.passes.strength import cheapen_conversions, share_reciprocals
 from tl2triton.passes.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.tidy import tidy
+from tl2triton.passes.trim import trim_loops
 from tl2triton.passes.unroll import unroll_loops
 from tl2triton.passes.vectorize.kernel import vectorize, vectorize_function
 from tl2triton.passes.views import resolve_views
@@ -60,6 +61,8 @@ SETTLE: tuple[Pass, ...] = (
     widen_loops,
     unroll_loops,
     separate_temporaries,
+    simplify,
+    trim_loops,
     simplify,
 )
 

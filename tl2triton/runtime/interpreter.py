@@ -315,7 +315,7 @@ def _call(jit: Any, *args: Any, **keywords: Any) -> Any:
     return _as_python(jit)(*args, **keywords)
 
 
-_OPERATORS = [f"__{name}__" for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor", "lt", "le", "gt", "ge"]]
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor", "lt", "gt")
 
 
 def _deferring(operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -350,7 +350,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         *patches,
         *((module, name, function) for module in (libdevice, cuda_libdevice) for name, function in _LIBDEVICE.items()),
         *((jit_type, "__call__", _call) for jit_type in _JIT_TYPES),
-        *((tl.constexpr, name, _deferring(getattr(tl.constexpr, name))) for name in _OPERATORS),
+        *((tl.constexpr, f"__{op}__", _deferring(getattr(tl.constexpr, f"__{op}__"))) for op in _OPERATORS),
         (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),
         (tl.dtype, "to_ir", lambda dtype, builder: dtype),
         (_builder, "options", dataclasses.replace(_builder.options, debug=True, sanitize_overflow=False)),

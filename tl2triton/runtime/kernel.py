@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -87,7 +88,17 @@ class Kernel(TileLangMembers):
             from tl2triton.runtime.torch_ops import traced_call
 
             return traced_call(self.handle, *args, **named)
-        return self._call(self.positional(args, named) if named else args)
+        return self._call_with(args, named) if named else self._call(args)
+
+    def _call_with(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """TileLang's calls also take a stream's raw handle, and a flag to skip checks that cost us next to nothing."""
+        own = [param.name for param in self.program.params]
+        extra = {name: named.pop(name) for name in ("stream", "skip_tensor_validation") if name in named.keys() - own}
+        stream = extra.get("stream")
+        if isinstance(stream, int):
+            stream = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            return self._call(self.positional(args, named))
 
     def launch(self, *args: Any) -> Any:
         """A call that `torch.compile` does not trace."""
