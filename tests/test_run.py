@@ -29,7 +29,8 @@ for x in inputs:
     assert x.is_cuda and x.device.type == "cpu" and add_one(8)(x).tolist() == [1] * 8
 inputs[0] += 5
 assert host.tolist() == [0] * 8
-torch.cuda.synchronize()
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]), torch.random.fork_rng([0]):
+    torch.cuda.synchronize()
 print(__name__, sys.argv[1:])
 sys.exit(3)
 """

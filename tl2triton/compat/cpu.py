@@ -187,6 +187,16 @@ def _redirect_devices() -> None:
     torch.Generator = AnyGenerator("Generator", (real_generator,), {})
 
 
+def _redirect_traces() -> None:
+    """`torch.profiler.profile` traces the CPU, whichever device it is asked for."""
+    real_init = torch.profiler.profile.__init__
+
+    def init(profile: Any, **options: Any) -> None:
+        real_init(profile, **{**options, "activities": [torch.profiler.ProfilerActivity.CPU]})
+
+    torch.profiler.profile.__init__ = init
+
+
 def activate() -> None:
     """Redirects "cuda" to the CPU for the rest of the process."""
     global _active
@@ -204,3 +214,4 @@ def activate() -> None:
     torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _redirect_moves()
     _redirect_devices()
+    _redirect_traces()
