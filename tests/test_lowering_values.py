@@ -272,3 +272,25 @@ def test_merging_adds_no_block_that_would_fail_an_assertion():
             T.copy(product, Y[bx * 16, 0])
 
     assert results(checked, torch.ones(48, 16).half(), merge_blocks=2).unique().tolist() == [16]
+
+
+def test_an_axis_of_stride_zero_is_checked():
+    @T.prim_func
+    def repeated(X: T.StridedTensor((3, 4), (0, 1), "int32"), Y: T.Tensor((4, 4), "int32")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(4, 4):
+                Y[i, j] = X[i, j]
+
+    x = whole(4)
+    assert results(repeated, x.expand(3, 4)).tolist() == [x.tolist()] * 3 + [[0] * 4]
+
+
+def test_a_parallel_extent_that_differs_between_threads_is_refused():
+    @T.prim_func
+    def uneven(Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(T.get_thread_binding() + 1):
+                Y[i] = 1
+
+    with pytest.raises(tl2triton.UnsupportedError, match="differs between threads"):
+        tl2triton.compile(uneven).lowered()

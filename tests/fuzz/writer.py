@@ -128,7 +128,8 @@ class Writer(Expressions):
             annotation = f'T.Tensor(({" ".join(extents)}), "{dtype}")'
         elif space == "input" and self.chance(0.2):
             strides = tuple(math.prod(extent + 1 for extent in shape[:axis]) for axis in range(len(shape)))
-            annotation = f'T.StridedTensor({declared}, {self.pick(strides, tuple(2 * s for s in strides))}, "{dtype}")'
+            strides = self.pick(strides, tuple(2 * stride for stride in strides), (0, *strides[1:]))
+            annotation = f'T.StridedTensor({declared}, {strides}, "{dtype}")'
         self.params.append(f"{array.name}: {annotation}")
         return array
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, padded, transform_scoped
 from tl2triton.ir.dtypes import BOOL
@@ -48,7 +49,13 @@ def bound_parallel_loops(kernel: Kernel, context: Context) -> Kernel:
     """Gives each parallel loop constant extents that fit one tile, with a guard or a serial loop for the rest."""
 
     def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
-        return _bounded(stmt, scope) if isinstance(stmt, Parallel) else stmt
+        if not isinstance(stmt, Parallel):
+            return stmt
+        atoms = (atom for extent in stmt.extents for atom in scope.expanded(scope.linear(extent)).terms)
+        if not stmt.per_thread and any(kernel.thread in atom.variables for atom in atoms):
+            hint = "the threads share its iterations; use T.serial for a loop of each thread's own"
+            raise UnsupportedError("the extent of T.Parallel differs between threads", stmt.loc, hint)
+        return _bounded(stmt, scope)
 
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
 

@@ -109,7 +109,10 @@ def load(site: Site, element: Load) -> Tensor:
     masks = [guard.tensor for guard in guards]
     if buffer.space is Space.POINTER and len(guards) < len(site.masks):
         masks = [site.any_of([mask.tensor for mask in site.masks], keep=pointer.axes)]
-    masks += _in_bounds(site, element, scope) + tn.real_lanes(pointer.axes)
+    masks += _in_bounds(site, element, scope)
+    # An index whose stride is zero moves no pointer, but is checked all the same.
+    axes = tn.axes_of(pointer, *masks)
+    pointer, masks = Tensor(_spread(pointer, axes), INT64, axes), masks + tn.real_lanes(axes)
     dtype, safe = stored_type(buffer), site.kernel.safe_value(buffer)
     other: Value = Literal(0.0 if dtype.is_float else 0)
     if safe is not None:
