@@ -154,8 +154,8 @@ class Machine:
             return self._select(self.value(node.args[0], lanes, known), node.args[1], node.args[2], lanes, known)
         if node.dtype is BOOL and node.name in ("and", "or"):
             # Skipping the right side changes no value, and keeps `i < n and x[i] > 0` clean for the sanitizer.
-            arms = (node.args[1], build.FALSE) if node.name == "and" else (build.TRUE, node.args[1])
-            return self._select(self.value(node.args[0], lanes, known), *arms, lanes, known)
+            then, otherwise = (node.args[1], build.FALSE) if node.name == "and" else (build.TRUE, node.args[1])
+            return self._select(self.value(node.args[0], lanes, known), then, otherwise, lanes, known)
         return scalars.apply(node.name, node.dtype, *(self.value(arg, lanes, known) for arg in node.args))
 
     def _select(self, chosen: Array, then: Expr, otherwise: Expr, lanes: Lanes, known: dict[Expr, Array]) -> Array:

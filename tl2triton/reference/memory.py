@@ -19,7 +19,9 @@ UNDEFINED = 0xFF
 
 def at_address(address: int, size: int) -> Array:
     """The process's own memory as an array of bytes."""
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else np.zeros(0, np.uint8)
+    if not size:
+        return np.zeros(0, np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 def span(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> int:
