@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tl2triton.ir import dtypes
 
-EXACT = {"int8": 127, "uint8": 127, "bfloat16": 256, "float16": 2048, "int16": 32767, "uint16": 32767}
+EXACT = {"bool": 1, "int8": 127, "uint8": 127, "bfloat16": 256, "float16": 2048, "int16": 32767, "uint16": 32767}
 WIDE = 1 << 23
 STORED = 100
 """The bound on the values of inputs, and of any buffer that may be written again."""

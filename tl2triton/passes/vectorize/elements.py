@@ -70,7 +70,7 @@ class Elements(Site):
                 if any(load.buffer not in self.tiles and load not in seen for load in arm.loads):
                     self.restrict([Mask(holds, mask)])
                 arms.append(self.evaluate(arm))
-        return tn.where([chosen], *arms)
+        return tn.where([chosen], arms[0], arms[1])
 
     def store(self, target: Load, value: Tensor) -> None:
         if target.buffer in self.tiles:

@@ -45,7 +45,7 @@ def may_overflow(site: Site, buffer: Buffer) -> bool:
     extents, strides = ([build.as_int(n) for n in part] for part in (buffer.shape, build.strides_of(buffer)))
     if None in extents or None in strides:
         return site.context.facts.wide
-    return sum(n * abs(stride) for n, stride in zip(extents, strides, strict=True)) > INT32.highest  # type: ignore[operator,arg-type]
+    return sum((n or 0) * abs(stride or 0) for n, stride in zip(extents, strides, strict=True)) > INT32.highest
 
 
 def wide_strides(site: Site, buffer: Buffer) -> tuple[Expr, ...]:
