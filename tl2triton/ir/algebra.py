@@ -73,8 +73,9 @@ class Scope:
         for var in (*program.sizes, *program.params):
             if ragged is not None and isinstance(var, Var) and var.dtype.is_integer and var.name not in ragged:
                 scope._divisors[var] = 1 if var in program.pointers else 16
-        for var, extent in (*zip(kernel.blocks, kernel.grid, strict=True), (kernel.thread, kernel.threads)):
+        for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
             scope.bind_range(var, 0, extent)
+        scope.bind_range(kernel.thread, 0, kernel.threads)
         return scope.assuming(build.all_of((kernel.condition, *(check.condition for check in program.checks))))
 
     # Recording

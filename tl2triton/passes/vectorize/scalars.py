@@ -95,7 +95,7 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
         b = replace(b, value=bare(b)) if a.dtype.kind == "int" or a.dtype.bits < 32 else b
         return infix(_COMPARISONS[name], a, b, BOOL)
     if name in _DIVISIONS:
-        return _integer_division(node, *args, scope=scope)
+        return _integer_division(node, x, args[1], scope)
     if name == "div" and isinstance(by := node.args[1], Const) and math.frexp(by.value)[0] == 0.5:
         inverse = build.const(1 / by.value, by.dtype)
         if inverse.value * by.value == 1:
@@ -113,7 +113,7 @@ def _function(name: str, args: Sequence[Tensor], context: Context) -> Tensor:
     fast = context.options.fast_math or name.startswith("fast_")
     name = name.removeprefix("fast_")
     if name == "divide" and (fast or dtype is FLOAT64):
-        return infix("/", *args)
+        return infix("/", args[0], args[1])
     if dtype is FLOAT64:
         return apply({"sqrt": "tl.sqrt"}.get(name, row.precise), dtype, *args)
     available = row.fast and (row.fast.startswith("tl.") or context.facts.target.backend == "cuda")
