@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.sass import faults
 from tests.support import check
+from tl2triton import UnsupportedError
 from tl2triton.hardware import triton_version
 from tl2triton.passes import hazards, pipeline
+from tl2triton.runtime import assembler
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.runtime.sass import faults
 
 
 def chain(inner_loop):
@@ -91,9 +93,54 @@ def test_even_forced_descriptors_give_way():
 
 
 @pytest.mark.skipif(triton_version.version() != (3, 6), reason="register allocation differs between releases")
-def test_without_the_guards_the_reader_finds_a_fault(monkeypatch):
+def test_without_the_guards_the_fault_is_found_and_the_plan_steps_down(monkeypatch):
     monkeypatch.setattr(pipeline, "Hazards", lambda body: hazards.Hazards(()))
-    assert any("the next iteration needs" in fault for fault in machine_faults(chain(False)[0]))
+    chosen = Kernel(chain(False)[0], options={"overlap": False}).build("sm_90")
+    assert any("the next iteration needs" in note.reason for note in chosen.variant.lowered.notes)
+    assert faults(chosen.sass) == []
+
+
+def narrow():
+    """The second product's right operand has rows of 64 bytes, and is staged at a fixed address."""
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor((64, 64), "float16"),
+        K: T.Tensor((256, 64), "float16"),
+        V: T.Tensor((256, 24), "float16"),
+        Out: T.Tensor((64, 24), "float32"),
+    ):
+        with T.Kernel(1):
+            q, k, p = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            v = T.alloc_shared((64, 24), "float16")
+            s, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 24), "float32")
+            T.copy(Q, q)
+            T.clear(acc)
+            for n in T.serial(4):
+                for i, j in T.Parallel(64, 64):
+                    k[i, j] = K[n * 64 + i, j] if j < 9 else 0
+                T.gemm(q, k, s, transpose_B=True, clear_accum=True)
+                T.copy(s, p)
+                for i, j in T.Parallel(64, 24):
+                    v[i, j] = V[n * 64 + i, j] if j < 9 else 0
+                T.gemm(p, v, acc)
+            T.copy(acc, Out)
+
+    return main, [small(64, 64), small(256, 64), small(256, 24), torch.zeros(64, 24)]
+
+
+def test_a_narrow_operand_keeps_its_descriptor():
+    program, args = narrow()
+    assert machine_faults(program) == []
+    check(program, *args, compiles=False, overlap=False)
+
+
+@pytest.mark.skipif(triton_version.version() != (3, 6), reason="register allocation differs between releases")
+def test_with_only_the_faulty_assembler_the_kernel_is_not_run_as_it_stands(monkeypatch):
+    monkeypatch.setenv("TL2TRITON_DISABLE_CACHE", "1")
+    monkeypatch.setattr(assembler, "_newer_is_usable", lambda: False)
+    with pytest.raises(UnsupportedError, match="descriptor that was never set"):
+        machine_faults(narrow()[0])
 
 
 @pytest.mark.gpu

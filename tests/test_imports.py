@@ -69,7 +69,7 @@ def test_every_package_has_a_place():
     assert {layer(module) for module in MODULES} - {""} == set(MAY_IMPORT)
 
 
-@pytest.mark.parametrize("name", MAY_IMPORT)
+@pytest.mark.parametrize("name", sorted(MAY_IMPORT))
 def test_a_package_imports_only_those_before_it(name):
     allowed = {name, *MAY_IMPORT[name]}
     assert not {pair for pair in imported_by(name) if pair[1] in MODULES and layer(pair[1]) not in allowed}
@@ -80,7 +80,7 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-@pytest.mark.parametrize("name", MAY_IMPORT)
+@pytest.mark.parametrize("name", sorted(MAY_IMPORT))
 def test_only_declared_libraries_are_imported(name):
     allowed = {*DEPENDENCIES, *OPTIONAL.get(name, ()), *sys.stdlib_module_names}
     assert not {pair for pair in imported_by(name) if pair[1].partition(".")[0] not in allowed}

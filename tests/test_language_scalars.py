@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import tl2triton.language as T
+from tests.support import DEVICE
 from tests.tracing import counting, execute, fails, ints, program, run, zeros
-from tl2triton import CompileError, UnsupportedError
+from tl2triton import CompileError, Kernel, UnsupportedError
 
 
 def applied(function, *operands, dtype=None, threads=None):
@@ -309,3 +310,17 @@ def test_what_has_no_meaning_is_refused():
     @fails("no stream", zeros(1))
     def _(X):
         X[0] = T.rng_rand()  # here
+
+
+@pytest.mark.parametrize("sign_type", [torch.float32, torch.float64])
+def test_copysign_keeps_the_type_and_the_bits_of_its_first_operand(sign_type):
+    @T.prim_func
+    def signed(A: T.Tensor((4,), "bfloat16"), B: T.Tensor((4,), sign_type), Y: T.Tensor((4,), "bfloat16")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Y[i] = T.copysign(A[i], B[i])
+
+    bits = torch.tensor([0x7F81, 0x7FC1, 1, -1], dtype=torch.int16, device=DEVICE)
+    signs = torch.tensor([-0.0, 1e-40, -torch.inf, 0.0], dtype=sign_type, device=DEVICE)
+    result = Kernel(signed, [2])(bits.view(torch.bfloat16), signs).view(torch.int16)
+    assert result.tolist() == [0x7F81 - 0x8000, 0x7FC1, 1 - 0x8000, 0x7FFF]

@@ -27,8 +27,8 @@ def test_a_build_reports_its_code(target, kinds):
 def test_a_plan_that_needs_too_much_shared_memory_steps_down(monkeypatch):
     compile_binary, needs = compiler.compile_binary, []
 
-    def greedy(request):
-        binary = compile_binary(request)
+    def greedy(request, plainly):
+        binary = compile_binary(request, plainly)
         needs.append(binary.metadata.shared)
         binary.metadata.shared += request.target.shared_bytes - needs[0] + 1
         return binary
@@ -44,10 +44,10 @@ def test_a_plan_that_needs_too_much_shared_memory_steps_down(monkeypatch):
 def test_a_plan_that_triton_cannot_compile_steps_down(monkeypatch):
     compile_binary = compiler.compile_binary
 
-    def without_descriptors(request):
+    def without_descriptors(request, plainly):
         if any(kind.startswith("tensordesc") for kind in request.types):
             raise RuntimeError("PassManager::run failed")
-        return compile_binary(request)
+        return compile_binary(request, plainly)
 
     monkeypatch.setattr(compiler, "compile_binary", without_descriptors)
     kernel, (a, b) = Kernel(matmul(K=512), -1), matmul_inputs(K=512)

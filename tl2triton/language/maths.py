@@ -128,7 +128,6 @@ atanh = _function("atanh", "The inverse hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
 fmod = _function("fmod", "The remainder of x / y with the sign of x.")
-copysign = _function("copysign", "x with the sign of y.")
 fma = fma2 = _function("fma", "x * y + z, rounded once.")
 __exp = _function("fast_exp", "A fast, approximate T.exp.", "__exp")
 __exp10 = _function("fast_exp10", "A fast, approximate T.exp10.", "__exp10")
@@ -252,6 +251,18 @@ def clamp_symmetric(x: Any, limit: Any) -> Any:
     """x limited to the range from -limit to limit; NaN if either is."""
     bound = values.cast(limit, values.parts_of(x)[0].dtype.name)
     return scalars.Select(isnan(x) | isnan(bound), x + bound, copysign(scalars.min(scalars.abs(x), bound), x))
+
+
+def copysign(x: Any, y: Any) -> Any:
+    """x with the sign of y. A float x keeps its type, since a conversion would change the bits of a NaN."""
+
+    def one(size: Expr, sign: Expr) -> Expr:
+        if size.dtype.is_float and sign.dtype.is_float and size.dtype is not sign.dtype and size.dtype.bits >= 16:
+            negative = build.binary("lt", build.reinterpret(sign, integer(sign.dtype.bits)), 0)
+            sign = build.select(negative, build.const(-1, size.dtype), build.const(1, size.dtype))
+        return build.function("copysign", size, sign)
+
+    return elementwise(lambda a, b: one(build.as_expr(a), build.as_expr(b)), x, y)
 
 
 def fast_rcp(x: Any) -> Any:

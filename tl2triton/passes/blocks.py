@@ -67,8 +67,8 @@ def _mod(a: build.Operand, b: build.Operand) -> Expr:
 
 def _swizzled(index: Expr, swizzle: Swizzle, blocks: tuple[Var, Var], grid: tuple[Expr, Expr]) -> dict[Var, Expr]:
     """TileLang's order: panels of `swizzle.panel` rows, each swept along its length, odd ones backwards."""
-    flip = slice(None, None, 1 if swizzle.order == "row" else -1)
-    (along, across), (length, span), width = blocks[flip], grid[flip], swizzle.panel
+    first, width = int(swizzle.order != "row"), swizzle.panel
+    along, across, length, span = blocks[first], blocks[1 - first], grid[first], grid[1 - first]
     panel, place, rows = Var("panel"), Var("place"), Var("panel_width")
     step, is_even = _div(place, rows), build.binary("eq", _mod(panel, 2), 0)
     whole = (size := build.as_int(span)) is not None and size % width == 0

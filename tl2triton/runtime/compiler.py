@@ -8,8 +8,6 @@ from __future__ import annotations
 import base64
 import functools
 import os
-import subprocess
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,7 +19,7 @@ from triton.compiler import ASTSource
 
 from tl2triton.hardware import triton_version
 from tl2triton.hardware.target import Target
-from tl2triton.runtime import store
+from tl2triton.runtime import assembler, sass, store
 from tl2triton.runtime.interpreter import LANGUAGE_LOCK
 from tl2triton.runtime.machine_code import MachineCode, inspect_code
 
@@ -77,11 +75,7 @@ class Binary:
     def sass(self) -> str:
         if "cubin" not in self.asm:
             raise ValueError(f"there is no SASS for {self.request.target.name}")
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
-            return subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(command[0])})
+        return sass.disassemble(self.asm["cubin"])
 
 
 def is_direct(target: Target) -> bool:
@@ -107,12 +101,15 @@ def compile_plainly(request: Request) -> Any:
         return triton.compile(request.ast_source, target=request.gpu, options=dict(request.options))
 
 
-def compile_binary(request: Request) -> Binary:
-    if is_direct(request.target):
+def compile_binary(request: Request, plainly: bool = False) -> Binary:
+    """With `plainly`, gives the machine code that Triton makes when left to itself."""
+    if is_direct(request.target) and not plainly:
         asm, metadata = _compile_or_recall(request)
     else:
         compiled = compile_plainly(request)
         asm, metadata = compiled.asm, compiled.metadata._asdict()
+        if assembler.has_products(asm.get("ptx", "")):
+            assembler.verified(asm["cubin"])
     return Binary(request, asm, SimpleNamespace(**{name: metadata.get(name) for name in _KEPT}))
 
 
@@ -139,7 +136,8 @@ def _compile_or_recall(request: Request) -> tuple[dict[str, Any], dict[str, Any]
         code = source.make_ir(request.gpu, options, *parts, context)
     asm, metadata = {}, {"hash": key, "target": request.gpu, **vars(options), **settings}
     for kind, stage in stages.items():
-        code = stage(code, metadata)
+        step = functools.partial(stage, code, metadata)
+        code = assembler.assemble(code, step) if kind == "cubin" else step()
         if kind != "llir":
             asm[kind] = code if kind in _BINARIES else str(code)
     texts = {kind: base64.b64encode(code).decode() if kind in _BINARIES else code for kind, code in asm.items()}

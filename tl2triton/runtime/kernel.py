@@ -277,8 +277,9 @@ def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry
     """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
 
     def lowering(facts: Facts) -> Lowering:
+        variant_for = partial(kernel._variant, facts)
         return (
-            kernel._build(facts, kernel.options).variant if fit else kernel._variant(facts, kernel.options)
+            build(variant_for, kernel.options, plainly=True).variant if fit else variant_for(kernel.options)
         ).lowering
 
     def serves(facts: Facts) -> bool:

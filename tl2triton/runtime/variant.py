@@ -19,6 +19,7 @@ from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.passes.pipeline import lower
 from tl2triton.passes.plan import PLAN_STEPS
 from tl2triton.runtime import compiler, store
+from tl2triton.runtime.assembler import Miscompiled
 
 _TENSOR_MEMORY_COLUMNS = 512
 _FLOAT_TYPES = {
@@ -146,8 +147,11 @@ class _Misfit(UnsupportedError):
     """A plan cannot run on the target, though a simpler one may."""
 
 
-def build(variant_for: Callable[[Options], Variant], options: Options) -> Build:
-    """Compiles the first plan that fits, stepping down from the one that `options` gives."""
+def build(variant_for: Callable[[Options], Variant], options: Options, plainly: bool = False) -> Build:
+    """Compiles the first plan that fits, stepping down from the one that `options` gives.
+
+    With `plainly`, the plan must also be right without our choice of assembler, as a standalone module has to be.
+    """
     if not compiler.can_compile():
         raise RuntimeError("Triton cannot compile under TRITON_INTERPRET; unset it, since CPU tensors do not need it")
     misfits: dict[str, _Misfit] = {}
@@ -156,7 +160,7 @@ def build(variant_for: Callable[[Options], Variant], options: Options) -> Build:
         if variant.module.source in misfits:
             continue
         try:
-            binaries = tuple(_fitted(kernel, request) for kernel, request in variant.requests.items())
+            binaries = tuple(_fitted(kernel, request, plainly) for kernel, request in variant.requests.items())
         except _Misfit as misfit:
             misfits[variant.module.source] = misfit
             continue
@@ -168,15 +172,16 @@ def build(variant_for: Callable[[Options], Variant], options: Options) -> Build:
     raise UnsupportedError(last.message, last.loc, last.hint) from last.__cause__
 
 
-def _fitted(kernel: LoweredKernel, request: compiler.Request) -> compiler.Binary:
+def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> compiler.Binary:
     target = request.target
     with located(kernel.source.loc):
         try:
-            binary = compiler.compile_binary(request)
+            binary = compiler.compile_binary(request, plainly)
         except (CompileError, OSError, MemoryError):
             raise
         except Exception as error:
             hint = "get_kernel_source() shows the Triton code"
+            hint = "point TRITON_PTXAS_PATH at a newer ptxas" if isinstance(error, Miscompiled) else hint
             raise _Misfit(f"Triton cannot compile the kernel for {target.name}: {_cause(error)}", hint=hint) from error
         needs = (
             (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
