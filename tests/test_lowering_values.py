@@ -294,3 +294,23 @@ def test_a_parallel_extent_that_differs_between_threads_is_refused():
 
     with pytest.raises(tl2triton.UnsupportedError, match="differs between threads"):
         tl2triton.compile(uneven).lowered()
+
+
+@pytest.mark.parametrize("stop", [0, 2])
+def test_a_while_loop_that_may_never_start(stop):
+    @T.prim_func
+    def repeat(A: T.Tensor((16, 16), "float16"), Y: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(total)
+            count = T.alloc_var("int32", init=0)
+            while count < stop:
+                T.copy(A, tile)
+                if count == 0:
+                    T.gemm(tile, tile, total)
+                count += 1
+            T.copy(total, Y)
+
+    kernel = check(repeat, torch.ones(16, 16).half(), out_idx=-1)
+    assert kernel.result.unique().tolist() == [16 if stop else 0]
+    assert ("while" in kernel.triton_kernel.src) == bool(stop)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
-from tl2triton.ir.expr import Const, Expr, Var
+from tl2triton.ir.expr import Const, Expr, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Assert, Assume, Block, For, If, Let, Parallel, Stmt, While
+from tl2triton.ir.stmt import Assert, Assume, Block, For, If, Let, Parallel, Stmt, Store, While
 from tl2triton.passes.context import Context
 from tl2triton.passes.loops import constant_trips
 
@@ -24,6 +24,8 @@ class _Simplifier:
     def __init__(self, kernel: Kernel) -> None:
         self.axes = {kernel.thread}
         self.inlined: dict[Var, Expr] = {}
+        self.constants: dict[Expr, Expr] = {}
+        """The mutable scalars that hold a known value here."""
 
     def expression(self, node: Expr, scope: Scope) -> Expr:
         return scope.simplify(visit.substitute(node, self.inlined))
@@ -34,11 +36,25 @@ class _Simplifier:
             if visit.tiles(stmt):
                 scope.bind(stmt)
             stmt = visit.map_expressions(stmt, lambda node: self.expression(node, scope))  # noqa: B023
+            stmt = self.decided(stmt, scope)
             scope.bind(stmt)
+            if self.constants:
+                written = visit.written((stmt,))
+                self.constants = {x: c for x, c in self.constants.items() if x.loads[0].buffer not in written}
+            surviving = self.constants
             out += self.statement(stmt, scope)
+            self.constants = surviving | _constant_stored(stmt)
             if isinstance(stmt, Assume):
                 scope = scope.assuming(stmt.condition)
         return tuple(out)
+
+    def decided(self, stmt: Stmt, scope: Scope) -> Stmt:
+        """Folds a test that mutable scalars decide. Triton would find the dead code too, and crashes on some."""
+        if not isinstance(stmt, If | While) or self.constants.keys().isdisjoint(stmt.condition.loads):
+            return stmt
+        test = scope.simplify(visit.bottom_up(lambda node: self.constants.get(node, node))(stmt.condition))
+        folds = test is build.FALSE or (test is build.TRUE and isinstance(stmt, If))
+        return replace(stmt, condition=test) if folds else stmt
 
     def statement(self, stmt: Stmt, scope: Scope) -> Block:
         if isinstance(stmt, Let) and self.is_index(stmt.value):
@@ -70,11 +86,19 @@ class _Simplifier:
         if isinstance(stmt.condition, Const):
             return self.block(stmt.body if stmt.condition.value else stmt.orelse, scope)
         opposite = build.unary("not", stmt.condition)
+        before = self.constants
         then = self.block(stmt.body, scope.assuming(stmt.condition))
+        self.constants = before
         orelse = self.block(stmt.orelse, scope.assuming(opposite)) if stmt.orelse else ()
         if then:
             return (replace(stmt, body=then, orelse=orelse),)
         return (If(opposite, orelse, loc=stmt.loc),) if orelse else ()
+
+
+def _constant_stored(stmt: Stmt) -> dict[Expr, Expr]:
+    if not isinstance(stmt, Store) or stmt.target.buffer.space is not Space.LOCAL or stmt.target.variables:
+        return {}
+    return {stmt.target: stmt.value} if isinstance(stmt.value, Const) and len(stmt.target.loads) == 1 else {}
 
 
 def _without_unused_lets(body: Block, used: set[Var]) -> Block:
