@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tl2triton.language as T
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
+from tl2triton.ir.alignment import alignable
 from tl2triton.ir.expr import Var
 
 RANGES = {Var("i"): range(8), Var("j"): range(-3, 4), Var("k"): range(3)}
@@ -75,3 +77,17 @@ def test_tiles_are_in_range_where_they_divide_the_size(multiple, proved):
     known.bind_range(block, 0, build.binary("ceildiv", size, 16))
     known.bind_range(lane, 0, 16)
     assert known.proves(build.binary("lt", build.add(build.mul(block, 16), lane), size)) == proved
+
+
+def test_only_integers_that_place_rows_are_alignable():
+    rows, columns = T.dynamic("rows"), T.dynamic("columns")
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, columns), "int32"), first: T.int32, shift: T.int32, end: T.int32, amount: T.int32):
+        with T.Kernel(rows) as row:
+            start = shift * 2
+            for j in T.Parallel(64):
+                if j < end:
+                    X[first + row, start + j] += amount
+
+    assert [var.name for var in alignable(main.program)] == ["columns", "shift", "end"]

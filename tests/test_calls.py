@@ -223,9 +223,17 @@ def test_unaligned_ragged_and_empty_operands(target):
     kernel = Kernel(matmul(T.dynamic("M")), -1, target=target)
     a, b = matmul_inputs()
     shifted = torch.cat([a.new_zeros(1), a.flatten()])[1:].view_as(a)
-    for left, unaligned, ragged in (a, "", ""), (shifted, "A", ""), (a[:37], "", "M"), (a[:0], "AC", ""):
+    for left, unaligned in (a, ""), (shifted, "A"), (a[:37], ""), (a[:0], "AC"):
         assert torch.equal(kernel(left, b), product(left, b))
-        assert (kernel.variant().facts.unaligned, kernel.variant().facts.ragged) == (set(unaligned), set(ragged))
+        assert (kernel.variant().facts.unaligned, kernel.variant().facts.ragged) == (set(unaligned), set())
+
+
+def test_only_a_ragged_row_length_has_a_variant_of_its_own():
+    kernel = Kernel(scale(), -1)
+    for count, ragged in (32, 0), (37, 1):
+        x = numbers(count)
+        assert torch.equal(kernel(x), 2 * x)
+        assert len(kernel.variant().facts.ragged) == ragged
 
 
 def test_a_product_on_a_small_grid_has_a_variant_of_its_own(monkeypatch):

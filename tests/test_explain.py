@@ -60,8 +60,9 @@ def test_the_text_gives_each_decision_and_its_line():
 def test_it_describes_the_variant_last_run():
     kernel = tl2triton.compile(matmul.prim_func)
     assert "aligned calls" in kernel.explain()
-    kernel(*(torch.zeros(shape, dtype=torch.float16, device=DEVICE) for shape in ((5, 128), (128, 192), (5, 192))))
-    assert "M is no multiple of 16" in kernel.explain()
+    a, b, c = (torch.zeros(shape, dtype=torch.float16, device=DEVICE) for shape in ((641,), (128, 192), (5, 192)))
+    kernel(a[1:].view(5, 128), b, c)
+    assert "A is empty or not aligned" in kernel.explain()
 
 
 def test_scratch_is_traced_to_the_line_that_causes_it():

@@ -15,6 +15,7 @@ from tl2triton.codegen.launcher_values import python_expression, torch_type, tor
 from tl2triton.codegen.names import Names
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir import build, sizes, visit
+from tl2triton.ir.alignment import alignable
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
 from tl2triton.ir.printer import show
@@ -230,9 +231,8 @@ class Call:
                 yield Doubt("unaligned", tensor.name, tuple(tests), assumption)
 
     def _divisibilities(self) -> Iterator[Doubt]:
-        for var in (*self.sizes, *self.program.params):
-            if isinstance(var, Var) and var.dtype.is_integer and var not in self.program.pointers:
-                yield Doubt("ragged", var.name, (f"{self.name[var]} % 16 != 0",), f"{var.name} is a multiple of 16")
+        for var in alignable(self.program):
+            yield Doubt("ragged", var.name, (f"{self.name[var]} % 16 != 0",), f"{var.name} is a multiple of 16")
 
     def _limits(self) -> Iterator[Doubt]:
         for tensor in self.touched:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from tl2triton.ir import build, ops, visit
+from tl2triton.ir.alignment import alignable
 from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT64
 from tl2triton.ir.expr import Const, Expr, Op, Var
 from tl2triton.ir.linear import Linear
@@ -66,13 +67,12 @@ class Scope:
 
     @staticmethod
     def of(program: Program, kernel: Kernel, ragged: Collection[str] | None = None) -> Scope:
-        """The scope at the top of a kernel. Integer arguments not in `ragged`, if given, are multiples of 16."""
+        """The scope at the top of a kernel. Given `ragged`, the other alignable integers are multiples of 16."""
         scope = Scope()
         for size in program.sizes:
             scope._ranges[size] = (0, int(size.dtype.highest))
-        for var in (*program.sizes, *program.params):
-            if ragged is not None and isinstance(var, Var) and var.dtype.is_integer and var.name not in ragged:
-                scope._divisors[var] = 1 if var in program.pointers else 16
+        if ragged is not None:
+            scope._divisors.update({var: 16 for var in alignable(program) if var.name not in ragged})
         for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
             scope.bind_range(var, 0, extent)
         scope.bind_range(kernel.thread, 0, kernel.threads)

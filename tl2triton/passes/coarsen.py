@@ -223,8 +223,7 @@ def _cost(kernel: Kernel, context: Context) -> float:
         return math.inf
     loop = use.product_loops[-1]
     # Where each step waits for its product, two small blocks on a multiprocessor do better than one large one.
-    waits = gemm.clear is not build.FALSE or not gemm.c.element.dtype.is_float
-    words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if waits else 1)
+    words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if use.waits() else 1)
     if words > _MAX_ACCUMULATOR_WORDS or use.staged_bytes(loop.body) > target.shared_bytes // 3:
         return math.inf
     rounds = blocks_per_sm(kernel, context)

@@ -61,6 +61,13 @@ class Footprint:
             words += math.prod(left.extents) * left.element.dtype.bits // 16
         return words
 
+    def waits(self) -> bool:
+        """Whether each step waits for its product, which Triton otherwise leaves running into the next."""
+        if len(self.gemms) != 1:
+            return True
+        gemm = self.gemms[0]
+        return gemm.clear is not build.FALSE or not gemm.c.element.dtype.is_float or self._is_computed(gemm.a)
+
     def _is_computed(self, operand: Tile) -> bool:
         """Whether an operand is more than a copy, or a copy of a copy, of global memory."""
         values = [operand.element]

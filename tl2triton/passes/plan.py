@@ -12,7 +12,7 @@ from tl2triton.ir.expr import Buffer, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
 from tl2triton.ir.stmt import Atomic, Fence, For, If, Store, Sync, While
 from tl2triton.passes.context import Context, Facts, Options
-from tl2triton.passes.footprint import WORDS_IN_FOUR_WARPS, Footprint, blocks_per_sm, has_product
+from tl2triton.passes.footprint import WORDS_IN_FOUR_WARPS, Footprint, blocks_per_sm, has_product, tile_bytes
 from tl2triton.passes.loops import constant_trips
 from tl2triton.passes.rewriting import own_loads
 
@@ -20,6 +20,8 @@ PLAN_STEPS = 3
 """Each step down asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
 
 _RESERVED_SHARED_BYTES = 1024
+_BYTES_IN_HALF_THE_REGISTERS = 64 << 10
+"""The accumulators that leave eight warps enough of half the register file."""
 _PANEL = 8
 _STAGES = 3
 _BYTES_IN_FLIGHT = 96 << 10
@@ -166,10 +168,13 @@ class _Planner:
         taken = _RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
         taken += sum(self.use.final_stores().values()) if self.plan.persistent else 0
         room, paired = ((self.target.shared_bytes // share - taken) // staged for share in (1, 2))
-        shares = self.plan.num_warps <= 4 and blocks_per_sm(self.kernel, self.context) > 1
+        small = (
+            self.plan.num_warps <= 4 or sum(map(tile_bytes, self.use.accumulators())) <= _BYTES_IN_HALF_THE_REGISTERS
+        )
+        shares = small and blocks_per_sm(self.kernel, self.context) > 1
         if self.options.num_stages or not self.free or loop not in self.use.product_loops:
             wanted, reason = self.options.num_stages or loop.stages, "as written"
-        elif shares and paired >= (2 if len(self.gemms) > 1 else _STAGES):
+        elif shares and paired >= (2 if self.use.waits() else _STAGES):
             wanted, reason = min(paired, max(min(loop.stages, 4), _STAGES)), "two blocks then share a multiprocessor"
         else:
             wanted = min(max(_BYTES_IN_FLIGHT // staged, _STAGES + 1), 2 * _STAGES) if self.target.has_tma else _STAGES
