@@ -127,7 +127,9 @@ class _Planner:
         wanted = self.options.persistent
         if wanted is None:
             wanted = one_product and self.target.has_wgmma and self._gains_by_persisting()
-        plan.persistent = wanted and not plan.cooperative and not plan.ordered and not self.options.step_down
+        # Triton cannot flatten a chain of products into the loop over blocks.
+        can_flatten = len(self.gemms) <= 1 and not plan.cooperative and not plan.ordered
+        plan.persistent = wanted and can_flatten and not self.options.step_down
         plan.programs_per_sm = 1 if plan.persistent else max(1, min(8, 32 // plan.num_warps))
 
     def _gains_by_persisting(self) -> bool:
