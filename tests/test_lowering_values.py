@@ -314,3 +314,17 @@ def test_a_while_loop_that_may_never_start(stop):
     kernel = check(repeat, torch.ones(16, 16).half(), out_idx=-1)
     assert kernel.result.unique().tolist() == [16 if stop else 0]
     assert ("while" in kernel.triton_kernel.src) == bool(stop)
+
+
+def test_an_empty_buffer_may_stand_in_code_that_never_runs():
+    @T.prim_func
+    def hollow(count: T.int32, Y: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            tail = T.alloc_shared((12, 0, 4), "float32")
+            T.fill(Y, 1)
+            T.clear(tail)
+            for k in T.serial(count):
+                tail[0, k, 1] = Y[0]
+                Y[k] = tail[0, k, 0]
+
+    assert results(hollow, 0).tolist() == [1] * 8

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
-from tl2triton.ir.expr import Const, Expr, Space, Var
+from tl2triton.ir.expr import Const, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assert, Assume, Block, For, If, Let, Parallel, Stmt, Store, While
 from tl2triton.passes.context import Context
@@ -35,6 +35,9 @@ class _Simplifier:
         for stmt in body:
             if visit.tiles(stmt):
                 scope.bind(stmt)
+            elif any(_is_void(load) for node in visit.expressions(stmt) for load in node.loads):
+                out += self.block(_without_void(stmt), scope)
+                continue
             stmt = visit.map_expressions(stmt, lambda node: self.expression(node, scope))  # noqa: B023
             stmt = self.decided(stmt, scope)
             scope.bind(stmt)
@@ -93,6 +96,17 @@ class _Simplifier:
         if then:
             return (replace(stmt, body=then, orelse=orelse),)
         return (If(opposite, orelse, loc=stmt.loc),) if orelse else ()
+
+
+def _is_void(node: Expr | None) -> bool:
+    """Whether an element is of an empty on-chip buffer, so that no valid run touches it."""
+    return isinstance(node, Load) and node.buffer.on_chip and 0 in node.buffer.dims
+
+
+def _without_void(stmt: Stmt) -> Block:
+    if _is_void(visit.target_of(stmt)):
+        return tuple(Let(var, build.const(0, var.dtype)) for var in visit.bound_by(stmt))
+    return (visit.map_expressions(stmt, visit.bottom_up(lambda x: build.const(0, x.dtype) if _is_void(x) else x)),)
 
 
 def _constant_stored(stmt: Stmt) -> dict[Expr, Expr]:
