@@ -1,6 +1,7 @@
 """`translate`, `check`, `explain` and `run --emit`."""
 
 import codecs
+import os
 import re
 import runpy
 import sys
@@ -146,6 +147,7 @@ def test_any_spelling_of_a_file_translates_the_same(command, source):
         ("k.py -D n=8.5", SHIFT, 1, "k.py:6: "),
         ("k.py -D n=8", SHIFT.replace("+ step", "+ T.call_extern('float32', 'mine')"), 1, "k.py:9: "),
         ("k.py -D n=8", SHIFT.replace("    return", "    assert n > 9, 'small'\n    return"), 1, "k.py:11: Assert"),
+        ("k.py -D n=8", SHIFT.encode("latin-1"), 1, "can't decode"),
         ("k.py", "def f(:\n", 1, "k.py:1: SyntaxError"),
         ("k.py", b"\xff\xfe\x00", 1, "k.py"),
         ("k.py", "\nimport no_such_module", 1, "k.py:2: ModuleNotFoundError"),
@@ -226,3 +228,30 @@ def test_run_emits_each_kernel_that_a_script_builds(tmp_path):
     call += "print(sorted(runpy.run_path(path)['main'](x).sum().item() for path in sys.argv[1:]))"
     done = python("-c", call, *modules, TRITON_INTERPRET=str(int(not torch.cuda.is_available())))
     assert done.stdout == "[8.0, 16.0]\n", done.stderr
+
+
+def test_names_on_the_command_line_are_read_as_python_reads_them(command):
+    micro = "\N{MICRO SIGN}"
+    source = SHIFT.replace("shift", f"{micro}s").replace("step", micro)
+    status, text, errors = command(f"translate k.py:{micro}s -D n=8 -D {micro}=7", source)
+    assert status == 0 and "+ 7.0" in text, errors
+
+
+def test_a_file_may_hold_proxies_and_change_the_working_folder(command, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    rest = "class Any:\n    __getattr__ = __call__ = lambda self, name: self\nproxy = Any()\n"
+    assert command("translate k.py -D n=8 -o out.py", f"{SHIFT}{rest}import os\nos.chdir('elsewhere')")[0] == 0
+    assert "def shift(" in (tmp_path / "out.py").read_text()
+
+
+def test_the_source_may_be_a_pipe(command):
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(SHIFT.encode())
+        status, text, errors = command(f"translate /dev/fd/{reading} -D n=8")
+    assert status == 0 and "def shift(" in text, errors
+
+
+def test_an_output_that_names_a_folder_makes_no_file(command, tmp_path):
+    assert command("translate k.py -D n=8 -o new/")[0] == 2 and not (tmp_path / "new").exists()

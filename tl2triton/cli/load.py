@@ -5,9 +5,14 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import io
+import linecache
+import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import decode_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -32,28 +37,44 @@ def parse_values(definitions: Sequence[str]) -> dict[str, Any]:
         if not equals or not name.isidentifier():
             raise UsageError(f"expected -D name=value, got -D {shlex.quote(definition)}")
         try:
-            values[name] = ast.literal_eval(text)
+            value = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            values[name] = text
+            value = text
+        values[_as_python_reads(name)] = value
     return values
+
+
+def _as_python_reads(name: str) -> str:
+    """The micro sign in a source file, for one, names the Greek letter."""
+    return unicodedata.normalize("NFKC", name)
 
 
 def split_source(source: str) -> tuple[Path, str | None]:
     file, colon, name = source.rpartition(":")
     if not colon or not name.isidentifier() or Path(source).exists():
         return Path(source), None
-    return Path(file), name
+    return Path(file), _as_python_reads(name)
 
 
 def load_kernels(source: str, definitions: Sequence[str]) -> dict[str, Kernel]:
     """The kernels that `FILE[:NAME]` means, by name. What the file prints goes to standard error."""
     (path, name), values = split_source(source), parse_values(definitions)
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
         module = _run_file(path)
         found = {key: _buildable(value) for key, value in _chosen(module, path, name).items()}
         with users_code(str(path)):
             _check_values(found, values)
             return {key: _build(key, item, values) for key, item in found.items()}
+
+
+@contextlib.contextmanager
+def _same_folder_after() -> Iterator[None]:
+    """The command line's paths keep their meaning, though the user's code may change the working folder."""
+    folder = os.getcwd()
+    try:
+        yield
+    finally:
+        os.chdir(folder)
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -74,6 +95,8 @@ def _run_file(path: Path) -> ModuleType:
     install()
     with users_code(str(path)):
         code = compile(data, str(path), "exec", dont_inherit=True)
+        # Kernels are built from their text, and a pipe cannot be read twice.
+        linecache.cache[str(path)] = len(data), None, io.StringIO(decode_source(data)).readlines(), str(path)
     with users_code(str(path), _RUNS_ON_IMPORT):
         exec(code, vars(module))
     return module
@@ -90,7 +113,7 @@ def _chosen(module: ModuleType, path: Path, name: str | None) -> dict[str, Any]:
     if name is None:
         raise UsageError(f"found no kernel in {path}; name a function that returns one, as {path}:NAME")
     value = vars(module).get(name)
-    if not isinstance(inspect.unwrap(value) if callable(value) else value, FunctionType | Kernel | PrimFunc):
+    if not isinstance(_unwrapped(value), FunctionType | Kernel | PrimFunc):
         raise UsageError(f"{path} has no kernel named {name}" + (f"; it has {', '.join(found)}" if found else ""))
     return {name: value}
 
@@ -101,12 +124,16 @@ def _is_kernel(value: Any, file: str) -> bool:
         return True
     if isinstance(value, PrimFunc):
         return value.program.loc is not None and value.program.loc.file == file
-    if isinstance(value, type | ModuleType) or not callable(value):
-        return False
-    function = inspect.unwrap(value)
+    function = _unwrapped(value)
     if not isinstance(function, FunctionType) or function.__code__.co_filename != file:
         return False
     return isinstance(_buildable(value), jit.JitFunction) or _returns_program(function)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The function under a value's decorators. A proxy may answer for `__wrapped__` in any way, so it is not asked."""
+    inner = inspect.getattr_static(value, "__wrapped__", None)
+    return value if inner is None else _unwrapped(inner)
 
 
 def _returns_program(function: FunctionType) -> bool:

@@ -19,8 +19,9 @@ def write(text: str, output: str | Path | None) -> None:
         sys.stdout.buffer.write(data)
         return
     try:
-        if os.path.exists(output) and not os.path.isfile(output):
-            Path(output).write_bytes(data)
+        if str(output).endswith(os.sep) or (os.path.exists(output) and not os.path.isfile(output)):
+            with open(output, "wb") as device:
+                device.write(data)
         else:
             _replace(Path(os.path.realpath(output)), data)
     except OSError as error:
