@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -373,3 +374,37 @@ def test_a_call_takes_tilelangs_stream_and_validation_keywords():
     if stream:
         stream.synchronize()
     assert x.tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("way", ["__call__", "sanitize"])
+def test_a_stream_is_checked_and_the_null_one_works_on_any_device(way):
+    call, x = getattr(Kernel(scale(), 1), way), numbers(5)
+    assert torch.equal(call(x, stream=0, skip_tensor_validation=True), x * 2)
+    with pytest.raises(TypeError, match=r"stream: expected .* got str"):
+        call(x, stream="main")
+
+
+def test_a_pickled_kernel_keeps_its_program_and_settings():
+    kernel, x = Kernel(scale(3), 1, options={"num_warps": 2}, target="portable"), numbers(5)
+    kernel(x)
+    loaded = pickle.loads(pickle.dumps(kernel))
+    assert torch.equal(loaded(x), x * 3)
+    assert loaded.fingerprint == kernel.fingerprint and loaded.target is kernel.target
+
+
+def test_a_negated_view_is_refused_even_after_a_plain_one():
+    @T.prim_func
+    def pack(X: T.StridedTensor((4,), (2,), "float32"), Y: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            T.copy(X, Y)
+
+    kernel, z = Kernel(pack, 1), torch.complex(numbers(4), numbers(4))
+    assert torch.equal(kernel(z.imag), z.imag)
+    with pytest.raises(ValueError, match=r"X: .*negated view"):
+        kernel(z.conj().imag)
+
+
+@pytest.mark.parametrize("option", [{"persistent": "no"}, {"fast_math": "false"}, {"merge_blocks": 0}])
+def test_a_bad_option_is_named(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}: expected"):
+        Kernel(scale(), options=option)

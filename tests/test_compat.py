@@ -147,6 +147,15 @@ def test_primitive_types(tilelang):
         _ = GemmPrimitiveMMA(half, single, single).in_dtype
 
 
+def test_mixed_types_in_a_kernel_are_a_located_assertion_error(tilelang):
+    with pytest.raises(AssertionError, match=r"test_compat.py:\d+: .*same dtype"):
+
+        @T.prim_func
+        def mixed(C: T.Tensor((16, 16), "float32")):
+            with T.Kernel(1):
+                tilelang.primitives.gemm(T.alloc_shared((16, 16), "float16"), T.alloc_shared((16, 16), "int8"), C)
+
+
 def test_driver_queries_share_the_planners_source(monkeypatch):
     properties = SimpleNamespace(name="GPU", multi_processor_count=7, shared_memory_per_block=48 << 10)
     monkeypatch.setattr(device, "properties", lambda number=0: properties)

@@ -25,6 +25,10 @@ inputs = [host.cuda(), host.to("cuda:0"), host.to(device="cuda"), torch.zeros(8,
 inputs.append(torch.rand(8, device="cuda", generator=torch.Generator("cuda")) * 0)
 torch.set_default_device("cuda")
 inputs.append(torch.zeros(8))
+torch.save(host, "saved.pt")
+with torch.cuda.device(host.device):
+    inputs += [torch.load("saved.pt", map_location="cuda"), torch.hann_window(8, device="cuda") * 0]
+add_one(8)(host, stream=torch.cuda.Stream())
 for x in inputs:
     assert x.is_cuda and x.device.type == "cpu" and add_one(8)(x).tolist() == [1] * 8
 inputs[0] += 5
@@ -63,6 +67,12 @@ def test_sanitize_finds_an_unwritten_output(run):
     assert done.returncode == 1 and "Y[7]" in done.stderr, done.stderr
 
 
+def test_a_script_that_finds_no_gpu_is_told_of_the_cpu_option(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = run("script.py", script="import torch; torch.zeros(1).cuda()")
+    assert done.returncode == 1 and done.stderr.endswith("`tl2triton run --cpu`\n"), done.stderr
+
+
 def test_a_module_runs_and_its_children_get_tilelang_too(run):
     done = run("-m", "parent", parent=PARENT)
     assert done.returncode == 0 and done.stdout.startswith("child ") and "tl2triton" in done.stdout, done.stderr
@@ -70,7 +80,12 @@ def test_a_module_runs_and_its_children_get_tilelang_too(run):
 
 @pytest.mark.parametrize(
     ("args", "message"),
-    [((), "give a SCRIPT"), (("absent.py",), "cannot open absent.py"), (("-m", "absent"), "no module named absent")],
+    [
+        ((), "give a SCRIPT"),
+        (("absent.py",), "cannot open absent.py"),
+        ((".",), "no __main__.py"),
+        (("-m", "absent"), "no module named absent"),
+    ],
 )
 def test_mistakes_get_one_line(run, args, message):
     done = run(*args)

@@ -172,3 +172,18 @@ def test_an_operator_that_writes_its_input_passes_opcheck():
 def test_a_bad_registration_names_the_cause(arguments, error, message):
     with pytest.raises(error, match=message):
         tl2triton.register_op(*arguments)
+
+
+def test_compiled_and_registered_calls_are_sanitized_when_all_calls_are(monkeypatch):
+    monkeypatch.setattr(tl2triton.Kernel, "always_sanitize", True)
+
+    @tl2triton.kernel(out_idx=1)
+    def all_but_one(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(7):
+                Y[i] = X[i]
+
+    traced = torch.compile(lambda x: all_but_one(x, skip_tensor_validation=True), fullgraph=True, backend="aot_eager")
+    for call in (traced, tl2triton.register_op("tests::all_but_one", all_but_one)):
+        with pytest.raises(tl2triton.SanitizerError, match=r"Y\[7\]"):
+            call(torch.ones(8, device=DEVICE))

@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import runpy
 import sys
 from dataclasses import asdict, dataclass
@@ -49,7 +50,7 @@ class Session:
         if self.sanitize:
             from tl2triton.runtime.kernel import Kernel
 
-            Kernel.__call__ = Kernel.sanitize  # type: ignore[method-assign,assignment]
+            Kernel.always_sanitize = True
         if self.emit:
             from tl2triton.cli.emit import emit_kernels
 
@@ -68,10 +69,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _problem(argv: list[str], is_module: bool) -> str | None:
     if not argv:
         return "give a SCRIPT or -m MODULE"
+    if not is_module and os.path.isdir(argv[0]) and not Path(argv[0], "__main__.py").exists():
+        return f"{argv[0]} is a folder with no __main__.py"
     if not is_module:
         return None if os.access(argv[0], os.R_OK) else f"cannot open {argv[0]}"
     package = argv[0].partition(".")[0]
     return None if package and importlib.util.find_spec(package) else f"no module named {argv[0]}"
+
+
+def _wanted_gpu(error: Exception) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and re.search("CUDA|NVIDIA", str(error)) and not torch.cuda.is_available())
 
 
 def execute(namespace: argparse.Namespace) -> int:
@@ -82,22 +90,25 @@ def execute(namespace: argparse.Namespace) -> int:
     # As under `python`, the first place searched is the working folder for a module, and its own for a script.
     sys.path.insert(0, os.getcwd() if is_module or not argv else os.path.dirname(os.path.realpath(argv[0])))
     if problem := _problem(argv, is_module):
-        print(f"tl2triton run: {problem}", file=sys.stderr)
-        return 2
+        raise UsageError(problem)
     sys.argv = argv
+    Session(namespace.cpu, namespace.sanitize, namespace.emit and os.path.abspath(namespace.emit)).start()
     try:
-        Session(namespace.cpu, namespace.sanitize, namespace.emit and os.path.abspath(namespace.emit)).start()
         if is_module:
             runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
-    except (CompileError, SanitizerError, UsageError) as error:
+    except UsageError:
+        raise
+    except (CompileError, SanitizerError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 1
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if not namespace.cpu and _wanted_gpu(error):
+            print("hint: with no GPU, use `tl2triton run --cpu`", file=sys.stderr)
         return 1
     return 0

@@ -28,6 +28,8 @@ def check_tensor(
         raise ValueError(f"{name}: expected a dense tensor, got {tensor.layout}")
     if type(tensor) is not torch.Tensor and tensor.numel() and not tensor.data_ptr():
         raise TypeError(f"{name}: expected a tensor with memory of its own, got {type(tensor).__name__}")
+    if tensor.is_neg():
+        raise ValueError(f"{name}: expected the values in memory, got a negated view; call resolve_neg()")
     if strides is None and not tensor.is_contiguous():
         raise ValueError(f"{name}: expected a contiguous tensor, got strides {tensor.stride()}")
     if strides and tensor.numel() and any(n > 1 and tensor.stride(i) != strides[i] for i, n in enumerate(shape)):

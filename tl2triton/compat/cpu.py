@@ -51,7 +51,8 @@ _LIBRARIES = ("torch", "triton", "tl2triton")
 _FACTORIES = """
     arange as_tensor asarray empty empty_like empty_strided eye full full_like linspace logspace normal ones ones_like
     rand rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices
-    triu_indices zeros zeros_like
+    triu_indices zeros zeros_like bartlett_window blackman_window hamming_window hann_window kaiser_window
+    empty_permuted sparse_csr_tensor
 """
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _MARK = "_stands_in_for_gpu"
@@ -85,6 +86,10 @@ class _Stream:
         return True
 
 
+class _Device(_Stream):
+    """Stays a class, since PyTorch tests for instances of `torch.cuda.device`."""
+
+
 class _Event(_Stream):
     def record(self, stream: Any = None) -> None:
         self.moment = time.perf_counter()
@@ -107,7 +112,7 @@ _ANSWERS: dict[str, Any] = {
     "default_stream": _Stream(),
     **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
     **dict.fromkeys(("init", "synchronize", "set_device", "empty_cache", "reset_peak_memory_stats"), None),
-    **dict.fromkeys(("stream", "device"), contextlib.nullcontext()),
+    "stream": contextlib.nullcontext(),
 }
 
 
@@ -173,7 +178,8 @@ def _redirect_moves() -> None:
 
 
 def _redirect_devices() -> None:
-    """Covers `torch.set_default_device`, `with torch.device(...)` and `torch.Generator(device)`."""
+    """Covers `torch.set_default_device`, `with torch.device(...)`, `torch.Generator(device)` and `torch.load`."""
+    torch.serialization.register_package(0, lambda _: None, lambda storage, place: storage if _is_gpu(place) else None)
     real_init, real_generator = DeviceContext.__init__, torch.Generator
     DeviceContext.__init__ = lambda context, device: real_init(context, "cpu" if _is_gpu(device) else device)
 
@@ -203,12 +209,12 @@ def activate() -> None:
     if _active:
         return
     _active = True
-    for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS)):
+    for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS), (torch.fft, "fftfreq rfftfreq")):
         for name in names.split():
             setattr(owner, name, _factory(getattr(owner, name)))
     for name, answer in _ANSWERS.items():
         setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
-    torch.cuda.Stream, torch.cuda.Event = _Stream, _Event
+    torch.cuda.Stream, torch.cuda.Event, torch.cuda.device = _Stream, _Event, _Device
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *args: None
     torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)

@@ -8,6 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import tl2triton.language as T
+from tl2triton.errors import CompileError
+
+
+class MixedTypesError(CompileError, AssertionError):
+    """TileLang raises an AssertionError here. As a CompileError too, it is located when a kernel is being built."""
 
 
 @dataclass
@@ -55,7 +60,7 @@ class GemmPrimitiveMMA(GemmBaseParams):
     @property
     def in_dtype(self) -> Any:
         if self.A.dtype != self.B.dtype:
-            raise AssertionError(f"A and B must have the same dtype, not {self.A.dtype} and {self.B.dtype}")
+            raise MixedTypesError(f"A and B must have the same dtype, not {self.A.dtype} and {self.B.dtype}")
         return self.A.dtype
 
     @property

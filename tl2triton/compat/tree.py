@@ -48,6 +48,7 @@ MODULES: dict[str, tuple[str, ...]] = {
         "compat.tree:__version__=VERSION",
         "compat.utils:deprecated",
         "runtime.autotuner:autotune",
+        "runtime.jit:cached=compile",
         "compat.kernels:lower Profiler",
         "runtime.profiler:TensorSupplyType",
         "language:Layout Fragment DataType=dtype",

@@ -196,6 +196,8 @@ class Host:
             dtype = self._share("dtype", getattr(torch, torch_type_names(tensor.dtype)[0]))
             tests = [f"type({name}) in {plain}", f"{name}.dtype is {dtype}", f"{name}.shape == {call.shape(tensor)}"]
             tests.append(f"{name}.stride() == {call.strides(tensor)}" if tensor.strides else f"{name}.is_contiguous()")
+            # `z.conj().imag` is a strided view whose memory has the other sign.
+            tests += [f"not {name}.is_neg()"] * bool(tensor.strides and tensor.dtype.is_float)
             tests += [f"{name}.device == {call.device}"] * ([tensor] != call.required[:1])
             test = " and ".join(tests)
             yield f"(not ({call.present(tensor)}) or {test})" if tensor in call.optional else test

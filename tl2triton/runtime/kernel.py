@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -35,6 +34,7 @@ MAX_VARIANTS = 16
 OBSERVERS: list[Callable[[Kernel], None]] = []
 """Each is called with every kernel that is made."""
 
+Call = Callable[[tuple[Any, ...]], Any]
 Ready = tuple[Callable[..., None], Variant]
 """A function that launches a variant, and that variant."""
 
@@ -44,6 +44,9 @@ class Kernel(TileLangMembers):
 
     Nothing is compiled until it is needed. `target` names the architecture whose code is shown, and interpreted.
     """
+
+    always_sanitize: ClassVar[bool] = False
+    """Whether every call is a `sanitize`. A kernel reads it at its first call."""
 
     def __init__(
         self,
@@ -80,6 +83,12 @@ class Kernel(TileLangMembers):
         """A copy of a model shares its kernels, as it shares its functions."""
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the program and its settings; code is compiled again, or comes from the cache."""
+        target = self._target and self._target.name
+        make = partial(Kernel, pass_configs=self.pass_configs, options=self.options, tune=self.tune, target=target)
+        return make, (self.prim_func, self.out_idx)
+
     # Calling
 
     def __call__(self, *args: Any, **named: Any) -> Any:
@@ -88,21 +97,20 @@ class Kernel(TileLangMembers):
             from tl2triton.runtime.torch_ops import traced_call
 
             return traced_call(self.handle, *args, **named)
-        return self._call_with(args, named) if named else self._call(args)
+        return self._with_keywords(self._call, args, named) if named else self._call(args)
 
-    def _call_with(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """TileLang's calls also take a stream's raw handle, and a flag to skip checks that cost us next to nothing."""
-        own = [param.name for param in self.program.params]
-        extra = {name: named.pop(name) for name in ("stream", "skip_tensor_validation") if name in named.keys() - own}
-        stream = extra.get("stream")
-        if isinstance(stream, int):
-            stream = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            return self._call(self.positional(args, named))
+    def _with_keywords(self, call: Call, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """TileLang's calls also take the stream to run on."""
+        stream = None if self._has_param("stream") else named.pop("stream", None)
+        with _on_stream(stream):
+            return call(self.positional(args, named))
+
+    def _has_param(self, name: str) -> bool:
+        return any(param.name == name for param in self.program.params)
 
     def launch(self, *args: Any) -> Any:
-        """A call that `torch.compile` does not trace."""
-        return self._call(args)
+        """A call that is neither traced by `torch.compile` nor sanitized."""
+        return self._launch(args)
 
     def arguments(self, *args: Any) -> list[Any]:
         """Checks a call, and gives an argument for every parameter, the outputs newly allocated."""
@@ -114,12 +122,16 @@ class Kernel(TileLangMembers):
 
     def sanitize(self, *args: Any, **named: Any) -> Any:
         """Evaluates the program with checks, and returns what a call returns."""
+        return self._with_keywords(self._sanitize, args, named)
+
+    def _sanitize(self, args: tuple[Any, ...]) -> Any:
         from tl2triton.runtime.sanitize import sanitize
 
-        return sanitize(self, self.positional(args, named))
+        return sanitize(self, args)
 
     def positional(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        """A call's arguments in order, where some are given by name."""
+        """A call's arguments in order, where some are given by name. TileLang's flag to skip checks has no effect."""
+        named = {n: value for n, value in named.items() if n != "skip_tensor_validation" or self._has_param(n)}
         rest = [param.name for param in self._host.call.inputs[len(args) :]]
         for name in named:
             if name not in rest:
@@ -194,7 +206,11 @@ class Kernel(TileLangMembers):
             return vars(self).setdefault("_host", Host(self.program, self.out_idx))
 
     @cached_property
-    def _call(self) -> Callable[[tuple[Any, ...]], Any]:
+    def _call(self) -> Call:
+        return self._sanitize if self.always_sanitize else self._launch
+
+    @cached_property
+    def _launch(self) -> Call:
         host = self._host
         with self._lock, located(self.program.loc):
             return host.caller(self.tune, self._prepare, self._recent)
@@ -260,6 +276,17 @@ class Kernel(TileLangMembers):
         winner = tuning.fastest(candidates(self.program, facts, self.options), partial(self._build, facts), time)
         tuning.remember(key, winner)
         return winner
+
+
+def _on_stream(stream: Any) -> AbstractContextManager[Any]:
+    """Makes a stream, or its raw handle, the current one. With no GPU there is none to choose."""
+    if not isinstance(stream, int | torch.cuda.Stream | None):
+        raise TypeError(f"stream: expected a torch.cuda.Stream or its handle, got {type(stream).__name__}")
+    if stream is None or not torch.cuda.is_available():
+        return nullcontext()
+    if isinstance(stream, int):
+        stream = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+    return torch.cuda.stream(stream)
 
 
 def translate(

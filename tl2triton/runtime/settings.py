@@ -17,6 +17,7 @@ from tl2triton.passes.context import Options
 
 _KINDS = ("auto", "cuda", "hip", "rocm", "cutedsl", "llvm", "c", "cpu")
 _CHOICES = {"access": (None, "descriptor", "block_ptr", "pointers"), "schedule": ("auto", "literal")}
+_SWITCHES = ("fast_math", "overlap", "persistent")
 
 
 def output_positions(program: Program, out_idx: Any) -> list[int]:
@@ -57,10 +58,10 @@ def compiler_options(options: Options | Mapping[str, Any] | None, pass_configs: 
             if name not in known:
                 raise TypeError(f"unknown option {name!r}; expected one of {', '.join(known)}")
         options = Options(**options or {})
-    for name, choices in _CHOICES.items():
+    for name, choices in {**_CHOICES, **dict.fromkeys(_SWITCHES, (None, True, False))}.items():
         if getattr(options, name) not in choices:
             raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {getattr(options, name)!r}")
-    for name in ("num_warps", "num_stages", "fuse_steps"):
+    for name in ("num_warps", "num_stages", "fuse_steps", "merge_blocks"):
         value = getattr(options, name)
         if value is not None and not (isinstance(value, int) and value > 0):
             raise ValueError(f"{name}: expected a positive integer, got {value!r}")

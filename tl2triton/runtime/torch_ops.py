@@ -6,6 +6,7 @@ The operators are opaque, because `torch.compile` can drop a Triton launch that 
 from __future__ import annotations
 
 import functools
+import keyword
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ def register_op(name: str, kernel: Any, backward: Any = None) -> Any:
     has a gradient; its other outputs are dropped. An output whose gradient it does not take is not differentiable.
     """
     library, _, operator = name.partition("::") if isinstance(name, str) else ("", "", "")
-    if not (library.isidentifier() and operator.isidentifier() and name.isascii()):
+    if not (library.isidentifier() and operator.isidentifier() and name.isascii()) or keyword.iskeyword(operator):
         raise ValueError(f"name: expected the form 'library::operator', got {name!r}")
     kernel = _as_kernel("kernel", kernel)
     gradients = backward is not None and _Gradients(kernel, _as_kernel("backward", backward))
@@ -125,7 +126,7 @@ def _define(name: str, kernel: Kernel) -> Any:
     schema = f"({declared}) -> {returned if len(call.outputs) == 1 else f'({returned})'}"
 
     def run(*args: Any) -> Any:
-        return _as_returned(kernel.launch(*args))
+        return _as_returned(kernel(*args))
 
     mutated = [name for name, param in params.items() if param in call.written]
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
