@@ -13,7 +13,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tests.support import DEVICE
-from tl2triton.runtime.explain_blocks import block_order
+from tl2triton.runtime.explain.blocks import block_order
 
 M = T.dynamic("M")
 

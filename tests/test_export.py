@@ -15,7 +15,7 @@ import tl2triton.language as T
 from tests.processes import python
 from tests.support import DEVICE
 from tl2triton.runtime.interpreter import interpret
-from tl2triton.runtime.kernel import translate
+from tl2triton.runtime.translate import translate
 
 
 def launch(kernel, *args):

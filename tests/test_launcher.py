@@ -8,7 +8,8 @@ import tl2triton.language as T
 from tests.runtime_programs import matmul, matmul_inputs, numbers, product, scale, shuffle_rows
 from tests.support import DEVICE
 from tl2triton.runtime.interpreter import interpret
-from tl2triton.runtime.kernel import Kernel, translate
+from tl2triton.runtime.kernel import Kernel
+from tl2triton.runtime.translate import translate
 from tl2triton.runtime.variant import load_module
 
 

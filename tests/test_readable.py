@@ -8,7 +8,7 @@ import pytest
 import tl2triton
 from tests.processes import ROOT, python
 from tl2triton.compat import uninstall
-from tl2triton.runtime.kernel import translate
+from tl2triton.runtime.translate import translate
 
 EXAMPLES = {
     "gemm": ("gemm", 1024, 1024, 1024),

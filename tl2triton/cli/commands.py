@@ -12,9 +12,9 @@ from tl2triton.cli.output import write
 from tl2triton.errors import CompileError
 from tl2triton.hardware.device import current_target, target_named
 from tl2triton.hardware.target import Target
-from tl2triton.runtime import kernel as runtime
+from tl2triton.runtime import translate as translation
 from tl2triton.runtime.compiler import can_compile
-from tl2triton.runtime.explain import printable
+from tl2triton.runtime.explain.report import printable
 from tl2triton.runtime.machine_code import MachineCode, inspect_code
 
 
@@ -35,7 +35,7 @@ def translate(namespace: Namespace) -> int:
     target = _target(namespace.arch)
     _spare_source(namespace.source, namespace.output)
     kernels = load_kernels(namespace.source, namespace.values)
-    write(runtime.translate(list(kernels.values()), target, list(kernels), fit=can_compile()), namespace.output)
+    write(translation.translate(list(kernels.values()), target, list(kernels), fit=can_compile()), namespace.output)
     return 0
 
 

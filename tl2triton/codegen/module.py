@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tl2triton.codegen import launcher_helpers
 from tl2triton.codegen.function import DeviceCode
-from tl2triton.codegen.launcher import Lowering, launcher
-from tl2triton.codegen.launcher_call import Call
+from tl2triton.codegen.launcher import helpers as launcher_helpers
+from tl2triton.codegen.launcher.call import Call
+from tl2triton.codegen.launcher.function import Lowering, launcher
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import Verbatim, to_source
 from tl2triton.errors import located

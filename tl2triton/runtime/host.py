@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
-from tl2triton.codegen.launcher import Launches, Lowering, indented
-from tl2triton.codegen.launcher_call import Call, Doubt
-from tl2triton.codegen.launcher_values import torch_type, torch_type_names, tuple_of
+from tl2triton.codegen.launcher.call import Call, Doubt
+from tl2triton.codegen.launcher.function import Launches, Lowering, indented
+from tl2triton.codegen.launcher.values import torch_type, torch_type_names, tuple_of
 from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
 from tl2triton.hardware.target import Target

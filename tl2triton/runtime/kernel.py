@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tl2triton.codegen import module
-from tl2triton.codegen.launcher import Lowering
-from tl2triton.codegen.launcher_call import written_params
-from tl2triton.errors import UnsupportedError, located
+from tl2triton.codegen.launcher.call import written_params
+from tl2triton.errors import located
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.lowered import LoweredProgram
@@ -23,6 +20,9 @@ from tl2triton.ir.program import Program
 from tl2triton.passes.context import Facts, Options
 from tl2triton.passes.plan import candidates
 from tl2triton.runtime import launchers, settings, store, torch_handles, tuning
+from tl2triton.runtime.explain.page import page
+from tl2triton.runtime.explain.report import Report
+from tl2triton.runtime.explain.text import text
 from tl2triton.runtime.fingerprint import fingerprint
 from tl2triton.runtime.host import Host, Situation
 from tl2triton.runtime.members import TileLangMembers
@@ -162,7 +162,7 @@ class Kernel(TileLangMembers):
         if recent and named in (None, recent[1].facts.target):
             return recent[1]
         key = Facts(named or self.target), self.options
-        return self._builds[key].variant if key in self._builds else self._variant(*key)
+        return self._builds[key].variant if key in self._builds else self.variant_for(*key)
 
     def lowered(self, target: Any = None) -> LoweredProgram:
         return self.variant(target).lowered
@@ -184,10 +184,8 @@ class Kernel(TileLangMembers):
 
     def explain(self, html: bool = False, target: Any = None) -> str:
         """What became of each buffer, loop and annotation."""
-        from tl2triton.runtime.explain import explain
-
         variant = self.variant(target)
-        return explain(variant.lowered, variant.module.source, variant.facts, html=html)
+        return (page if html else text)(Report(variant.lowered, variant.module.source, variant.facts))
 
     def build(self, target: Any = None) -> Build:
         """Compiles what `variant(target)` describes; the GPU need not be there. Portable code is built for sm_90."""
@@ -215,14 +213,14 @@ class Kernel(TileLangMembers):
         with self._lock, located(self.program.loc):
             return host.caller(self.tune, self._prepare, self._recent)
 
-    def _variant(self, facts: Facts, options: Options) -> Variant:
+    def variant_for(self, facts: Facts, options: Options) -> Variant:
         if (facts, options) not in self._variants:
             self._variants.setdefault((facts, options), Variant(self.program, self.out_idx, facts, options))
         return self._variants[facts, options]
 
     def _build(self, facts: Facts, options: Options) -> Build:
         if (facts, options) not in self._builds:
-            built = build(partial(self._variant, facts), options)
+            built = build(partial(self.variant_for, facts), options)
             self._builds[facts, options] = self._builds[facts, built.variant.options] = built
         return self._builds[facts, options]
 
@@ -249,7 +247,7 @@ class Kernel(TileLangMembers):
     def _load(self, device: torch.device, facts: Facts, options: Options) -> Ready:
         chosen: dict[Any, Any]
         if device.type == "cpu":
-            variant = self._variant(facts, options)
+            variant = self.variant_for(facts, options)
             chosen = {kernel: launchers.Interpreted(kernel, function) for kernel, function in variant.functions.items()}
         else:
             built = self._build(facts, options)
@@ -287,42 +285,3 @@ def _on_stream(stream: Any) -> AbstractContextManager[Any]:
     if isinstance(stream, int):
         stream = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
     return torch.cuda.stream(stream)
-
-
-def translate(
-    kernels: Sequence[Kernel], target: Any = None, names: Sequence[str] | None = None, fit: bool = False
-) -> str:
-    """A module with a function for each kernel, called like it. With `fit`, plans are compiled to see that they fit."""
-    chosen = settings.named_target(target) or hardware.current_target()
-    named = zip(kernels, names or [kernel.program.name for kernel in kernels], strict=True)
-    return module.generate(
-        [_entry(kernel, name, chosen, fit and chosen is not PORTABLE) for kernel, name in named]
-    ).source
-
-
-def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry:
-    """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
-
-    def lowering(facts: Facts) -> Lowering:
-        variant_for = partial(kernel._variant, facts)
-        return (
-            build(variant_for, kernel.options, plainly=True).variant if fit else variant_for(kernel.options)
-        ).lowering
-
-    def serves(facts: Facts) -> bool:
-        """Whether the usual code is what these facts would give too."""
-        widened = module.Entry(kernel.program.name, replace(usual, facts=facts), kernel.out_idx)
-        with suppress(UnsupportedError):
-            return module.generate([widened]).source == kernel._variant(facts, usual.options).module.source
-        return False
-
-    usual, doubts = lowering(Facts(target)), kernel._host.doubts
-    anything = kernel._host.general_facts(target)
-    if serves(anything):
-        return module.Entry(name, replace(usual, facts=anything), kernel.out_idx)
-    for doubt in doubts:
-        if doubt.fact == "ragged" and serves(doubt.admit(usual.facts)):
-            usual = replace(usual, facts=doubt.admit(usual.facts))
-    with suppress(UnsupportedError):
-        return module.Entry(name, usual, kernel.out_idx, lowering(anything))
-    return module.Entry(name, usual, kernel.out_idx)

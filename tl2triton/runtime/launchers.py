@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tl2triton.codegen.launcher_helpers import Address
+from tl2triton.codegen.launcher.helpers import Address
 from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
 from tl2triton.runtime import compiler, cuda
 from tl2triton.runtime.host import Launcher

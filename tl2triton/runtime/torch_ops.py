@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tl2triton.codegen.launcher import indented
-from tl2triton.codegen.launcher_call import Call
+from tl2triton.codegen.launcher.call import Call
+from tl2triton.codegen.launcher.function import indented
 from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
 from tl2triton.frontend import PrimFunc

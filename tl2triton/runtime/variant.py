@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from tl2triton.codegen import module
-from tl2triton.codegen.launcher import Lowering, launch_options
+from tl2triton.codegen.launcher.function import Lowering, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.lowered import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tl2triton.codegen.launcher_call import Call
-from tl2triton.codegen.launcher_values import torch_type, torch_type_names, tuple_of
+from tl2triton.codegen.launcher.call import Call
+from tl2triton.codegen.launcher.values import torch_type, torch_type_names, tuple_of
 from tl2triton.errors import located
 from tl2triton.ir import build, ops
 from tl2triton.ir.expr import Buffer, Const, Var

@@ -12,8 +12,8 @@ from tl2triton.codegen.function import source_tag
 from tl2triton.ir import build
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel, Note
-from tl2triton.runtime.explain import Report, printable
-from tl2triton.runtime.explain_blocks import block_order, drawn_grid, picture
+from tl2triton.runtime.explain.blocks import block_order, drawn_grid, picture
+from tl2triton.runtime.explain.report import Report, printable
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --dim: #777; --lit: #f5c54255; }

@@ -1,4 +1,4 @@
-"""What the compiler did to a program, as text: each decision with its reason, and the source beside the Triton."""
+"""What a report says: each decision, and the source line that each generated line came from."""
 
 from __future__ import annotations
 
@@ -34,7 +34,6 @@ class Line:
     number: int
     text: str
     tag: str | None
-    is_comment: bool
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Report:
                 tag = comment[1] if comment[1] in self.locations else None
             elif not text.startswith(" "):
                 tag = None
-            lines.append(Line(number, text, tag, bool(comment and tag)))
+            lines.append(Line(number, text, tag))
         return lines
 
     def sources(self) -> Iterator[tuple[str, list[Location]]]:
@@ -113,37 +112,3 @@ def _function_lines(text: list[str], named: set[int]) -> set[int]:
 def printable(text: str) -> str:
     """Text with no character that a terminal would act on."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.expandtabs(4))
-
-
-def explain(lowered: LoweredProgram, module: str, facts: Facts, html: bool = False) -> str:
-    """The report on one variant of a program, as text or as a self-contained page."""
-    report = Report(lowered, module, facts)
-    if html:
-        from tl2triton.runtime.explain_html import page
-
-        return page(report)
-    return "".join(f"{printable(line).rstrip()}\n" for line in (*_decisions(report), *_listing(report)))
-
-
-def _decisions(report: Report) -> Iterator[str]:
-    yield from (report.title, report.variant)
-    for heading, notes in report.sections():
-        yield from ("", heading)
-        width = max(len(note.subject) for note in notes)
-        for note in notes:
-            reason = f": {note.reason}" if note.reason else ""
-            place = f" ({source_tag(note.loc)})" if note.loc else ""
-            yield f"  {note.subject:{width}}  {note.decision}{reason}{place}"
-            if note.loc and "scratch" in note.decision:
-                yield f"  {'':{width}}    {note.loc.text}"
-
-
-def _listing(report: Report) -> Iterator[str]:
-    """The kernels, where each source line stands above the Triton that it became."""
-    yield from ("", "Source and Triton")
-    functions = (node for node in ast.parse(report.module).body if isinstance(node, ast.FunctionDef))
-    for node in functions:
-        lines = report.lines[node.lineno - 1 : node.end_lineno]
-        if any(line.tag for line in lines):
-            yield from (f"  {line.text}" for line in lines)
-            yield ""

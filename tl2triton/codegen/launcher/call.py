@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tl2triton.codegen.launcher_values import python_expression, torch_type, torch_type_names, tuple_of
+from tl2triton.codegen.launcher.values import python_expression, torch_type, torch_type_names, tuple_of
 from tl2triton.codegen.names import Names
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir import build, sizes, visit

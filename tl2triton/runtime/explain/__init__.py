@@ -1,0 +1,1 @@
+"""What the compiler did to a program, as text or as a page."""
