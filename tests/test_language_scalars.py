@@ -262,6 +262,52 @@ def test_each_iteration_draws_its_own_numbers():
     assert abs(uniform.mean() - 0.5) < 0.03 and abs(normal.mean()) < 0.1 and abs(normal.std() - 1) < 0.1
 
 
+def test_an_assumption_that_always_applies_is_checked_at_the_launch():
+    @T.prim_func
+    def mark(Y: T.Tensor((1,), "int32"), n: T.int32):
+        T.assume(n < 100)
+        with T.Kernel(1, threads=1):
+            odd = n % 2
+            T.assume(odd == 0)
+            if n > 50:
+                T.assume(n % 4 == 0)
+            if n < 0:
+                return
+            T.assume(n >= 0)
+            Y[0] = n
+
+    for n in (6, -2):
+        execute(mark, out := zeros(1), n)
+        assert out.item() == max(n, 0)
+    for n, broken in ((100, "n < 100"), (3, "% 2")):
+        with pytest.raises(ValueError, match=f"T.assume: expected .*{broken}"):
+            Kernel(mark)(zeros(1).to(DEVICE), n)
+
+
+def rounded_product_plus(X, Y):
+    for i in T.Parallel(4):
+        Y[i] = T.fmul(X[0, i], X[1, i]) + X[2, i]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_an_ieee_product_is_rounded_before_a_sum(dtype):
+    near = 1 + torch.finfo(dtype).eps
+    data = torch.tensor([[near, -0.0, 0.0, math.inf], [near, 1, 1, 2], [1 - 2 * near, -0.0, -0.0, 1]], dtype=dtype)
+    execute(program(rounded_product_plus, data, out := zeros(4, dtype=dtype)), data, out)
+    assert out.tolist() == [0, 0, 0, math.inf] and out.signbit().tolist() == [False, True, False, False]
+
+
+def test_an_ieee_product_is_not_fused_on_the_gpu():
+    ptx = Kernel(program(rounded_product_plus, torch.zeros(3, 4), torch.zeros(4), threads=32))._get_ptx()
+    assert "add.f32" in ptx
+
+
+def test_a_sequence_is_not_an_operand():
+    @fails(r"expected a number or a run-time value, got `\[1\]`", zeros(1))
+    def _(X):
+        X[0] = X[0] * [1]  # here
+
+
 def test_print_assert_and_assume_are_statements():
     def body(X):
         T.assume(X[0] >= 0)

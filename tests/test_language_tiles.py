@@ -168,6 +168,84 @@ def test_both_styles_of_reducer():
     assert out.tolist() == [[110, 135], [6, 9]]
 
 
+def test_a_reducer_takes_only_updates_until_it_is_finalized():
+    def started():
+        T.reducer_init(total := T.alloc_reducer((1,), "int32"))
+        return total
+
+    @fails("before T.finalize_reducer", zeros(4))
+    def _(X):
+        X[0] = started()[0]  # here
+
+    @fails("before T.finalize_reducer", zeros(4))
+    def _(X):
+        T.clear(started())  # here
+
+    @fails("before T.finalize_reducer", zeros(4))
+    def _(X):
+        total = started()
+        for i in T.Parallel(4):
+            total[0] += X[i]  # here
+
+    @fails("before T.finalize_reducer", zeros(4))
+    def _(X):
+        total = started()
+        for _i in T.Parallel(4):
+            T.reducer_update(total[0], total[0])  # here
+
+    @fails("before T.reducer_init", zeros(4))
+    def _(X):
+        total = T.alloc_reducer((1,), "int32")
+        for i in T.Parallel(4):
+            T.reducer_update(total[0], X[i])  # here
+
+    @fails("never finalized", zeros(4))
+    def _(X):
+        T.reducer_init(T.alloc_reducer((1,), "int32"))  # here
+
+
+@pytest.mark.parametrize("width", [5, 80])
+def test_each_warp_copies_and_fills_the_row_that_it_names(width):
+    @run(data := counting(4, width), ints(3, 1), out := zeros(2, width), marks := zeros(2, width), threads=64)
+    def _(X, Rows, Y, Marks):
+        tile, warp = T.alloc_shared((2, width), "int32"), T.get_warp_idx()
+        T.copy(X[Rows[warp], :], tile[warp, :])
+        T.fill(Marks[warp, 1:], warp + 7)
+        T.sync_threads()
+        T.copy(tile, Y)
+
+    assert torch.equal(out, data[[3, 1]])
+    assert marks.tolist() == [[0] + [mark] * (width - 1) for mark in (7, 8)]
+
+
+def test_a_tma_copy_is_that_of_each_leader():
+    @run(data := counting(64, 6), out := zeros(2, 6), threads=64)
+    def _(X, Y):
+        tile, ready, warp = T.alloc_shared((2, 6), "int32"), T.alloc_barrier(64), T.get_warp_idx()
+        T.tma_copy(X[T.get_thread_binding(), :], tile[warp, :], barrier=ready, leader_scope_threads=32)
+        T.mbarrier_arrive(ready)
+        T.mbarrier_wait_parity(ready, 0)
+        T.copy(tile, Y)
+
+    assert torch.equal(out, data[[0, 32]])
+
+
+def test_a_copy_stays_a_tile_operation_where_its_threads_agree():
+    def body(X, Y):
+        group = T.get_warp_group_idx()
+        if group == 1:
+            T.copy(X[group, :], Y)
+
+    assert "parallel i < 8" in str(program(body, zeros(2, 8), zeros(8), threads=256))
+
+
+def test_a_layout_that_reorders_the_axes_has_an_inverse():
+    inverse = T.Layout((2, 3, 4), lambda i, j, k: (k, i, j)).inverse()
+    assert (inverse.get_input_shape(), inverse(3, 1, 2)) == ([4, 2, 3], [1, 2, 3])
+    with pytest.raises(UnsupportedError, match="reorders the axes"):
+        T.Layout((2, 3), lambda i, j: i * 3 + j).inverse()
+
+
 def test_any_of_and_all_of():
     @run(counting(40), out := zeros(4))
     def _(X, Y):

@@ -55,6 +55,8 @@ class Launch:
     buffers: set[Buffer] = field(default_factory=set)
     rewrites: list[Callable[[Block], Block]] = field(default_factory=list)
     """What annotations do to the whole body, once it is known."""
+    reducing: dict[Buffer, Location | None] = field(default_factory=dict)
+    """The reducers that take only updates for now, and the `T.reducer_init` of each."""
     random_stream: Any = None
     numbered_barriers: Any = None
     """The row of mbarriers that a plain number refers to."""
@@ -65,6 +67,8 @@ class Launch:
 
     def finished(self, body: Block) -> Kernel:
         """The kernel, with its annotations applied. A tensor's safe value holds for its views too."""
+        for reducer, start in self.reducing.items():
+            raise CompileError(f"the reducer {reducer.name} is never finalized", start, "call T.finalize_reducer")
         for rewrite in (promote_integers, *self.rewrites):
             body = rewrite(body)
         for tensor, value in self.kernel.safe_values.items():
@@ -154,6 +158,9 @@ class Builder:
         for load in node.loads:
             if load.buffer.on_chip and load.buffer.root not in self.launched().buffers:
                 raise CompileError(f"{load.buffer.name} belongs to another T.Kernel", hint="pass data in a tensor")
+            if load.buffer.on_chip and load.buffer.root in self.launched().reducing:
+                message = f"the reducer {load.buffer.name} is read or written before T.finalize_reducer"
+                raise CompileError(message, hint="until then it takes only T.reducer_update")
 
     def emit(self, stmt: Stmt, into: list[Stmt] | None = None) -> None:
         """Appends a statement to the open block, or to a place reserved before."""
@@ -207,10 +214,33 @@ class Builder:
 
     def on_this_path(self, condition: Expr) -> Expr:
         """`condition` where the open branches are taken, and true elsewhere."""
-        return build.binary("or", build.unary("not", build.all_of(frame.condition for frame in self.frames)), condition)
+        taken = build.all_of(frame.condition for frame in self.frames if frame.kind != "kernel")
+        return build.binary("or", build.unary("not", taken), condition)
+
+    def require(self, condition: Expr, message: str) -> None:
+        """Adds a check that each call makes before it launches anything."""
+        self.check(self.settled(condition))
+        self.checks.append(Assert(self.on_this_path(condition), message, loc=self.here()))
 
     def is_known_at_launch(self, node: Expr) -> bool:
         return not node.loads and node.variables.isdisjoint(self._bound)
+
+    def is_always_reached(self) -> bool:
+        """Whether every thread of the open kernel comes here."""
+        frame = self.frames[-1]
+        earlier = visit.walk(item for item in frame.items if isinstance(item, Stmt))
+        return frame.kind == "kernel" and not any(isinstance(s, Jump) and s.kind == "return" for s in earlier)
+
+    def differs_by_thread(self, node: Expr) -> bool:
+        """Whether the thread index gives `node` several values among the threads that the open branches let through."""
+        kernel, node = self.launched().kernel, self.expanded(node)
+        if kernel.thread not in node.variables:
+            return False
+        guard = self.expanded(build.all_of(frame.condition for frame in self.frames))
+        threads: Iterable[dict[Var, Expr]] = ({kernel.thread: build.const(n)} for n in range(kernel.threads))
+        found = (visit.substitute(node, own) for own in threads if visit.substitute(guard, own) is not build.FALSE)
+        first = next(found, None)
+        return any(other is not first for other in found)
 
     # Blocks
 

@@ -161,9 +161,8 @@ def holds(test: Any, message: str) -> bool:
     builder = current()
     if builder.launch is not None:
         builder.emit(Assert(known, message))
-        return True
-    builder.check(builder.settled(known))
-    builder.checks.append(Assert(builder.on_this_path(known), message, loc=builder.here()))
+    else:
+        builder.require(known, message)
     return True
 
 

@@ -36,7 +36,9 @@ class dtype(ElementType):
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def apply(self: Any, other: Any) -> Any:
-        if not isinstance(other, Symbolic | numbers.Real | np.bool_):
+        # Python would repeat a sequence by an integer, which only a constant can do.
+        repeats = name == "mul" and isinstance(other, list | tuple | str) and build.as_int(self.parts[0]) is None
+        if not repeats and not isinstance(other, Symbolic | numbers.Real | np.bool_):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
         if name in ("floordiv", "floormod"):
@@ -231,9 +233,8 @@ def parts_of(value: Any) -> tuple[Expr, ...]:
         return (build.const(bool(value)),)
     if isinstance(value, numbers.Real):
         return (build.const(int(value) if isinstance(value, numbers.Integral) else float(value)),)
-    raise CompileError(
-        f"expected a number or a run-time value, got {describe(value)}", hint="index a buffer to read it"
-    )
+    hint = "index a buffer to read it" if hasattr(value, "shape") else None
+    raise CompileError(f"expected a number or a run-time value, got {describe(value)}", hint=hint)
 
 
 def expr(value: Any) -> Expr:

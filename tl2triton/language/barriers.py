@@ -182,7 +182,10 @@ def tma_copy(
     """T.copy, for a program that arrives at `barrier` and waits on it by itself."""
     if cluster_mask is not None:
         raise UnsupportedError("Triton has no multicast to the blocks of a cluster", hint="drop cluster_mask")
-    copies.transfer(src, dst, "T.tma_copy")
+    group = None if leader_scope_threads is None else values.static(leader_scope_threads, "leader_scope_threads")
+    if group is not None and (group < 1 or group % 32):
+        raise CompileError(f"leader_scope_threads must be a positive multiple of 32, got {group}")
+    copies.transfer(src, dst, "T.tma_copy", group=group)
     _copied(barrier, annotations)
 
 

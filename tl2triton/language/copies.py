@@ -24,12 +24,22 @@ Write = Callable[[Load, Expr], Stmt]
 _PRIVACY = {Space.GLOBAL: 0, Space.POINTER: 0, Space.SHARED: 1, Space.BARRIER: 1, Space.FRAGMENT: 2, Space.LOCAL: 2}
 
 
+def _names_own_parts(*regions: Region) -> bool:
+    """Whether the threads that come here name different parts of tensors and shared buffers."""
+    builder = current()
+    if builder.in_parallel or any(region.space in (Space.FRAGMENT, Space.LOCAL) for region in regions):
+        return False
+    return any(builder.differs_by_thread(node) for region in regions for node in (*region.origin, *region.extents))
+
+
 @contextmanager
-def each_element(extents: Sequence[Expr], *regions: Region, layout: Any = None) -> Iterator[list[Var]]:
-    """Opens a loop over `extents`: the block's, or each thread's own if one of `regions` is a local."""
+def each_element(
+    extents: Sequence[Expr], *regions: Region, layout: Any = None, own: bool = False
+) -> Iterator[list[Var]]:
+    """Opens a loop over `extents`: the block's, or each thread's if `own` or if one of `regions` is a local."""
     builder = current()
     with builder.nested():
-        if any(region.space is Space.LOCAL for region in regions):
+        if own or any(region.space is Space.LOCAL for region in regions):
             yield flow.open_nest(builder, extents, "vectorized")
         elif extents:
             yield flow.open_parallel(builder, extents, owner_rule(layout, len(extents)))
@@ -98,8 +108,13 @@ def _paired(source: Region, target: Region, what: str) -> tuple[Region, Region, 
     return source, target, extents
 
 
-def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = None, once: bool = False) -> None:
-    """Writes each element of `src` to its place in `dst`; with `once`, not once for each thread that has a `src`."""
+def transfer(
+    src: Any, dst: Any, what: str, how: Write = Store, layout: Any = None, once: bool = False, group: int | None = None
+) -> None:
+    """Writes each element of `src` to its place in `dst`; with `once`, not once for each thread that has a `src`.
+
+    Where threads name different regions, the first of each `group` of threads copies the whole of its own.
+    """
     source = arrays.region(src, f"the source of {what}").settled()
     target = arrays.region(dst, f"the destination of {what}").settled()
     if source.dtype.lanes != target.dtype.lanes:
@@ -109,8 +124,12 @@ def transfer(src: Any, dst: Any, what: str, how: Write = Store, layout: Any = No
             current().emit(how(place, build.cast(element, place.dtype)))
         return
     source, target, extents = _paired(source, target, what)
-    with each_element(extents, target if once else source, target, layout=layout) as at:
-        write(target, at, target.long_axes, read(source, at, source.long_axes), how)
+    builder, own = current(), group is not None and layout is None and _names_own_parts(source, target)
+    with builder.nested():
+        if own and group:
+            builder.guard(build.binary("eq", build.binary("floormod", builder.launched().kernel.thread, group), 0))
+        with each_element(extents, target if once else source, target, layout=layout, own=own) as at:
+            write(target, at, target.long_axes, read(source, at, source.long_axes), how)
 
 
 def copy(
@@ -127,7 +146,7 @@ def copy(
     """Copies a buffer or a slice, converting its elements. A single index is the origin of the other side's shape."""
     if eviction_policy:
         current().note(f"eviction_policy={eviction_policy}", "dropped", "T.annotate_l2_hit_ratio sets the policy")
-    transfer(src, dst, "T.copy", layout=loop_layout)
+    transfer(src, dst, "T.copy", layout=loop_layout, group=1)
 
 
 async_copy = copy
@@ -139,7 +158,7 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
     axes, element = target.long_axes, target.array.buffer.dtype
     (node,) = values.broadcast(values.converted(value, element), 1)
     node = current().settled(node)
-    with each_element([target.extents[axis] for axis in axes], target) as at:
+    with each_element([target.extents[axis] for axis in axes], target, own=_names_own_parts(target)) as at:
         write(target, at, axes, node)
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tl2triton.errors import CompileError
+from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, parameters, values
 from tl2triton.frontend.builder import locating
 from tl2triton.frontend.values import Value, plain
@@ -120,6 +120,12 @@ class Layout:
         old = build.unflatten(build.flatten(made.axes, build.row_major(made.extents)), self.extents)
         made.places = _indices(self._at(self.places, old))
         return made
+
+    def inverse(self) -> Layout:
+        """The map from storage back to the indices, for a layout that only reorders the axes."""
+        if type(self) is not Layout or len(self.places) != len(self.axes) or set(self.places) != set(self.axes):
+            raise UnsupportedError("only a layout that reorders the axes has an inverse", hint="write it as a T.Layout")
+        return Layout(self.get_output_shape(), lambda *at: [at[self.places.index(axis)] for axis in self.axes])
 
     def is_equal(self, other: Any) -> bool:
         if type(other) is not type(self) or other.extents != self.extents or len(other.places) != len(self.places):

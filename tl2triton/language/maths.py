@@ -11,7 +11,7 @@ from tl2triton.frontend import values
 from tl2triton.frontend.values import Value, elementwise
 from tl2triton.ir import build, ops
 from tl2triton.ir.dtypes import FLOAT32, FLOAT64, integer
-from tl2triton.ir.expr import Expr
+from tl2triton.ir.expr import Const, Expr
 from tl2triton.language import scalars
 
 __all__ = [
@@ -298,10 +298,18 @@ def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
     return apply("fma", y, -1, x)
 
 
+def _unfused_product(x: Any, y: Any) -> Expr:
+    """Adds a zero of the product's sign. No compiler can drop that addition, so none can fuse another in its place."""
+    product = build.mul(x, y)
+    if not product.dtype.is_float or isinstance(product, Const):
+        return product
+    return build.function("fma", x, y, build.function("copysign", build.const(0, product.dtype), product))
+
+
 def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
-    """x * y, rounded to nearest."""
+    """x * y, rounded to nearest before anything is added to it."""
     _nearest("ieee_mul", rounding_mode)
-    return elementwise(build.mul, x, y)
+    return elementwise(_unfused_product, x, y)
 
 
 def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Any:
@@ -343,4 +351,9 @@ def sub2(x: Any, y: Any) -> Any:
     return elementwise(build.sub, x, y)
 
 
-fmul = mul2 = ieee_mul
+def mul2(x: Any, y: Any) -> Any:
+    """x * y, for each lane."""
+    return elementwise(build.mul, x, y)
+
+
+fmul = ieee_mul

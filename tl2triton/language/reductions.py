@@ -184,7 +184,10 @@ def _reducer(value: Any, what: str) -> tuple[Region, str]:
 def reducer_init(reducer: Any, init: Any = None) -> None:
     """Starts a reducer at `init`, or at the value that changes nothing."""
     region, op = _reducer(reducer, "T.reducer_init")
-    copies.fill(region, build.identity(op, region.array.buffer.dtype) if init is None else init)
+    builder, buffer = current(), region.array.buffer
+    builder.launched().reducing.pop(buffer, None)
+    copies.fill(region, build.identity(op, buffer.dtype) if init is None else init)
+    builder.launched().reducing[buffer] = builder.here()
 
 
 def reducer_update(target: Any, value: Any) -> None:
@@ -192,13 +195,20 @@ def reducer_update(target: Any, value: Any) -> None:
     region, op = _reducer(target, "T.reducer_update")
     if region.long_axes or not current().in_parallel:
         raise CompileError("T.reducer_update takes one element, and must be inside T.Parallel")
-    element = region.at((), ())
-    current().emit(Atomic(op, element, build.cast(values.expr(value), element.dtype)))
+    builder, element, term = current(), region.at((), ()), values.expr(value)
+    reducing = builder.launched().reducing
+    if element.buffer not in reducing:
+        raise CompileError(f"the reducer {region.array.name} is updated before T.reducer_init")
+    builder.check(term)
+    start = reducing.pop(element.buffer)
+    builder.emit(Atomic(op, element, build.cast(term, element.dtype)))
+    reducing[element.buffer] = start
 
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
     """Ends a reducer's updates, and copies the result to `dst` if that is given."""
     region, _ = _reducer(reducer, "T.finalize_reducer")
+    current().launched().reducing.pop(region.array.buffer, None)
     if dst is not None:
         copies.copy(region, dst)
 

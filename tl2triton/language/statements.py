@@ -67,12 +67,18 @@ def let(v: Any, value: Any) -> Any:
 
 
 def assume(cond: Any) -> None:
-    """Promises that a condition holds from here on, so that checks which it implies are dropped."""
+    """Promises that a condition holds from here on. One on sizes and scalar parameters is checked at the launch."""
     builder, condition = current(), values.truth(cond)
+    if condition is build.TRUE:
+        return
     if builder.launch is None:
         builder.assumptions.append(builder.on_this_path(builder.settled(condition)))
-    elif condition is not build.TRUE:
+    else:
         builder.emit(stmt.Assume(condition))
+    condition = builder.expanded(condition)
+    is_on_host = builder.is_known_at_launch(condition) and condition.variables.isdisjoint(builder.addresses)
+    if is_on_host and (builder.launch is None or builder.is_always_reached()):
+        builder.require(condition, "T.assume")
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
