@@ -298,8 +298,8 @@ def test_an_ieee_product_is_rounded_before_a_sum(dtype):
 
 
 def test_an_ieee_product_is_not_fused_on_the_gpu():
-    ptx = Kernel(program(rounded_product_plus, torch.zeros(3, 4), torch.zeros(4), threads=32))._get_ptx()
-    assert "add.f32" in ptx
+    kernel = Kernel(program(rounded_product_plus, torch.zeros(3, 4), torch.zeros(4), threads=32))
+    assert "add.f32" in kernel.build().ptx
 
 
 def test_a_sequence_is_not_an_operand():

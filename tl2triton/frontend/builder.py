@@ -156,9 +156,11 @@ class Builder:
         for var in node.variables.difference(self._bound, self.free, own):
             self.free[var] = self.here()
         for load in node.loads:
-            if load.buffer.on_chip and load.buffer.root not in self.launched().buffers:
+            if not load.buffer.on_chip:
+                continue
+            if load.buffer.root not in self.launched().buffers:
                 raise CompileError(f"{load.buffer.name} belongs to another T.Kernel", hint="pass data in a tensor")
-            if load.buffer.on_chip and load.buffer.root in self.launched().reducing:
+            if load.buffer.root in self.launched().reducing:
                 message = f"the reducer {load.buffer.name} is read or written before T.finalize_reducer"
                 raise CompileError(message, hint="until then it takes only T.reducer_update")
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import values
 from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.replicas import in_order
 from tl2triton.frontend.values import Index, Symbolic, Value
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32, INT64
@@ -128,12 +129,7 @@ def _flattened(outer: Parallel) -> Iterable[Stmt]:
 
 
 def _sequential(stmt: Stmt) -> Stmt:
-    if not isinstance(stmt, Parallel):
-        return stmt
-    body = stmt.body
-    for axis, extent in zip(reversed(stmt.axes), reversed(stmt.extents), strict=True):
-        body = (For(axis, build.const(0), extent, build.const(1), body, "vectorized", loc=stmt.loc),)
-    return body[0]
+    return in_order(stmt, "vectorized") if isinstance(stmt, Parallel) else stmt
 
 
 def counted(start: Any, stop: Any = None, step: Any = None, kind: Any = "serial", stages: int = 0) -> DeviceLoop:

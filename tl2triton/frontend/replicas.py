@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, visit
@@ -44,6 +45,14 @@ class _Survey:
             self.clashes.setdefault(buffer, []).append((stmt, by_all))
 
 
+def in_order(loop: Parallel, kind: Literal["serial", "vectorized"]) -> Stmt:
+    """A parallel loop as a nest that one thread runs."""
+    body = loop.body
+    for axis, extent in zip(reversed(loop.axes), reversed(loop.extents), strict=True):
+        body = (For(axis, build.const(0), extent, build.const(1), body, kind, loc=loop.loc),)
+    return body[0]
+
+
 def replicate_fragments(kernel: Kernel) -> Kernel:
     """Makes locals of such fragments; a fill or a copy into one is then made by each thread."""
     survey = _Survey(kernel) if kernel.threads > 1 else None
@@ -65,13 +74,10 @@ def replicate_fragments(kernel: Kernel) -> Kernel:
                 raise UnsupportedError(message, store.loc, "keep per-thread values in T.alloc_local")
     locals_ = {buffer: replace(buffer, space=Space.LOCAL) for buffer in own}
 
-    def by_each_thread(stmt: Stmt) -> Stmt | Block:
+    def by_each_thread(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, Parallel) or own.isdisjoint(visit.written(stmt.body)):
             return stmt
-        body = stmt.body
-        for axis, extent in reversed(list(zip(stmt.axes, stmt.extents, strict=True))):
-            body = (For(axis, build.const(0, axis.dtype), extent, build.const(1, axis.dtype), body, loc=stmt.loc),)
-        return body
+        return in_order(stmt, "serial")
 
     def as_local(node: Expr) -> Expr:
         return Load(locals_[node.buffer], node.indices) if isinstance(node, Load) and node.buffer in own else node

@@ -96,7 +96,7 @@ class Source:
         code = self.code
         with contextlib.suppress(SyntaxError, KeyError):
             return _definitions("".join(_lines(self.function)))[code.co_name, code.co_firstlineno]
-        hint = "define it with `def` in a file or a notebook cell, and import the file again if it has changed"
+        hint = "define it with `def` in a file, or in a notebook cell with no %% magic; import a changed file again"
         loc = Location(code.co_filename, code.co_firstlineno)
         raise CompileError(f"cannot find the source of {code.co_name}", loc, hint)
 

@@ -7,8 +7,10 @@ from typing import Any as _Any
 
 from tl2triton.frontend.functions import PrimFunc, macro, prim_func
 from tl2triton.language import elements, hints, refusals
+from tl2triton.language.async_copies import *
 from tl2triton.language.atomics import *
 from tl2triton.language.barriers import *
+from tl2triton.language.checks import *
 from tl2triton.language.copies import *
 from tl2triton.language.directives import *
 from tl2triton.language.elements import *
@@ -20,6 +22,7 @@ from tl2triton.language.maths import *
 from tl2triton.language.memory import *
 from tl2triton.language.products import *
 from tl2triton.language.randoms import *
+from tl2triton.language.reducers import *
 from tl2triton.language.reductions import *
 from tl2triton.language.scalars import *
 from tl2triton.language.schedulers import *

@@ -1,4 +1,4 @@
-"""Reductions, scans and reducers."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
@@ -8,23 +8,21 @@ from typing import Any
 
 from tl2triton.errors import CompileError
 from tl2triton.frontend import arrays, flow, lazy, values
-from tl2triton.frontend.arrays import Array, Region
+from tl2triton.frontend.arrays import Region
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.values import Value
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.expr import Expr, Space
-from tl2triton.ir.stmt import Atomic, Let, Reduce, Scan
-from tl2triton.language import copies, memory
+from tl2triton.ir.stmt import Let, Reduce, Scan
+from tl2triton.language import copies
 from tl2triton.language.products import tile_of
 
 __all__ = [
     "all_of",
-    "alloc_reducer",
     "any_of",
     "cummax",
     "cumsum",
-    "finalize_reducer",
     "reduce",
     "reduce_absmax",
     "reduce_abssum",
@@ -34,8 +32,6 @@ __all__ = [
     "reduce_max",
     "reduce_min",
     "reduce_sum",
-    "reducer_init",
-    "reducer_update",
 ]
 
 _COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
@@ -165,52 +161,6 @@ def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
 def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """The inclusive running maximum along `dim`, in place unless `dst` is given."""
     _scan("max", src, dst, dim, reverse)
-
-
-def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
-    """A fragment that many iterations of T.Parallel may update in one element."""
-    made = memory.alloc_fragment(shape, dtype)
-    made.combiner = combiner(op, made.buffer.dtype)
-    return made
-
-
-def _reducer(value: Any, what: str) -> tuple[Region, str]:
-    region = arrays.region(value, f"the operand of {what}")
-    if region.array.combiner is None:
-        raise CompileError(f"{what} needs a T.alloc_reducer, but {region.array.name} is not one")
-    return region, region.array.combiner
-
-
-def reducer_init(reducer: Any, init: Any = None) -> None:
-    """Starts a reducer at `init`, or at the value that changes nothing."""
-    region, op = _reducer(reducer, "T.reducer_init")
-    builder, buffer = current(), region.array.buffer
-    builder.launched().reducing.pop(buffer, None)
-    copies.fill(region, build.identity(op, buffer.dtype) if init is None else init)
-    builder.launched().reducing[buffer] = builder.here()
-
-
-def reducer_update(target: Any, value: Any) -> None:
-    """Combines `value` into one element of a reducer, once for each iteration of the T.Parallel around it."""
-    region, op = _reducer(target, "T.reducer_update")
-    if region.long_axes or not current().in_parallel:
-        raise CompileError("T.reducer_update takes one element, and must be inside T.Parallel")
-    builder, element, term = current(), region.at((), ()), values.expr(value)
-    reducing = builder.launched().reducing
-    if element.buffer not in reducing:
-        raise CompileError(f"the reducer {region.array.name} is updated before T.reducer_init")
-    builder.check(term)
-    start = reducing.pop(element.buffer)
-    builder.emit(Atomic(op, element, build.cast(term, element.dtype)))
-    reducing[element.buffer] = start
-
-
-def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
-    """Ends a reducer's updates, and copies the result to `dst` if that is given."""
-    region, _ = _reducer(reducer, "T.finalize_reducer")
-    current().launched().reducing.pop(region.array.buffer, None)
-    if dst is not None:
-        copies.copy(region, dst)
 
 
 def _logical(op: str, buffer: Any, what: str) -> Value:

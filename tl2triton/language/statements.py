@@ -1,4 +1,4 @@
-"""Statements written as calls or `with` blocks: checks, printing, and the frames of TVM's script."""
+"""What TVM's script writes as calls and `with` blocks: operators, bindings, branches and loops."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import arrays, flow, hooks, values
-from tl2triton.frontend.arrays import Array, Region
+from tl2triton.frontend import flow, hooks, values
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.functions import Macro
 from tl2triton.ir import build, stmt
-from tl2triton.ir.expr import Space, Var
-from tl2triton.ir.printer import show
+from tl2triton.ir.expr import Var
 from tl2triton.language import scalars
 
 __all__ = [
     *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE"),
-    *("Assert", "BufferLoad", "Else", "If", "Then", "While", "assume", "attr", "bind", "break_loop", "buffer_store"),
-    *("continue_loop", "device_assert", "evaluate", "inline", "let", "meta_class", "meta_var", "print"),
+    *("BufferLoad", "Else", "If", "Then", "While", "attr", "bind", "break_loop", "buffer_store"),
+    *("continue_loop", "evaluate", "inline", "let", "meta_class", "meta_var"),
 ]
 
 Add, Sub, Mul, FloorDiv, FloorMod = operator.add, operator.sub, operator.mul, scalars.floordiv, scalars.floormod
@@ -64,54 +62,6 @@ def let(v: Any, value: Any) -> Any:
         raise CompileError(f"T.let needs a scalar that has no value yet, got {values.describe(v)}")
     builder.emit(stmt.Let(var, build.cast(values.expr(value), var.dtype)))
     return nullcontext(v)
-
-
-def assume(cond: Any) -> None:
-    """Promises that a condition holds from here on. One on sizes and scalar parameters is checked at the launch."""
-    builder, condition = current(), values.truth(cond)
-    if condition is build.TRUE:
-        return
-    if builder.launch is None:
-        builder.assumptions.append(builder.on_this_path(builder.settled(condition)))
-    else:
-        builder.emit(stmt.Assume(condition))
-    condition = builder.expanded(condition)
-    is_on_host = builder.is_known_at_launch(condition) and condition.variables.isdisjoint(builder.addresses)
-    if is_on_host and (builder.launch is None or builder.is_always_reached()):
-        builder.require(condition, "T.assume")
-
-
-def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
-    """Stops the kernel with a message if a condition is false."""
-    test = values.truth(condition)
-    if test is not build.TRUE:
-        current().emit(stmt.Assert(test, str(msg) or show(test)))
-
-
-def Assert(condition: Any, message: Any = "") -> Any:
-    """`assert`, as a call or a `with` block."""
-    if not hooks.holds(condition, str(message)):
-        raise CompileError(f"the assertion is false: {message}")
-    return nullcontext()
-
-
-def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
-    """Prints a message, a value in each thread, or each element of a buffer."""
-    builder = current()
-    if obj is None or isinstance(obj, str):
-        builder.emit(stmt.Print(f"{obj or ''}{msg}"))
-    elif not isinstance(obj, Array | Region):
-        builder.emit(stmt.Print(str(msg or obj), values.parts_of(obj)))
-    else:
-        region = arrays.region(obj, "the operand of T.print")
-        with builder.nested():
-            own = region.space is Space.LOCAL
-            at = (
-                flow.open_nest(builder, region.extents, "serial")
-                if own
-                else flow.open_parallel(builder, region.extents)
-            )
-            builder.emit(stmt.Print(str(msg or region.array.name), (*at, region.at(at, range(len(at))))))
 
 
 @contextmanager

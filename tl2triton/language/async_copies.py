@@ -1,0 +1,81 @@
+"""The asynchronous copies of hand-scheduled programs, which here finish at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import arrays, flow, values
+from tl2triton.frontend.builder import current
+from tl2triton.ir import build
+from tl2triton.language import copies
+from tl2triton.language.barriers import arrive
+
+__all__ = ["ptx_cp_async", "tma_copy", "tma_gather4", "tma_gather4_bytes", "tma_scatter4"]
+
+
+def _copied(barrier: Any, annotations: Any) -> None:
+    if (annotations or {}).get("emit_arrive"):
+        arrive(barrier, elected=True)
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: int | None = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """T.copy, for a program that arrives at `barrier` and waits on it by itself."""
+    if cluster_mask is not None:
+        raise UnsupportedError("Triton has no multicast to the blocks of a cluster", hint="drop cluster_mask")
+    group = None if leader_scope_threads is None else values.static(leader_scope_threads, "leader_scope_threads")
+    if group is not None and (group < 1 or group % 32):
+        raise CompileError(f"leader_scope_threads must be a positive multiple of 32, got {group}")
+    copies.transfer(src, dst, "T.tma_copy", group=group)
+    _copied(barrier, annotations)
+
+
+def _rows(tensor: Any, tile: Any, col: Any, rows: Sequence[Any], what: str) -> Iterator[tuple[Any, Any]]:
+    whole, part = (arrays.array(operand, f"an operand of {what}") for operand in (tensor, tile))
+    if whole.rank != 2 or part.rank != 2 or part.shape[0] != 4 or len(rows) != 4:
+        raise CompileError(f"{what} takes a matrix, a tile of 4 rows and 4 row indices")
+    return ((whole[row, col : col + part.shape[1]], part[n, :]) for n, row in enumerate(rows))
+
+
+def tma_gather4(
+    src: Any, dst: Any, col: Any, rows: Sequence[Any], *, barrier: Any, annotations: Any = None, **hints: Any
+) -> None:
+    """Copies four rows of a matrix, from column `col` on, to a tile."""
+    for row, slot in _rows(src, dst, col, rows, "T.tma_gather4"):
+        copies.transfer(row, slot, "T.tma_gather4")
+    _copied(barrier, annotations)
+
+
+def tma_scatter4(src: Any, dst: Any, col: Any, rows: Sequence[Any], **hints: Any) -> None:
+    """Copies a tile to four rows of a matrix, from column `col` on."""
+    for row, slot in _rows(dst, src, col, rows, "T.tma_scatter4"):
+        copies.transfer(slot, row, "T.tma_scatter4")
+
+
+def tma_gather4_bytes(K_box: Any, dtype: Any) -> Any:
+    """The size of four rows of `K_box` elements."""
+    return (K_box * values.dtype(dtype).bits + 1) // 2
+
+
+def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
+    """Each thread copies `num_elems` adjacent elements, or writes zeros where `predicate` is false."""
+    target, source = (arrays.pointer(end, "an operand of T.ptx_cp_async") for end in (dst_access_ptr, src_access_ptr))
+    element, count = target.array.buffer.dtype, values.integer(num_elems, "num_elems")
+    if source.array.buffer.dtype.bits != element.bits:
+        raise CompileError(f"T.ptx_cp_async cannot copy {source.array.dtype} to {target.array.dtype}")
+    wanted = current().settled(values.truth(True if predicate is None else predicate))
+    target, source = target.settled(), source.settled()
+    with current().nested():
+        (n,) = flow.open_nest(current(), [count], "vectorized")
+        value = build.select(wanted, build.reinterpret(source.element(n), element), build.const(0, element))
+        values.store([target.element(n)], value)
