@@ -1,5 +1,7 @@
 """`autotune` and `AutoTuner`."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -71,6 +73,8 @@ def test_failed_and_wrong_configurations_are_skipped_with_their_reason(timed):
 def test_bad_searches_name_the_cause():
     with pytest.raises(RuntimeError, match="none of the 2 configurations.*too large"):
         tuned_scale(blocks(64, 128))(32)
+    with pytest.raises(TypeError, match="configs: expected a list"):
+        tuned_scale({"block": [8, 16]})(32)
     with pytest.raises(ValueError, match="no parameter tile"):
         tuned_scale([{"tile": 8}])(32)
     with pytest.raises(ValueError, match="no configurations"):
@@ -160,3 +164,36 @@ def test_the_old_decorator_pair_returns_the_result(timed):
     checked = autotuner.jit(out_idx=[1], ref_prog=lambda x: x * 2, profiler="auto")(scale)
     latency, config, ref_latency = autotuner.autotune(configs=blocks(8, 16), keys=["block"], **QUICK)(checked)()
     assert (latency, config, ref_latency) == (2, {"block": 16}, 0.5)
+
+
+class Multiplier:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda factor: lambda x: x * factor,
+        lambda factor: lambda x, by=factor: x * by,
+        lambda factor: partial(torch.mul, other=factor),
+        lambda factor: Multiplier(factor).apply,
+        lambda factor: eval("lambda x: x * FACTOR", {"FACTOR": factor}),
+    ],
+    ids=["closure", "default", "partial", "method", "global"],
+)
+def test_a_result_is_recalled_only_for_a_reference_with_the_same_values(timed, reference):
+    def winner(factor):
+        return tuned_scale([{"factor": 2}, {"factor": 3}], ref_prog=reference(factor))(8).config["factor"]
+
+    assert [winner(2), winner(3)] == [2, 3]
+    timed.clear()
+    assert winner(3) == 3 and not timed
+
+
+def test_configurations_from_a_generator_serve_every_size(timed):
+    function = tuned_scale(iter(blocks(8, 16)))
+    assert function(16).config == function(32).config == {"block": 16}

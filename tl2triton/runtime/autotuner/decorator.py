@@ -166,7 +166,7 @@ def autotune(
     an argument that `do_not_specialize` names keeps the configuration found before. `keys` has no effect, and the other
     options are the fields of `ProfileArgs`.
     """
-    args = ProfileArgs(**options)
+    args, configs = ProfileArgs(**options), configs if callable(configs) else list(configs)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, _Checked):

@@ -12,6 +12,7 @@ import torch
 
 from tl2triton.hardware import device
 from tl2triton.runtime import jit, store
+from tl2triton.runtime.autotuner.describe import describe
 from tl2triton.runtime.autotuner.inputs import get_autotune_inputs
 from tl2triton.runtime.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
 
@@ -51,29 +52,20 @@ def keywords(config: Config) -> dict[str, Any]:
 def check_configs(configs: Sequence[Config], function: Callable[..., Any]) -> None:
     if not configs:
         raise ValueError("there are no configurations to tune")
+    for config in configs:
+        if not isinstance(config, Mapping):
+            raise TypeError(f"configs: expected a list of dicts of arguments, got the item {config!r}")
     parameters = inspect.signature(function).parameters
     unknown = {name for config in configs for name in keywords(config)} - parameters.keys()
     if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         raise ValueError(f"Unused keys in config: the function has no parameter {', '.join(sorted(unknown))}")
 
 
-def _describe(value: Any) -> str:
-    """Text that is the same in another process for an equal setting or a like input."""
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} {value.shape} {value.stride()} {value.device.type}"
-    if not callable(value):
-        return repr(value)
-    try:
-        return inspect.getsource(getattr(value, "func", value))
-    except (OSError, TypeError):
-        return getattr(value, "__qualname__", type(value).__qualname__)
-
-
 def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> str:
     """Names everything that the winner depends on: the programs themselves, the device, the checks and the inputs."""
     programs = [trial.kernel.fingerprint if trial.kernel else "" for trial in trials]
     gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
-    return store.key(gpu, *programs, *map(_describe, [*vars(args).values(), *(inputs or ())]))
+    return store.key(gpu, *programs, *map(describe, [*vars(args).values(), *(inputs or ())]))
 
 
 def _measure(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> dict[str, Any]:
