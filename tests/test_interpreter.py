@@ -10,9 +10,12 @@ from triton.language.extra import libdevice
 from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tests.runtime_programs import scale
 from tl2triton import UnsupportedError
 from tl2triton.codegen.helpers import afresh
+from tl2triton.runtime import interpreter
 from tl2triton.runtime.interpreter import interpret
+from tl2triton.runtime.kernel import Kernel
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -206,3 +209,21 @@ def test_a_constexpr_on_the_left_of_a_tensor_gives_a_tensor():
     x = torch.arange(4.0)
     interpret(amplify, (1,), x)
     assert x.tolist() == [0, 3, 6, 9]
+
+
+@pytest.mark.parametrize("interrupted", [1, 2], ids=["patching", "restoring"])
+def test_an_interrupt_leaves_triton_as_it_was(monkeypatch, interrupted):
+    calls, set_all, before = [], interpreter._set_all, dict(vars(tl))
+
+    def half_way(attributes):
+        calls.append(attributes)
+        if len(calls) == interrupted:
+            set_all(attributes[: len(attributes) // 2])
+            raise KeyboardInterrupt
+        set_all(attributes)
+
+    monkeypatch.setattr(interpreter, "_set_all", half_way)
+    with pytest.raises(KeyboardInterrupt):
+        Kernel(scale(), 1)(torch.ones(4))
+    assert all(vars(tl)[name] is value for name, value in before.items())
+    assert Kernel(scale(interrupted + 0.375), 1).build("sm_90").registers > 0

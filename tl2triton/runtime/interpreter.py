@@ -15,7 +15,6 @@ import itertools
 import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +32,7 @@ from tl2triton.runtime.turns import Turns
 LANGUAGE_LOCK = threading.RLock()
 """The interpreter patches `triton.language` while it runs, so whatever reads Triton source holds this lock."""
 
+_ABSENT = object()
 _Handle = stock.TensorHandle
 _JIT_TYPES = (JITFunction, stock.InterpretedFunction)
 _builder = stock.interpreter_builder
@@ -358,16 +358,27 @@ def _patches() -> list[tuple[Any, str, Any]]:
     ]
 
 
-@contextmanager
-def _patched() -> Iterator[None]:
+def _while_patched(work: Callable[[], None]) -> None:
+    """Triton is left as it was, even by an interrupt that comes while the patches are being made or undone."""
     with LANGUAGE_LOCK:
-        scope = stock._LangPatchScope()
+        originals = [(owner, name, getattr(owner, name, _ABSENT)) for owner, name, _ in _patches()]
         try:
-            for patch in _patches():
-                scope.set_attr(*patch)
-            yield
+            _set_all(_patches())
+            work()
         finally:
-            scope.restore()
+            try:
+                _set_all(originals)
+            except BaseException:
+                _set_all(originals)
+                raise
+
+
+def _set_all(attributes: Sequence[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in attributes:
+        if value is not _ABSENT:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
 
 
 def _argument(value: Any, type_name: str) -> Any:
@@ -389,7 +400,9 @@ def interpret(
         for param, arg in zip(jit.params, args, strict=False)
     ]
     x, y, z = (*grid, 1, 1)[:3]
-    with _patched(), np.errstate(all="ignore"):
+
+    @np.errstate(all="ignore")
+    def launch() -> None:
         function = _as_python(jit)
         values = [arg if kind == "constexpr" else _argument(arg, kind) for arg, kind in zip(args, types, strict=True)]
 
@@ -406,3 +419,5 @@ def interpret(
         else:
             for index in indices:
                 program(*index)
+
+    _while_patched(launch)

@@ -69,10 +69,17 @@ def _exactly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _libdevice() -> dict[str, tuple[Callable[..., Any], str | None]]:
     floats: dict[str, Callable[..., Any]] = {
-        **{"abs": np.abs, "fdim": lambda a, b: np.maximum(a - b, 0), "ldexp": lambda x, n: x * np.exp2(n)},
-        **{"nearbyint": np.rint, "rcp_rn": np.reciprocal, "rsqrt_rn": ops.FUNCTIONS["rsqrt"].reference},
-        **{"add_rn": np.add, "sub_rn": np.subtract, "mul_rn": np.multiply, "fma_rn": ops.FUNCTIONS["fma"].reference},
-        **{"fast_dividef": np.divide, "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1)},
+        "fdim": lambda a, b: np.maximum(a - b, 0),
+        "ldexp": lambda x, n: x * np.exp2(n),
+        "nearbyint": np.rint,
+        "rcp_rn": np.reciprocal,
+        "rsqrt_rn": ops.FUNCTIONS["rsqrt"].reference,
+        "add_rn": np.add,
+        "sub_rn": np.subtract,
+        "mul_rn": np.multiply,
+        "fma_rn": ops.FUNCTIONS["fma"].reference,
+        "fast_dividef": np.divide,
+        "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
         "normcdf": lambda x: ops.FUNCTIONS["erfc"].reference(-x / math.sqrt(2)) / 2,
     }
     for name, row in ops.FUNCTIONS.items():
