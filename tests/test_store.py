@@ -149,3 +149,9 @@ def test_closures_macros_triton_functions_options_and_targets_all_tell_entries_a
     assert Kernel(applying(1, 2), -1).fingerprint == kernels[0].fingerprint
     builds = [*(kernel.build("sm_90") for kernel in kernels), kernels[0].build("sm_80")]
     assert len({built[0].asm["cubin"] for built in builds}) == 5
+
+
+def test_a_tilde_in_the_folder_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TL2TRITON_CACHE_DIR", "~/kernels")
+    assert store.directory() == tmp_path / "kernels"

@@ -18,7 +18,7 @@ from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.lowered import LoweredProgram
 from tl2triton.ir.program import Program
 from tl2triton.passes.context import Facts, Options
-from tl2triton.passes.plan import candidates
+from tl2triton.passes.schedule.plan import candidates
 from tl2triton.runtime import launchers, settings, store, torch_handles, tuning
 from tl2triton.runtime.explain.page import page
 from tl2triton.runtime.explain.report import Report
@@ -87,7 +87,8 @@ class Kernel(TileLangMembers):
         """A pickle holds the program and its settings; code is compiled again, or comes from the cache."""
         target = self._target and self._target.name
         make = partial(Kernel, pass_configs=self.pass_configs, options=self.options, tune=self.tune, target=target)
-        return make, (self.prim_func, self.out_idx)
+        tuned = {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+        return make, (self.prim_func, self.out_idx), tuned
 
     # Calling
 

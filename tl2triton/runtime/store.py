@@ -41,8 +41,8 @@ def is_enabled() -> bool:
 
 def directory() -> Path:
     """`TL2TRITON_CACHE_DIR`, else `tl2triton` in the user's cache folder."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("TL2TRITON_CACHE_DIR") or os.path.join(caches, "tl2triton"))
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("TL2TRITON_CACHE_DIR") or os.path.join(caches, "tl2triton")))
 
 
 def clear() -> None:

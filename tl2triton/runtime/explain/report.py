@@ -15,7 +15,7 @@ from tl2triton.errors import Location
 from tl2triton.ir.lowered import LoweredProgram
 from tl2triton.ir.program import Note
 from tl2triton.passes.context import Facts
-from tl2triton.passes.tidy_steps import walk
+from tl2triton.passes.tidy.steps import walk
 
 _HEADINGS = {
     "launch": "Launch",
@@ -104,7 +104,7 @@ def _function_lines(text: list[str], named: set[int]) -> set[int]:
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(ast.parse("\n".join(text))):
             if isinstance(node, ast.FunctionDef):
-                first = (node.decorator_list or [node])[0].lineno
+                first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 spans.append(range(first, (node.end_lineno or first) + 1))
     return named.union(*(min((span for span in spans if line in span), key=len, default=()) for line in named))
 
