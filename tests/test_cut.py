@@ -6,8 +6,8 @@ import torch
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
 from tl2triton.ir.stmt import Gemm, Parallel
-from tl2triton.passes.cut import cut_buffers
-from tl2triton.passes.trim import trim_loops
+from tl2triton.passes.reshape.cut import cut_buffers
+from tl2triton.passes.settle.trim import trim_loops
 
 f16, f32 = "float16", "float32"
 

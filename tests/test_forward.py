@@ -6,7 +6,7 @@ import torch
 import tl2triton.language as T
 from tests.rewrites import Rewritten, rewritten
 from tl2triton.passes.context import Facts
-from tl2triton.passes.forward import forward_copies
+from tl2triton.passes.reshape.forward import forward_copies
 
 Row = T.Tensor((64,), "float32")
 

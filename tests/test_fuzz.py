@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.fuzz import damage, judge, products, programs
 from tests.fuzz.shrink import shrink
 from tests.processes import python
-from tl2triton.passes.effects import Conflicts
+from tl2triton.passes.analysis.effects import Conflicts
 
 quick = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]

@@ -7,7 +7,8 @@ import tl2triton.language as T
 from tests.support import check
 from tl2triton import UnsupportedError
 from tl2triton.hardware import triton_version
-from tl2triton.passes import hazards, pipeline
+from tl2triton.passes import pipeline
+from tl2triton.passes.schedule import hazards
 from tl2triton.runtime import assembler
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.sass import faults

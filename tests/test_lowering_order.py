@@ -5,7 +5,7 @@ import pytest
 import tl2triton
 import tl2triton.language as T
 from tl2triton.ir.lowered import DescriptorArg, Loop
-from tl2triton.passes.tidy_steps import callee, operands, values_in, walk
+from tl2triton.passes.tidy.steps import callee, operands, values_in, walk
 
 EVENTS = {"load": "load", "store": "store", "debug_barrier": "barrier", "grid_sync": "barrier"}
 

@@ -11,7 +11,7 @@ from tests.rewrites import rewritten, whole_numbers
 from tl2triton.hardware.target import TARGETS
 from tl2triton.ir.stmt import Atomic
 from tl2triton.passes.context import Facts
-from tl2triton.passes.narrow import unpack_narrow
+from tl2triton.passes.narrow.unpack import unpack_narrow
 from tl2triton.runtime.kernel import Kernel
 
 FLOATS = ["float4_e2m1fn", "float8_e8m0fnu", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tl2triton
 from tl2triton.hardware.target import TARGETS
-from tl2triton.passes.plan_gemm import ELEMENT_BYTES, gemm_plans
+from tl2triton.passes.schedule.plan_gemm import ELEMENT_BYTES, gemm_plans
 
 SIZES = st.one_of(st.integers(1, 300), st.integers(1, 1 << 20), st.integers(1, 512).map(lambda n: 64 * n))
 

@@ -8,7 +8,7 @@ from tests.rewrites import rewritten, whole_numbers
 from tl2triton.ir import visit
 from tl2triton.ir.printer import show
 from tl2triton.ir.stmt import For
-from tl2triton.passes.retile import retile_fills
+from tl2triton.passes.settle.retile import retile_fills
 
 f32 = "float32"
 

@@ -6,7 +6,7 @@ import torch
 import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
 from tl2triton.ir.stmt import For
-from tl2triton.passes.rings import collapse_rings
+from tl2triton.passes.reshape.rings import collapse_rings
 
 
 def summing(fill, stage_read):

@@ -11,9 +11,9 @@ from tl2triton.ir import visit
 from tl2triton.ir.stmt import Arrive, For, If, Store, Wait
 from tl2triton.passes import pipeline
 from tl2triton.passes.context import Context
-from tl2triton.passes.rings import collapse_rings
-from tl2triton.passes.roles import sequence_roles
-from tl2triton.passes.roles_guards import lift_guards
+from tl2triton.passes.reshape.rings import collapse_rings
+from tl2triton.passes.roles.guards import lift_guards
+from tl2triton.passes.roles.sequence import sequence_roles
 from tl2triton.runtime.kernel import Kernel
 
 f16, f32 = "float16", "float32"

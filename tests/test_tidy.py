@@ -20,7 +20,7 @@ from tl2triton.ir.lowered import (
     lift,
     operator,
 )
-from tl2triton.passes.tidy import tidy, tidy_steps
+from tl2triton.passes.tidy.order import tidy, tidy_steps
 
 P, N, X, Y, K = map(Symbol, "PnxyK")
 

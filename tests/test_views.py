@@ -9,7 +9,7 @@ import tl2triton.language as T
 from tests.rewrites import rewritten, whole_numbers
 from tl2triton.errors import UnsupportedError
 from tl2triton.passes import pipeline
-from tl2triton.passes.views import resolve_views
+from tl2triton.passes.settle.views import resolve_views
 
 
 @pytest.mark.parametrize("shape", [(96,), (4, 24), (3, 2, 16), (32, 3)])

@@ -11,7 +11,7 @@ from tl2triton.version import __version__
 if TYPE_CHECKING:
     from tl2triton import language
     from tl2triton.compat import install
-    from tl2triton.passes.plan_gemm import plan_gemm
+    from tl2triton.passes.schedule.plan_gemm import plan_gemm
     from tl2triton.runtime.autotuner import autotune
     from tl2triton.runtime.export import export_macro
     from tl2triton.runtime.jit import compile, jit, kernel, par_compile
@@ -43,7 +43,7 @@ _HOMES = {
     "autotune": "runtime.autotuner",
     "export_macro": "runtime.export",
     "install": "compat",
-    "plan_gemm": "passes.plan_gemm",
+    "plan_gemm": "passes.schedule.plan_gemm",
     "register_op": "runtime.torch_ops",
 }
 

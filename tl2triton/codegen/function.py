@@ -36,7 +36,7 @@ from tl2triton.ir.lowered import (
     UserFunction,
     Value,
 )
-from tl2triton.passes.tidy_steps import operands, walk
+from tl2triton.passes.tidy.steps import operands, walk
 
 _TYPE_NAMES = {
     dtypes.BOOL: "int1",

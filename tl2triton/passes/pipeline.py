@@ -9,36 +9,36 @@ from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import LoweredKernel, LoweredProgram, Steps, Symbol
 from tl2triton.ir.program import Kernel, Note, Program
-from tl2triton.passes.accumulate import find_reductions
-from tl2triton.passes.blocks import map_blocks
-from tl2triton.passes.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.context import Context, Facts, Options
-from tl2triton.passes.contract import contract_sums
-from tl2triton.passes.cut import cut_buffers
-from tl2triton.passes.fences import place_fences
-from tl2triton.passes.forward import forward_copies
-from tl2triton.passes.hazards import Hazards
-from tl2triton.passes.jumps import remove_jumps
-from tl2triton.passes.loops import align_writes, bound_parallel_loops, even_out_loops
-from tl2triton.passes.masks import confine_masks, fold_accumulators
-from tl2triton.passes.narrow import unpack_narrow
-from tl2triton.passes.overlap import overlap_products
-from tl2triton.passes.plan import Plan, make_plan
-from tl2triton.passes.retile import retile_fills
-from tl2triton.passes.rings import collapse_rings
-from tl2triton.passes.roles import sequence_roles
-from tl2triton.passes.roles_guards import lift_guards
-from tl2triton.passes.rows import narrow_rows
-from tl2triton.passes.simplify import simplify
-from tl2triton.passes.storage import choose_storage
-from tl2triton.passes.strength import cheapen_conversions, share_reciprocals
-from tl2triton.passes.threads import assign_iterations, expand_locals, separate_temporaries
-from tl2triton.passes.tidy import tidy
-from tl2triton.passes.trim import trim_loops
-from tl2triton.passes.unroll import unroll_loops
+from tl2triton.passes.narrow.unpack import unpack_narrow
+from tl2triton.passes.reshape.cut import cut_buffers
+from tl2triton.passes.reshape.forward import forward_copies
+from tl2triton.passes.reshape.rings import collapse_rings
+from tl2triton.passes.roles.guards import lift_guards
+from tl2triton.passes.roles.sequence import sequence_roles
+from tl2triton.passes.schedule.blocks import map_blocks
+from tl2triton.passes.schedule.fences import place_fences
+from tl2triton.passes.schedule.hazards import Hazards
+from tl2triton.passes.schedule.plan import Plan, make_plan
+from tl2triton.passes.schedule.storage import choose_storage
+from tl2triton.passes.settle.accumulate import find_reductions
+from tl2triton.passes.settle.contract import contract_sums
+from tl2triton.passes.settle.jumps import remove_jumps
+from tl2triton.passes.settle.loops import align_writes, bound_parallel_loops, even_out_loops
+from tl2triton.passes.settle.retile import retile_fills
+from tl2triton.passes.settle.simplify import simplify
+from tl2triton.passes.settle.threads import assign_iterations, expand_locals, separate_temporaries
+from tl2triton.passes.settle.trim import trim_loops
+from tl2triton.passes.settle.unroll import unroll_loops
+from tl2triton.passes.settle.views import resolve_views
+from tl2triton.passes.settle.widen import widen_loops
+from tl2triton.passes.speed.coarsen import fuse_steps, merge_blocks
+from tl2triton.passes.speed.masks import confine_masks, fold_accumulators
+from tl2triton.passes.speed.overlap import overlap_products
+from tl2triton.passes.speed.rows import narrow_rows
+from tl2triton.passes.speed.strength import cheapen_conversions, share_reciprocals
+from tl2triton.passes.tidy.order import tidy
 from tl2triton.passes.vectorize.kernel import vectorize, vectorize_function
-from tl2triton.passes.views import resolve_views
-from tl2triton.passes.widen import widen_loops
 
 Pass = Callable[[Kernel, Context], Kernel]
 

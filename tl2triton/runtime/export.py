@@ -23,12 +23,12 @@ from tl2triton.ir.expr import Buffer, Space, Var
 from tl2triton.ir.lowered import Assign, Attribute, Do, Items, Step, Symbol, Value, call, operator
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.stmt import Jump, Parallel, Store
+from tl2triton.passes.analysis.fields import tile_shape
 from tl2triton.passes.context import Context
-from tl2triton.passes.narrow import unpack_narrow
+from tl2triton.passes.narrow.unpack import unpack_narrow
 from tl2triton.passes.pipeline import lower_function
-from tl2triton.passes.storage import tile_shape
-from tl2triton.passes.tidy import tidy_function
-from tl2triton.passes.views import resolve_views
+from tl2triton.passes.settle.views import resolve_views
+from tl2triton.passes.tidy.order import tidy_function
 from tl2triton.runtime.variant import load_module
 
 

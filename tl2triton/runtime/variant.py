@@ -17,7 +17,7 @@ from tl2triton.ir.lowered import Argument, DescriptorArg, LoweredKernel, Pointer
 from tl2triton.ir.program import Note, Program
 from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.passes.pipeline import lower
-from tl2triton.passes.plan import PLAN_STEPS
+from tl2triton.passes.schedule.plan import PLAN_STEPS
 from tl2triton.runtime import compiler, store
 from tl2triton.runtime.assembler import Miscompiled
 

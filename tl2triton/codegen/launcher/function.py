@@ -24,7 +24,7 @@ from tl2triton.ir.lowered import (
     UserFunction,
 )
 from tl2triton.passes.context import Facts, Options
-from tl2triton.passes.tidy_steps import operands, values_in, walk
+from tl2triton.passes.tidy.steps import operands, values_in, walk
 
 _NVIDIA_ONLY = ("maxnreg", "enable_reflect_ftz")
 _MATHS = {Global(path) for row in ops.FUNCTIONS.values() for path in (row.precise, row.fast) if path}

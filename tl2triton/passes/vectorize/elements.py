@@ -9,7 +9,7 @@ from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
 from tl2triton.ir.lowered import ScalarArg, Symbol, UserFunction, call
 from tl2triton.ir.stmt import Atomic
-from tl2triton.passes.overlap import LAUNCHED
+from tl2triton.passes.speed.overlap import LAUNCHED
 from tl2triton.passes.vectorize import boxes, pointers, registers, scalars
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.site import Mask, Site

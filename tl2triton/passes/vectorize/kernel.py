@@ -21,9 +21,9 @@ from tl2triton.ir.lowered import (
     call,
 )
 from tl2triton.ir.program import Kernel
-from tl2triton.passes.blocks import BlockMap
 from tl2triton.passes.context import Context
-from tl2triton.passes.plan import Plan
+from tl2triton.passes.schedule.blocks import BlockMap
+from tl2triton.passes.schedule.plan import Plan
 from tl2triton.passes.vectorize import pointers, registers, scalars
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.statements import Statements

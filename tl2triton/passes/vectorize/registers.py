@@ -11,8 +11,7 @@ from tl2triton.ir.algebra import padded
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Buffer, Load
 from tl2triton.ir.lowered import call
-from tl2triton.passes.fields import Field, Gap, place
-from tl2triton.passes.storage import tile_shape
+from tl2triton.passes.analysis.fields import Field, Gap, place, tile_shape
 from tl2triton.passes.vectorize import scalars
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.site import Site

@@ -15,8 +15,8 @@ from tl2triton.ir.expr import Buffer, Expr, Var
 from tl2triton.ir.lowered import Argument, Assign, Do, Literal, Step, Symbol, Value, call
 from tl2triton.ir.program import Kernel
 from tl2triton.passes.context import Context
-from tl2triton.passes.plan import Plan
-from tl2triton.passes.threads import is_static, threads_where
+from tl2triton.passes.schedule.plan import Plan
+from tl2triton.passes.settle.threads import is_static, threads_where
 from tl2triton.passes.vectorize.scalars import reduction
 from tl2triton.passes.vectorize.tensor import Axis, Tensor, conjunction, constant, lanes, real_lanes
 

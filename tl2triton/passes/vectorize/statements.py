@@ -33,8 +33,8 @@ from tl2triton.ir.stmt import (
     TileCall,
     While,
 )
-from tl2triton.passes.loops import trip_count
-from tl2triton.passes.variation import axes_inside
+from tl2triton.passes.analysis.trips import trip_count
+from tl2triton.passes.analysis.variation import axes_inside
 from tl2triton.passes.vectorize import scalars, tileops
 from tl2triton.passes.vectorize import tensor as tn
 from tl2triton.passes.vectorize.collectives import collective

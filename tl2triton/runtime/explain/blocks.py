@@ -7,9 +7,9 @@ from typing import Any
 
 from tl2triton.ir import build, sizes
 from tl2triton.ir.program import Kernel, Program
-from tl2triton.passes.blocks import map_blocks
 from tl2triton.passes.context import Context
-from tl2triton.passes.plan import Plan
+from tl2triton.passes.schedule.blocks import map_blocks
+from tl2triton.passes.schedule.plan import Plan
 
 _MAX_SIDE = 32
 _DYNAMIC_SIDE = 20

@@ -1,0 +1,1 @@
+"""Holds the types that Triton lacks as bytes."""

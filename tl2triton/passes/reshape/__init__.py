@@ -1,0 +1,1 @@
+"""Gives buffers shapes that are cheap to hold as tiles, or no storage at all."""

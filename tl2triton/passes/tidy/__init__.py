@@ -1,0 +1,1 @@
+"""Makes lowered code read as if a person wrote it."""
