@@ -7,6 +7,7 @@ import tl2triton.language as T
 from tests.support import check
 from tl2triton import UnsupportedError
 from tl2triton.hardware import triton_version
+from tl2triton.hardware.target import TARGETS
 from tl2triton.passes import pipeline
 from tl2triton.passes.schedule import hazards
 from tl2triton.runtime import assembler
@@ -86,6 +87,10 @@ def test_the_machine_code_keeps_its_operands_and_the_result_is_right(name):
     check(program, *args, compiles=False, overlap=False)
 
 
+def test_portable_code_waits_too_since_it_may_run_on_sm_90():
+    assert "finished(tl.dot(" in Kernel(scaled()[0]).get_kernel_source(target="portable")
+
+
 def test_even_forced_descriptors_give_way():
     source = Kernel(chain(False)[0], options={"access": "descriptor", "overlap": False}).get_kernel_source(
         target="sm_90"
@@ -95,7 +100,7 @@ def test_even_forced_descriptors_give_way():
 
 @pytest.mark.skipif(triton_version.version() != (3, 6), reason="register allocation differs between releases")
 def test_without_the_guards_the_fault_is_found_and_the_plan_steps_down(monkeypatch):
-    monkeypatch.setattr(pipeline, "Hazards", lambda body: hazards.Hazards(()))
+    monkeypatch.setattr(pipeline, "Hazards", lambda body, target: hazards.Hazards(body, TARGETS["sm_80"]))
     chosen = Kernel(chain(False)[0], options={"overlap": False}).build("sm_90")
     assert any("the next iteration needs" in note.reason for note in chosen.variant.lowered.notes)
     assert faults(chosen.sass) == []

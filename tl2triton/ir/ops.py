@@ -1,4 +1,17 @@
-"""The scalar operations. A new maths function is one row of `FUNCTIONS`."""
+"""The scalar operations. A new maths function is one row of `FUNCTIONS`.
+
+Beside those in the tables below:
+
+- add, sub, mul, div, floordiv, floormod, truncdiv, truncmod, ceildiv, min and max take two operands of the result's
+  type. div takes floats, and the other divisions integers. min and max skip NaN.
+- neg, abs, isnan and not (a complement, or a bool's negation) take one operand. So do popcount and clz, whose result
+  has its type.
+- select takes (condition, a, b). Only the chosen arm's loads happen.
+- cast truncates a float to an integer, tests != 0 for a bool, and rounds to the nearest even float. 8- and 4-bit
+  floats saturate, and e8m0 rounds up. reinterpret keeps the bits.
+- philox takes a uint64 seed, four uint32 counters and a constant 0..3, and gives that word of Philox-4x32-10.
+- address takes a `Load` of a global and gives its byte address as int64. It reads nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,30 +22,11 @@ from typing import Any
 
 import numpy as np
 
-ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "floormod", "truncdiv", "truncmod", "ceildiv", "min", "max")
-"""Two operands of the result's type. `div` takes floats, the other divisions integers; min and max skip NaN."""
-
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 """Two operands of one type; the result is bool."""
 
 BITWISE = ("and", "or", "xor", "shl", "shr")
 """Two operands of the result's type: integers, or bools for the first three. Both sides are evaluated."""
-
-STRUCTURAL = {
-    "neg": "-x",
-    "abs": "|x|",
-    "not": "bitwise complement, or logical not of a bool",
-    "select": "(condition, a, b); only the chosen arm's loads happen",
-    "cast": "float to int truncates, to bool is != 0, to a float rounds to nearest even; 8- and 4-bit floats "
-    "saturate, and e8m0 rounds up",
-    "reinterpret": "the same bits as another type of the same width",
-    "isnan": "x != x",
-    "popcount": "set bits, as the operand's type",
-    "clz": "leading zero bits, as the operand's type",
-    "philox": "(seed: uint64, four uint32 counters, constant word 0..3): that word of Philox-4x32-10, as uint32",
-    "address": "(element: Load of a global): its byte address, as int64; reads nothing",
-}
-"""Operations with a typing rule of their own."""
 
 
 @dataclass(frozen=True)

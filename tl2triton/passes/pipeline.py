@@ -111,19 +111,23 @@ def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
         kernel = prepare(kernel, context)
         scratch = choose_storage(kernel, context)
         kernel, ordered = place_fences(kernel, context, scratch)
-        notes = list(context.notes)
-        for tma in (True, False):
-            context.notes[:] = notes
-            plan = make_plan(kernel, context, scratch, ordered, tma)
-            lowered = tidy(
-                vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, map_blocks(kernel, context, plan))
-            )
-            hazards = Hazards(lowered.body if context.facts.target.has_wgmma else ())
-            if not hazards.with_tma:
-                break
-            reason = "ptxas would miscompile a product whose left operand stays in registers"
-            notes.append(Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc))
-        return replace(lowered, body=hazards.guarded() or lowered.body)
+        return _vectorized(kernel, context, scratch, ordered)
+
+
+def _vectorized(
+    kernel: Kernel, context: Context, scratch: list[Buffer], ordered: set[Buffer], tma_in_loops: bool = True
+) -> LoweredKernel:
+    """Plans and lowers a kernel; again without TMA in its loops, if ptxas would miscompile it with."""
+    notes = list(context.notes)
+    plan = make_plan(kernel, context, scratch, ordered, tma_in_loops)
+    blocks = map_blocks(kernel, context, plan)
+    lowered = tidy(vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks))
+    hazards = Hazards(lowered.body, context.facts.target)
+    if not (hazards.with_tma and tma_in_loops):
+        return replace(lowered, body=hazards.guarded())
+    reason = "ptxas would miscompile a product whose left operand stays in registers"
+    context.notes[:] = [*notes, Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc)]
+    return _vectorized(kernel, context, scratch, ordered, tma_in_loops=False)
 
 
 def lower_function(

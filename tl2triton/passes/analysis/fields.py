@@ -7,7 +7,7 @@ moves runs of bits, so the access is a reshape, a permutation and a broadcast of
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -81,12 +81,6 @@ def place(load: Load, axes: Mapping[Var, int], scope: Scope, varies: Varies | No
     extra = math.prod(padded(axes[axis]) // covered[axis] for axis in loose)
     lanes = extra * math.prod(padded(extent) for extent in load.buffer.dims)
     return Placement(tuple(dims), "gather" if extra > 1 else "pick" if gaps else "direct", lanes)
-
-
-def access_kind(load: Load, axes: Collection[Var], scope: Scope) -> str:
-    """`place(...).kind`; without extents, they are the axes' ranges in `scope`."""
-    extents = axes if isinstance(axes, Mapping) else {axis: scope.bounds(axis)[1] + 1 for axis in axes}
-    return place(load, extents, scope).kind
 
 
 def _overlap(digits: tuple[Field | Gap, ...], taken: list[Field]) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from tl2triton.hardware.target import PORTABLE, Target
 from tl2triton.ir.lowered import (
     Assign,
     Attribute,
@@ -56,15 +57,15 @@ def _products(values: list[Value]) -> list[Call]:
 class Hazards:
     """The products of a lowered body that are at risk."""
 
-    def __init__(self, body: Steps) -> None:
-        self.body = body
+    def __init__(self, body: Steps, target: Target) -> None:
+        self.body, self._target = body, target
         self._counts = Counter(assigned(body))
         self._definitions = {step.target: step.value for step in walk(body) if isinstance(step, Assign)}
         self.with_tma = False
         """Whether an operand that keeps its value shares its loop with a TMA access."""
         self._with_loops: set[Value] = set()
         self._unawaited: set[Value] = set()
-        for loop in walk(body):
+        for loop in walk(body) if target.has_wgmma or target is PORTABLE else ():
             if isinstance(loop, Loop | Repeat):
                 self._examine(loop)
 
@@ -73,7 +74,8 @@ class Hazards:
         held = [product for product in _products(inside) if not self._is_loaded(product.args[0])]
         if not held:
             return
-        if pinned := [product for product in self._unchanging(loop) if product in held]:
+        pinned = [product for product in self._unchanging(loop) if product in held]
+        if pinned and self._target.has_wgmma:
             self.with_tma |= any(map(_uses_tma, inside))
             nested = any(isinstance(step, Loop | Repeat) for step in walk(loop.body))
             if nested or any(isinstance(node, UserFunction) or callee(node) in _MAY_LOOP for node in inside):
