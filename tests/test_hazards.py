@@ -48,7 +48,7 @@ def chain(inner_loop):
     return main, [*(small(rows, 128) for rows in (128, 384, 384)), torch.zeros(128, 128), 1]
 
 
-def scaled():
+def scaled(depth=128):
     """One product in a loop, whose left operand is computed in each step."""
 
     @T.prim_func
@@ -56,13 +56,13 @@ def scaled():
         A: T.Tensor((128, 512), "float16"), B: T.Tensor((512, 128), "float16"), C: T.Tensor((128, 128), "float32")
     ):
         with T.Kernel(1, threads=256):
-            a, b = T.alloc_fragment((128, 128), "float16"), T.alloc_shared((128, 128), "float16")
+            a, b = T.alloc_fragment((128, depth), "float16"), T.alloc_shared((depth, 128), "float16")
             acc = T.alloc_fragment((128, 128), "float32")
             T.clear(acc)
-            for k in T.Pipelined(4, num_stages=3):
-                for i, j in T.Parallel(128, 128):
-                    a[i, j] = A[i, k * 128 + j] * 3
-                T.copy(B[k * 128, 0], b)
+            for k in T.Pipelined(512 // depth, num_stages=3):
+                for i, j in T.Parallel(128, depth):
+                    a[i, j] = A[i, k * depth + j] * 3
+                T.copy(B[k * depth, 0], b)
                 T.gemm(a, b, acc)
             T.copy(acc, C)
 
@@ -88,7 +88,7 @@ def test_the_machine_code_keeps_its_operands_and_the_result_is_right(name):
 
 
 def test_portable_code_waits_too_since_it_may_run_on_sm_90():
-    assert "finished(tl.dot(" in Kernel(scaled()[0]).get_kernel_source(target="portable")
+    assert "finished(tl.dot(" in Kernel(scaled(32)[0]).get_kernel_source(target="portable")
 
 
 def test_even_forced_descriptors_give_way():
