@@ -218,6 +218,15 @@ def test_each_warp_copies_and_fills_the_row_that_it_names(width):
     assert marks.tolist() == [[0] + [mark] * (width - 1) for mark in (7, 8)]
 
 
+def test_a_warp_copies_the_row_that_it_has_looked_up():
+    @run(data := counting(3, 40), ints(2, 0), out := zeros(3, 40), threads=64)
+    def _(X, Rows, Y):
+        row = Rows[T.get_warp_idx()]
+        T.copy(X[row, :], Y[row, :])
+
+    assert torch.equal(out, data * ints(1, 0, 1)[:, None])
+
+
 def test_a_tma_copy_is_that_of_each_leader():
     @run(data := counting(64, 6), out := zeros(2, 6), threads=64)
     def _(X, Y):

@@ -109,6 +109,8 @@ class Builder:
         self.unnamed: set[Var | Buffer] = set()
         self.effects: dict[Var, list[Stmt]] = {}
         """The statements behind each result of the expression being evaluated; see `frontend.lazy`."""
+        self._from_thread: dict[Var, Expr] = {}
+        """The value of each name that is computed from the thread index."""
         self._bound: set[Var] = set()
         self._expired: set[Var] = set()
         self._count = 0
@@ -172,6 +174,8 @@ class Builder:
         self.bind(visit.bound_by(stmt))
         if isinstance(stmt, Let):
             self.scope.bind(stmt)
+            if self._reads_thread(stmt.value):
+                self._from_thread[stmt.var] = stmt.value
         (self.frames[-1].items if into is None else into).append(stmt)
 
     def _admitted(self, stmt: Stmt) -> Any:
@@ -233,14 +237,21 @@ class Builder:
         earlier = visit.walk(item for item in frame.items if isinstance(item, Stmt))
         return frame.kind == "kernel" and not any(isinstance(s, Jump) and s.kind == "return" for s in earlier)
 
+    def _reads_thread(self, node: Expr) -> bool:
+        return any(var is self.launched().kernel.thread or var in self._from_thread for var in node.variables)
+
     def differs_by_thread(self, node: Expr) -> bool:
         """Whether the thread index gives `node` several values among the threads that the open branches let through."""
-        kernel, node = self.launched().kernel, self.expanded(node)
-        if kernel.thread not in node.variables:
+        if not self._reads_thread(node):
             return False
-        guard = self.expanded(build.all_of(frame.condition for frame in self.frames))
-        threads: Iterable[dict[Var, Expr]] = ({kernel.thread: build.const(n)} for n in range(kernel.threads))
-        found = (visit.substitute(node, own) for own in threads if visit.substitute(guard, own) is not build.FALSE)
+
+        @functools.cache
+        def in_thread(node: Expr, thread: int) -> Expr:
+            named = {v: in_thread(self._from_thread[v], thread) for v in node.variables if v in self._from_thread}
+            return visit.substitute(node, {**named, kernel.thread: build.const(thread)})
+
+        kernel, guard = self.launched().kernel, build.all_of(frame.condition for frame in self.frames)
+        found = (in_thread(node, n) for n in range(kernel.threads) if in_thread(guard, n) is not build.FALSE)
         first = next(found, None)
         return any(other is not first for other in found)
 
