@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -13,3 +15,10 @@ def python(*args, cwd=None, **variables):
     environment = {**os.environ, "PYTHONPATH": path, **variables}
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=280)
+
+
+def assert_passes_ruff(path):
+    """Skips the rest of the test where ruff is not installed."""
+    pytest.importorskip("ruff")
+    done = python("-m", "ruff", "check", "--no-cache", "--config", ROOT / "pyproject.toml", path)
+    assert done.returncode == 0, done.stdout + done.stderr

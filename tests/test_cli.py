@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tl2triton
-from tests.processes import ROOT, python
+from tests.processes import ROOT, assert_passes_ruff, python
 from tests.support import DEVICE
 from tl2triton.cli import main
 from tl2triton.compat import uninstall
@@ -106,10 +106,9 @@ def test_a_whole_file_becomes_one_clean_module_that_stands_alone(command, tmp_pa
     text = (tmp_path / "out.py").read_text()
     assert re.findall(r"\n\n\ndef ([a-z]\w*)", text) == ["shift", "double", "shift_five"]
     assert python("-m", "tl2triton", *line.split(), PYTHONHASHSEED="7").stdout == text
-    linted = python("-m", "ruff", "check", "--no-cache", "--config", ROOT / "pyproject.toml", "out.py")
-    assert linted.returncode == 0, linted.stdout
     done = python("-c", STANDALONE, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr
+    assert_passes_ruff("out.py")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 import tl2triton
-from tests.processes import ROOT, python
+from tests.processes import ROOT, assert_passes_ruff
 from tl2triton.compat import uninstall
 from tl2triton.runtime.translate import translate
 
@@ -51,5 +51,4 @@ def test_no_variable_or_parameter_is_unread(kernels, target):
 @each_target
 def test_the_module_passes_ruff(kernels, target, tmp_path):
     (tmp_path / "made.py").write_text(translate(list(kernels.values()), target, list(kernels)))
-    done = python("-m", "ruff", "check", "--no-cache", "--config", ROOT / "pyproject.toml", tmp_path / "made.py")
-    assert done.returncode == 0, done.stdout
+    assert_passes_ruff(tmp_path / "made.py")
