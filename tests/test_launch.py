@@ -1,6 +1,7 @@
 """The GPU's launch path: against a stand-in for the CUDA driver, and on a device where there is one."""
 
 import ctypes
+import gc
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -243,6 +244,7 @@ def test_calls_hold_no_memory_and_leave_the_users_allocator_alone():
     from triton.runtime._allocation import _allocator
 
     kernel, (a, b), before = Kernel(matmul(), -1), matmul_inputs(), _allocator.get()
+    gc.collect()
     used = torch.cuda.memory_allocated()
     for _ in range(100):
         kernel(a, b)
