@@ -1,5 +1,6 @@
 """Calling a kernel: its arguments, its errors, and the variants that serve unusual calls."""
 
+import ast
 import copy
 import gc
 import pickle
@@ -348,6 +349,25 @@ def test_first_calls_from_several_threads():
         for x, y in zip(inputs, pool.map(kernel, inputs), strict=True):
             assert torch.equal(y, 2 * x)
     assert ".entry scale_kernel" in compiled.result().ptx
+
+
+@pytest.mark.parametrize("plain", ["0", "1"])
+def test_a_parse_that_collides_with_another_threads_is_repeated(monkeypatch, plain):
+    def collide_once(text, *args, **keywords):
+        if text not in seen:
+            seen.add(text)
+            raise SystemError("AST constructor recursion depth mismatch (before=54, after=44)")
+        return parse(text, *args, **keywords)
+
+    parse, seen, (a, b) = ast.parse, set(), matmul_inputs()
+    monkeypatch.setenv("TL2TRITON_PLAIN_TRITON", plain)
+    monkeypatch.setenv("TL2TRITON_DISABLE_CACHE", "1")
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", collide_once)
+        kernel = Kernel(matmul(), -1)
+        result, built = kernel(a, b), kernel.build("sm_90")
+    assert torch.equal(result, product(a, b))
+    assert built.variant.options.step_down == 0
 
 
 def test_tilelangs_members(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-BASE = {"errors", "limits", "version"}
+BASE = {"errors", "limits", "syntax", "version"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, {"errors"}),
     "ir": BASE,

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from tl2triton import syntax
 from tl2triton.cli.errors import UsageError, users_code
 from tl2triton.compat import install
 from tl2triton.frontend import PrimFunc
@@ -139,7 +140,7 @@ def _unwrapped(value: Any) -> Any:
 def _returns_program(function: FunctionType) -> bool:
     """Whether a plain function returns one that it defines under `T.prim_func`."""
     try:
-        nodes = list(ast.walk(ast.parse(inspect.getsource(function))))
+        nodes = list(ast.walk(syntax.parse(inspect.getsource(function))))
     except (OSError, SyntaxError):
         return False
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import triton.language as tl
 
+from tl2triton import syntax
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import verbatim
 from tl2triton.errors import UnsupportedError
@@ -41,7 +42,7 @@ class Carrier:
 
     def imports(self) -> list[ast.stmt]:
         ordered = sorted(self._imports, key=lambda line: (line.startswith("from"), line))
-        return ast.parse("\n".join(ordered)).body
+        return syntax.parse("\n".join(ordered)).body
 
     def module(self, alias: str) -> str:
         """Notes that `triton`, `tl` or `libdevice` is used."""
@@ -114,7 +115,7 @@ class Carrier:
         """Copies the function's text, comments included, with the names that it has in the new module."""
         source = textwrap.dedent(getattr(function, "src", None) or inspect.getsource(function.fn))
         source = source[re.search(r"^def\s", source, re.MULTILINE).start() :]  # type: ignore[union-attr]
-        tree = ast.parse(source)
+        tree = syntax.parse(source)
         lines = source.encode().split(b"\n")
         uses = _global_uses(tree, function.fn)
         own = _local_names(tree)

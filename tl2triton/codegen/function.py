@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tl2triton import syntax
 from tl2triton.codegen import helpers
 from tl2triton.codegen.carry import Carrier
 from tl2triton.codegen.names import Names
@@ -103,7 +104,7 @@ class DeviceCode(Carrier):
         name = self.names.fresh(hint, jit=True)
         writer = _Writer(self, (*body, Do(result)) if result else body)
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
-        node = ast.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
+        node = syntax.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
         node.args.args = args
         node.body = [*writer.steps(body), *([ast.Return(writer.value(result))] if result else [])] or [ast.Pass()]

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tl2triton import syntax
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.launcher import helpers as launcher_helpers
 from tl2triton.codegen.launcher.call import Call
@@ -62,9 +63,9 @@ def generate(entries: Sequence[Entry]) -> Module:
         program = entry.usual.program.source
         with located(program.loc):
             call = Call(program, entry.out_idx, names.scope(), helper)
-            body += ast.parse(launcher(name, call, entry.usual, entry.general, functions)).body
+            body += syntax.parse(launcher(name, call, entry.usual, entry.general, functions)).body
 
-    imports = [*ast.parse("import torch").body, *device.imports()]
+    imports = [*syntax.parse("import torch").body, *device.imports()]
     if _DESCRIPTOR in used:
         alias = helper_names[_DESCRIPTOR]
         imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
@@ -77,4 +78,4 @@ def generate(entries: Sequence[Entry]) -> Module:
 @functools.cache
 def _copy(helper: str, name: str) -> Any:
     text = inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1)
-    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg, arg-type]
+    return Verbatim(text, syntax.parse(text).body)  # type: ignore[call-arg, arg-type]

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from tl2triton import syntax
 from tl2triton.codegen.wrap import WIDTH, wrap
 
 with warnings.catch_warnings():
@@ -37,20 +38,20 @@ class Verbatim(ast.stmt):
 
 
 def verbatim(text: str) -> ast.stmt:
-    return Verbatim(text, ast.parse(text).body)  # type: ignore[call-arg, arg-type]
+    return Verbatim(text, syntax.parse(text).body)  # type: ignore[call-arg, arg-type]
 
 
 def to_source(body: Sequence[ast.stmt]) -> str:
     """The text of a module. It is parsed again and compared with the nodes, since astor can misprint."""
     try:
         text = _print(body)
-        parsed = ast.parse(text).body
+        parsed = syntax.parse(text).body
         if _same(list(body), parsed):
             return text
     except (AttributeError, SyntaxError):
         parsed = None
     plain = ast.unparse(ast.fix_missing_locations(ast.Module(list(body), [])))
-    return text if parsed and _same(ast.parse(plain).body, parsed) else f"{plain}\n"
+    return text if parsed and _same(syntax.parse(plain).body, parsed) else f"{plain}\n"
 
 
 def _print(body: Sequence[ast.stmt]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tl2triton import syntax
 from tl2triton.frontend import functions, parameters
 from tl2triton.frontend.functions import PrimFunc
 from tl2triton.frontend.locations import MissingValueError
@@ -32,7 +33,7 @@ def run_time_parameters(source: Source) -> dict[str, Any]:
 def _may_be_run_time(source: Source, annotation: Any, unknown: bool) -> bool:
     """Looks only at the head of an annotation, as its arguments may use the function's own variables."""
     try:
-        head = ast.parse(annotation, mode="eval").body if type(annotation) is str else annotation
+        head = syntax.parse(annotation, mode="eval").body if type(annotation) is str else annotation
         while isinstance(head, ast.Call | ast.Subscript):
             head = head.func if isinstance(head, ast.Call) else head.value
         return parameters.is_run_time(source.evaluate(head))

@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
+from tl2triton import syntax
 from tl2triton.errors import CompileError, Location, located
 from tl2triton.frontend.transformer import Transformer
 
@@ -23,7 +24,7 @@ _POSTPONED = __future__.annotations.compiler_flag
 @lru_cache(maxsize=32)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     """The functions of a file, by name and first line."""
-    found, pending = {}, [ast.parse(text.removeprefix("\ufeff"))]
+    found, pending = {}, [syntax.parse(text.removeprefix("\ufeff"))]
     while pending:
         node: Any = pending.pop()
         if isinstance(node, ast.FunctionDef):
@@ -65,7 +66,7 @@ def _rewritten(definition: ast.FunctionDef, filename: str, free: tuple[str, ...]
     node.body = Transformer(frozenset(arg.arg for arg in parameters)).block(node.body)
     # The function's own name must not become a variable of the wrapper, or a recursive macro would not find itself.
     node.decorator_list, node.name = [], "__tl_function"
-    wrapper: Any = ast.parse(f"def wrapper({', '.join(free)}): pass")
+    wrapper: Any = syntax.parse(f"def wrapper({', '.join(free)}): pass")
     wrapper.body[0].body = [node]
     code = compile(wrapper, filename, "exec", flags=_POSTPONED, dont_inherit=True)
     while code.co_name != node.name:

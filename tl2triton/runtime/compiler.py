@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tl2triton import syntax
 from tl2triton.hardware import triton_version
 from tl2triton.hardware.target import Target
 from tl2triton.runtime import assembler, sass, store
@@ -98,7 +99,7 @@ def can_compile() -> bool:
 def compile_plainly(request: Request) -> Any:
     """Triton's own compiled kernel."""
     with LANGUAGE_LOCK:
-        return triton.compile(request.ast_source, target=request.gpu, options=dict(request.options))
+        return syntax.retried(lambda: triton.compile(request.ast_source, request.gpu, dict(request.options)))
 
 
 def compile_binary(request: Request, plainly: bool = False) -> Binary:
@@ -133,7 +134,7 @@ def _compile_or_recall(request: Request) -> tuple[dict[str, Any], dict[str, Any]
     backend.add_stages(stages, options, source.language)
     with LANGUAGE_LOCK:
         parts = (backend.get_codegen_implementation(options), backend.get_module_map())
-        code = source.make_ir(request.gpu, options, *parts, context)
+        code = syntax.retried(lambda: source.make_ir(request.gpu, options, *parts, context))
     asm, metadata = {}, {"hash": key, "target": request.gpu, **vars(options), **settings}
     for kind, stage in stages.items():
         step = functools.partial(stage, code, metadata)

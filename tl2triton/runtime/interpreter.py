@@ -25,6 +25,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, mangle_type
 
+from tl2triton import syntax
 from tl2triton.errors import UnsupportedError
 from tl2triton.runtime import numerics
 from tl2triton.runtime.turns import Turns
@@ -297,7 +298,7 @@ def _as_python(jit: Any) -> Callable[..., Any]:
         lines, first = (
             (jit.raw_src, jit.starting_line_number) if hasattr(jit, "src") else inspect.getsourcelines(function)
         )
-        tree: Any = ast.parse(textwrap.dedent("".join(lines)))
+        tree: Any = syntax.parse(textwrap.dedent("".join(lines)))
         definition = tree.body[0]
         definition.decorator_list, definition.returns, definition.args.defaults = [], None, []
         for argument in definition.args.args:

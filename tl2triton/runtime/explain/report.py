@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from tl2triton import syntax
 from tl2triton.codegen.function import source_tag
 from tl2triton.errors import Location
 from tl2triton.ir.lowered import LoweredProgram
@@ -102,7 +103,7 @@ def _function_lines(text: list[str], named: set[int]) -> set[int]:
     """The lines of the innermost function around each named line."""
     spans: list[range] = []
     with contextlib.suppress(SyntaxError):
-        for node in ast.walk(ast.parse("\n".join(text))):
+        for node in ast.walk(syntax.parse("\n".join(text))):
             if isinstance(node, ast.FunctionDef):
                 first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 spans.append(range(first, (node.end_lineno or first) + 1))
