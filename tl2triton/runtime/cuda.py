@@ -80,6 +80,14 @@ def _primary_context(index: int) -> c_void_p:
     return context
 
 
+def ensure_context(index: int) -> None:
+    """A new thread has no context until torch needs one, and neither a launch nor a descriptor works without."""
+    context = c_void_p()
+    _call("cuCtxGetCurrent", byref(context))
+    if not context.value and torch._C._cuda_getDevice() == index:
+        _call("cuCtxSetCurrent", _primary_context(index))
+
+
 @contextlib.contextmanager
 def _on_device(index: int) -> Iterator[None]:
     _call("cuCtxPushCurrent_v2", _primary_context(index))
@@ -162,15 +170,13 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     class Frames(threading.local):
-        """Each thread has its own buffer. A new thread may have no context yet."""
+        """Each thread has its own buffer."""
 
         def __init__(self) -> None:
-            buffer, context = _aligned_buffer(struct.calcsize(layout)), c_void_p()
+            buffer = _aligned_buffer(struct.calcsize(layout))
             pointers = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
             self.frame = buffer, functools.partial(start, byref(buffer), function, byref(pointers), None)
-            _call("cuCtxGetCurrent", byref(context))
-            if not context.value and current_device() == index:
-                _call("cuCtxSetCurrent", _primary_context(index))
+            ensure_context(index)
 
     frames = Frames()
 

@@ -39,9 +39,12 @@ class Plain(_WithDescriptorObjects):
     def __init__(self, binary: compiler.Binary, device: torch.device) -> None:
         self._compiled, self._device = compiler.compile_plainly(binary.request), device
         self._needs_memory = bool(binary.metadata.global_scratch_size)
+        self._needs_context = bool(binary.metadata.tensordesc_meta) and binary.request.target.backend == "cuda"
 
     def launch(self, x: int, y: int, z: int, /, *args: Any) -> None:
         with torch.cuda.device(self._device):
+            if self._needs_context:
+                cuda.ensure_context(self._device.index)
             start = self._compiled[x, y, z]
             if self._needs_memory:
                 # Triton keeps its allocator in a context variable, so in a copy the user's stays as it was.
