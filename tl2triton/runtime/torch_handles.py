@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import weakref
 from typing import Any
 
 _OWNERS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _SERIALS = itertools.count()
+
+TRACED = contextvars.ContextVar("traced", default=False)
+"""Whether an owner is being asked for its kernel by a graph. In torch 2.11, `is_compiling()` is false meanwhile."""
 
 
 def handle_for(owner: Any) -> str:

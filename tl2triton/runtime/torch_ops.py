@@ -22,7 +22,7 @@ from tl2triton.frontend import PrimFunc
 from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.runtime.kernel import Kernel
-from tl2triton.runtime.torch_handles import owner_of
+from tl2triton.runtime.torch_handles import TRACED, owner_of
 
 _GRADIENT_PREFIXES = ("d", "d_", "grad_")
 _OPERATORS: dict[str, Any] = {}
@@ -81,7 +81,13 @@ def _launch(handle: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _resolved(handle: str, args: Any, kwargs: Any) -> tuple[Kernel, Sequence[Any] | None]:
     owner = owner_of(handle)
-    return (owner, owner.positional(args, kwargs)) if isinstance(owner, Kernel) else owner.resolve(*args, **kwargs)
+    if isinstance(owner, Kernel):
+        return owner, owner.positional(args, kwargs)
+    before = TRACED.set(True)
+    try:
+        return owner.resolve(*args, **kwargs)
+    finally:
+        TRACED.reset(before)
 
 
 def operator_of(kernel: Kernel) -> Any:

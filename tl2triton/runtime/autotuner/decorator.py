@@ -103,7 +103,7 @@ class TunedFunction:
             check_configs(configs, self.jit_impl)
             if any(name in given for config in configs for name in keywords(config)):
                 self._tuner_cache[key] = self.jit_impl, None
-            elif torch.compiler.is_compiling():
+            elif torch_handles.TRACED.get() or torch.compiler.is_compiling():
                 name = self.jit_impl.__name__
                 raise RuntimeError(f"call {name} with these sizes once before torch.compile, so that it can be tuned")
             else:
