@@ -4,7 +4,7 @@ from bench.conformance import results
 from tests.processes import python
 
 SUITE = """
-import os, time, pytest, torch, tilelang, tilelang.language as T
+import os, signal, time, pytest, torch, tilelang, tilelang.language as T
 
 def filled(value):
     @T.prim_func
@@ -31,6 +31,7 @@ def test_died():
     os.abort()
 
 def test_hung():
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # As LLVM does.
     time.sleep(600)
 
 def test_raised():
@@ -75,3 +76,4 @@ def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
     again, printed = score(tmp_path, ["passed", "hung"], "--misses", "out", "--timeout", "3")
     assert again["passed"] == found["passed"] and "1 functions" in printed
     assert (again["hung"].outcome, again["hung"].reason) == ("crashed", "timed out after 3 s")
+    assert "most recent call first" in again["hung"].traceback

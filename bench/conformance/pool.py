@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 
 from bench.conformance.results import Result
-from bench.conformance.worker import Settings, serve
+from bench.conformance.worker import SHOW_STACK, Settings, serve
 
 
 class Worker:
@@ -54,7 +54,10 @@ class Worker:
         assert self.task
         seconds = round(time.monotonic() - self.started, 2)
         if self.process.is_alive():
-            os.kill(self.process.pid, signal.SIGUSR1)
+            written, patience = self.log.tell(), time.monotonic() + 2
+            os.kill(self.process.pid, SHOW_STACK)
+            while self.log.tell() == written and time.monotonic() < patience:
+                time.sleep(0.01)
             time.sleep(0.1)
         self.log.seek(0)
         output = self.log.read(20_000).decode(errors="replace")

@@ -33,6 +33,8 @@ from tl2triton.runtime.kernel import OBSERVERS, Kernel
 _PYTEST = "-q --tb=no --no-header -p no:cacheprovider -p no:faulthandler -p no:unraisableexception -p no:junitxml"
 _CHECKOUT = str(Path(__file__).resolve().parents[2])
 _MOST_KEPT = 40
+SHOW_STACK = signal.SIGURG
+"""Not SIGUSR1 or SIGUSR2, which LLVM takes over at the first compile."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def serve(pipe: Connection, log: int, settings: Settings) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(log, 2)
     faulthandler.enable(log)
-    faulthandler.register(signal.SIGUSR1, log)
+    faulthandler.register(SHOW_STACK, log)
     kernels, parent = prepare(settings.stage), os.getppid()
     while os.getppid() == parent:
         if pipe.poll(1):
