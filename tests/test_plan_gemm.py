@@ -65,6 +65,11 @@ def test_a_long_thin_product_gets_a_tile_that_an_h100_runs_fastest(shape, within
     assert (plan.block_K, plan.stages) == (128, 6)
 
 
+def test_a_single_step_gets_no_stages_that_it_cannot_fill():
+    plan = tl2triton.plan_gemm(128, 128, 128, "float16", "sm_90")
+    assert (plan.block_K, plan.stages) == (128, 3)
+
+
 @pytest.mark.parametrize(("M", "N"), [(16, 8192), (8192, 32), (512, 512), (1024, 1024)])
 def test_a_small_or_skinny_product_still_fills_the_device(M, N):
     plan = tl2triton.plan_gemm(M, N, 4096, "float16", "sm_90")

@@ -174,7 +174,7 @@ class _Product:
         fetched = max(columns, LINE_BYTES // self.element_bytes)
         loaded = self.step_bytes(min(rows, self.M), fetched, depth)
         feed = self.step_bytes(rows, fetched, depth) / speeds.feed
-        wait = speeds.latency / (stages - 1) if stages > 1 else speeds.latency + alone
+        wait = speeds.latency / min(stages - 1, steps) if stages > 1 else speeds.latency + alone
         ends = speeds.latency + rows * columns * self.element_bytes / speeds.feed
 
         def limits(together: int) -> dict[str, float]:
