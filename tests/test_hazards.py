@@ -10,7 +10,7 @@ from tl2triton.hardware import triton_version
 from tl2triton.hardware.target import TARGETS
 from tl2triton.passes import pipeline
 from tl2triton.passes.schedule import hazards
-from tl2triton.runtime import assembler
+from tl2triton.runtime import assembler, compiler, launchers
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.sass import faults
 
@@ -147,6 +147,14 @@ def test_with_only_the_faulty_assembler_the_kernel_is_not_run_as_it_stands(monke
     monkeypatch.setattr(assembler, "_newer_is_usable", lambda: False)
     with pytest.raises(UnsupportedError, match="descriptor that was never set"):
         machine_faults(narrow()[0])
+
+
+@pytest.mark.skipif(triton_version.version() != (3, 6), reason="register allocation differs between releases")
+def test_a_launch_hook_does_not_bring_the_faulty_code_back(monkeypatch):
+    built = Kernel(narrow()[0], options={"overlap": False}).build("sm_90")
+    monkeypatch.setattr(compiler, "is_observed", lambda: True)
+    with pytest.raises(UnsupportedError, match=r"test_hazards.py:\d+: .* descriptor that was never set"):
+        launchers.on_gpu(built.variant.lowered.kernels[0], built[0], torch.device("cuda", 0))
 
 
 @pytest.mark.gpu

@@ -24,6 +24,8 @@ _TOP_BIT_SET = re.compile(r"(?:or\.b64|add\.s64)\s[^;]*, -\d{19};")
 class Miscompiled(RuntimeError):
     """ptxas made wrong code of right PTX."""
 
+    hint = "point TRITON_PTXAS_PATH at a newer ptxas"
+
 
 def has_products(ptx: str) -> bool:
     return "wgmma.mma_async" in ptx

@@ -97,9 +97,12 @@ def can_compile() -> bool:
 
 
 def compile_plainly(request: Request) -> Any:
-    """Triton's own compiled kernel."""
+    """Triton's own compiled kernel. Raises `Miscompiled` if its machine code has a known fault."""
     with LANGUAGE_LOCK:
-        return syntax.retried(lambda: triton.compile(request.ast_source, request.gpu, dict(request.options)))
+        compiled = syntax.retried(lambda: triton.compile(request.ast_source, request.gpu, dict(request.options)))
+    if assembler.has_products(compiled.asm.get("ptx", "")):
+        assembler.verified(compiled.asm["cubin"])
+    return compiled
 
 
 def compile_binary(request: Request, plainly: bool = False) -> Binary:
@@ -109,8 +112,6 @@ def compile_binary(request: Request, plainly: bool = False) -> Binary:
     else:
         compiled = compile_plainly(request)
         asm, metadata = compiled.asm, compiled.metadata._asdict()
-        if assembler.has_products(asm.get("ptx", "")):
-            assembler.verified(asm["cubin"])
     return Binary(request, asm, SimpleNamespace(**{name: metadata.get(name) for name in _KEPT}))
 
 

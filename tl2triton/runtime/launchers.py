@@ -11,8 +11,10 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tl2triton.codegen.launcher.helpers import Address
+from tl2triton.errors import UnsupportedError
 from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
 from tl2triton.runtime import compiler, cuda
+from tl2triton.runtime.assembler import Miscompiled
 from tl2triton.runtime.host import Launcher
 from tl2triton.runtime.interpreter import interpret
 from tl2triton.runtime.variant import argument_type
@@ -61,4 +63,8 @@ class Plain(_WithDescriptorObjects):
 def on_gpu(kernel: LoweredKernel, binary: compiler.Binary, device: torch.device) -> Launcher:
     if compiler.is_direct(binary.request.target) and not compiler.is_observed() and cuda.can_launch(kernel, binary):
         return cuda.Direct(kernel, binary, device.index)
-    return Plain(binary, device)
+    try:
+        return Plain(binary, device)
+    except Miscompiled as error:
+        message = f"the kernel needs Triton's own launcher, as it does under a profiler's hooks, and {error}"
+        raise UnsupportedError(message, kernel.source.loc, error.hint) from error

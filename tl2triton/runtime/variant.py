@@ -180,8 +180,7 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
         except (CompileError, OSError, MemoryError):
             raise
         except Exception as error:
-            hint = "get_kernel_source() shows the Triton code"
-            hint = "point TRITON_PTXAS_PATH at a newer ptxas" if isinstance(error, Miscompiled) else hint
+            hint = error.hint if isinstance(error, Miscompiled) else "get_kernel_source() shows the Triton code"
             raise _Misfit(f"Triton cannot compile the kernel for {target.name}: {_cause(error)}", hint=hint) from error
         needs = (
             (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
