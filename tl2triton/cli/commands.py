@@ -15,7 +15,7 @@ from tl2triton.hardware.target import Target
 from tl2triton.runtime import translate as translation
 from tl2triton.runtime.compiler import can_compile
 from tl2triton.runtime.explain.report import printable
-from tl2triton.runtime.machine_code import MachineCode, inspect_code
+from tl2triton.runtime.machine_code import MachineCode
 
 
 def _target(arch: str | None) -> Target:
@@ -70,7 +70,7 @@ def check(namespace: Namespace) -> int:
                 continue
             for number, compiled in enumerate(built, 1):
                 part = f", launch {number} of {len(built)}," if len(built) > 1 else ""
-                write(f"{printable(name)}{part} on {target.name}\n{_summary(inspect_code(compiled), target)}", None)
+                write(f"{printable(name)}{part} on {target.name}\n{_summary(compiled.code, target)}", None)
     return status
 
 

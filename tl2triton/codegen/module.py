@@ -15,7 +15,7 @@ from tl2triton.codegen.launcher import helpers as launcher_helpers
 from tl2triton.codegen.launcher.call import Call
 from tl2triton.codegen.launcher.function import Lowering, launcher
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import Verbatim, to_source
+from tl2triton.codegen.printer import to_source, verbatim
 from tl2triton.errors import located
 from tl2triton.ir.lowered import LoweredKernel
 
@@ -77,5 +77,4 @@ def generate(entries: Sequence[Entry]) -> Module:
 
 @functools.cache
 def _copy(helper: str, name: str) -> Any:
-    text = inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1)
-    return Verbatim(text, syntax.parse(text).body)  # type: ignore[call-arg, arg-type]
+    return verbatim(inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1))

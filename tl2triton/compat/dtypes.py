@@ -1,4 +1,4 @@
-"""The tables and questions of `tilelang.language.dtypes`. Programs import the tables, underscores and all."""
+"""The tables of `tilelang.language.dtypes`. Programs import the tables, underscores and all."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ import torch
 
 import tl2triton.language as T
 
-AnyDType = T.dtype | str | type | torch.dtype
-get_tvm_dtype = T.dtype
-
 _all_dtypes = [name for name in T.__all__ if isinstance(getattr(T, name), T.dtype) and getattr(T, name) == name]
 _STR_TO_TORCH_DTYPE = {name: getattr(torch, name) for name in _all_dtypes if hasattr(torch, name)}
 _TORCH_DTYPE_TO_STR = {stored: name for name, stored in _STR_TO_TORCH_DTYPE.items()}
@@ -18,11 +15,3 @@ _TORCH_DTYPE_TO_STR = {stored: name for name, stored in _STR_TO_TORCH_DTYPE.item
 
 def resolve_torch_storage_dtype(value: Any) -> Any:
     return T.dtype(T.dtype(value).as_torch())
-
-
-def is_float4(value: Any) -> bool:
-    return T.dtype(value).is_float4()
-
-
-def is_float4_e2m1fn(value: Any) -> bool:
-    return T.dtype(value).is_float4_e2m1fn()

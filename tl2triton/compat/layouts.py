@@ -22,21 +22,8 @@ def get_e_replicate_factor(a_dtype: Any) -> int:
     return 2 if T.dtype(a_dtype).bits > 8 else 1
 
 
-def get_mma_micro_size(dtype: Any) -> tuple[int, int, int]:
-    return 16, 16, 32 if T.dtype(dtype).bits == 8 else 16
-
-
-def get_swizzle_layout(row_idx: Any, col_idx: Any, row_size: Any, dtype: Any, swizzle_bytes: Any = None) -> Any:
-    """(panel, row, column) of an element, where rows are cut into panels whose 16-byte words are permuted by row."""
-    bits = T.dtype(dtype).bits
-    width = 128 // bits
-    words = int(swizzle_bytes or min(128, int(row_size) * bits // 8)) // 16
-    word = col_idx // width
-    return word // words, row_idx, (word % words ^ row_idx % 8 * words // 8) * width + col_idx % width
-
-
 def make_mma_swizzle_layout(shared_buf: Any, is_smooth: bool = False) -> Any:
     shape, dtype = shared_buf.shape, shared_buf.dtype
     if is_smooth or int(shape[-1]) * T.dtype(dtype).bits % 512:
         return T.Layout(shape, lambda *index: index)
-    return T.Layout(shape, lambda *index: (*index[:-2], *get_swizzle_layout(index[-2], index[-1], shape[-1], dtype)))
+    return T.Layout(shape, lambda *index: (*index[:-2], *T.get_swizzle_layout(index[-2], index[-1], shape[-1], dtype)))

@@ -12,10 +12,7 @@ from tl2triton.ir import expr
 
 PrimExpr, PrimFunc = values.Symbolic, functions.PrimFunc
 Buffer, BufferRegion = arrays.Array, arrays.Region
-Min, Max = T.min, T.max
-Add, Sub, Mul, FloorDiv, FloorMod = operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod
-EQ, NE, LT, LE, GT, GE = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
-indexdiv, indexmod = FloorDiv, FloorMod
+FloorDiv, FloorMod = indexdiv, indexmod = operator.floordiv, operator.mod
 
 
 def all(*conditions: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import flow, values
+from tl2triton.frontend.arrays import ONE, ZERO
 from tl2triton.frontend.builder import Builder
 from tl2triton.frontend.flow import DeviceLoop
 from tl2triton.ir import build
@@ -31,8 +32,6 @@ __all__ = [
     "unroll",
     "vectorized",
 ]
-
-_ZERO, _ONE = build.const(0), build.const(1)
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> DeviceLoop:
@@ -121,7 +120,7 @@ def Persistent(
 
     def enter(builder: Builder) -> list[Expr]:
         waves = build.binary("ceildiv", total, wave)
-        turn = flow.open_for(builder, _ZERO, waves, _ONE, "pipelined" if stages else "serial", stages)
+        turn = flow.open_for(builder, ZERO, waves, ONE, "pipelined" if stages else "serial", stages)
         builder.christen(turn, "wave")
         slot = builder.snapshot(build.add(build.mul(turn, wave), worker))
         builder.christen(slot, "slot")

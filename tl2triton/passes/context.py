@@ -59,6 +59,11 @@ class Context:
     options: Options = field(default_factory=Options)
     notes: list[Note] = field(default_factory=list)
 
+    @property
+    def may_reshape_products(self) -> bool:
+        """Whether the passes may change a product's tiles and order without being asked."""
+        return self.options.schedule == "auto" and self.facts.target.has_wgmma and not self.options.step_down
+
     def note(self, kind: Any, subject: str, decision: str, reason: str = "", loc: Location | None = None) -> None:
         note = Note(kind, subject, decision, reason, loc)
         if note not in self.notes:

@@ -15,11 +15,10 @@ from tl2triton.codegen.launcher.values import torch_type, torch_type_names, tupl
 from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
 from tl2triton.hardware.target import Target
-from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.lowered import DescriptorArg, LoweredKernel, PointerArg
 from tl2triton.ir.program import Program
-from tl2triton.ir.stmt import Gemm
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.context import Facts
 from tl2triton.runtime.cuda import allocate
 
@@ -207,7 +206,7 @@ class _Call(Call):
     def small_grids(self) -> Iterator[Doubt]:
         for kernel in self.program.kernels:
             is_dynamic = any(extent.variables for extent in kernel.grid)
-            if is_dynamic and any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)):
+            if is_dynamic and has_product(kernel.body):
                 test = f"{self._product(kernel.grid, 1)} < {self.helper('few_blocks')}({self.device})"
                 yield Doubt("small_grid", None, (f"{self.value(kernel.condition)} and {test}",), "the grid is large")
 

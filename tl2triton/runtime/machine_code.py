@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-import triton
+from tl2triton.runtime import sass
 
 _INSTRUCTIONS = {
     "ptx": {
@@ -49,16 +47,8 @@ def inspect_code(compiled: Any) -> MachineCode:
     code = re.sub(r"(?m)^\s*\..*|//.*|^\s*;.*", "", text)
     kinds = tuple(kind for kind, pattern in _INSTRUCTIONS[language].items() if re.search(rf"\s{pattern}", code))
     if language == "ptx":
-        usage, fields = _resource_usage(compiled.asm["cubin"]), (r"\bREG:", r"\bSTACK:")
+        usage, fields = sass.dump(compiled.asm["cubin"], "--dump-resource-usage"), (r"\bREG:", r"\bSTACK:")
     else:
         usage, fields = text, (r"\.vgpr_count:\s*", r"\.private_segment_fixed_size:\s*")
     registers, stack = (max(map(int, re.findall(rf"{field}(\d+)", usage))) for field in fields)
     return MachineCode(kinds, compiled.metadata.num_warps, registers, stack, compiled.metadata.shared)
-
-
-def _resource_usage(cubin: bytes) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -40,10 +40,15 @@ class _Instruction(NamedTuple):
 
 
 def disassemble(cubin: bytes) -> str:
+    return dump(cubin, "--dump-sass")
+
+
+def dump(cubin: bytes, option: str) -> str:
+    """What cuobjdump prints."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
         return subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(command[0])})
 
 

@@ -11,6 +11,7 @@ from tl2triton.ir.expr import Buffer, Const, Load
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Block, For, Gemm, Parallel, Stmt, Store, Tile
 from tl2triton.passes.analysis.fields import tile_shape
+from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.variation import Variation, sites
 from tl2triton.passes.context import Context
 
@@ -44,7 +45,7 @@ class Footprint:
         self.lanes: dict[tuple[Stmt, Load], int] = {}
         """How many elements each access touches."""
         for stmt, _, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads}):
-            for load in (load for node in visit.expressions(stmt) for load in node.loads):
+            for load in own_loads(stmt):
                 self.lanes[stmt, load] = math.prod(padded(axes.get(axis, 1)) for axis in varies(load))
 
     def accumulators(self) -> set[Buffer]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Load, Var
 from tl2triton.ir.stmt import Block, For, Stmt
+from tl2triton.passes.analysis.rewriting import own_loads
 
 MAX_UNROLLED_TRIPS = 64
 
@@ -26,5 +27,5 @@ def counted(var: Var, count: build.Operand, body: Block, like: Stmt) -> For:
 
 
 def on_chip_accesses(body: Block) -> list[Load]:
-    loads = (load for stmt in visit.walk(body) for node in visit.expressions(stmt) for load in node.loads)
+    loads = (load for stmt in visit.walk(body) for load in own_loads(stmt))
     return [load for load in dict.fromkeys(loads) if load.buffer.on_chip]

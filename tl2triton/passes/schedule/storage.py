@@ -12,6 +12,7 @@ from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Stmt
 from tl2triton.passes.analysis.fields import Placement, place, tile_shape
+from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.variation import Variation, sites
 from tl2triton.passes.context import Context
 
@@ -27,7 +28,7 @@ def choose_storage(kernel: Kernel, context: Context) -> list[Buffer]:
     varies = Variation(kernel)
     reasons: dict[Buffer, tuple[str, Stmt]] = {}
     for stmt, scope, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads}):
-        for load in dict.fromkeys(load for node in visit.expressions(stmt) for load in node.loads):
+        for load in own_loads(stmt):
             undecided = load.buffer.on_chip and load.buffer not in reasons
             if undecided and (reason := _needs_memory(stmt, load, place(load, axes, scope, varies))):
                 reasons[load.buffer] = reason, stmt

@@ -43,10 +43,6 @@ _BLOCK_OVERHEAD = 200
 """What the start and end of a block cost where it has a multiprocessor to itself, as a depth of product."""
 
 
-def _is_free(context: Context) -> bool:
-    return context.options.schedule == "auto" and context.facts.target.has_wgmma and not context.options.step_down
-
-
 def _past_the_end(loads: Iterable[Load], var: Var, stop: Expr, scope: Scope) -> bool:
     """Whether the accesses are all out of range once `var` reaches `stop`."""
     later = Var(var.name, var.dtype)
@@ -66,7 +62,7 @@ def fuse_steps(kernel: Kernel, context: Context) -> Kernel:
     def change(loop: Stmt, scope: Scope) -> Stmt:
         if not isinstance(loop, For) or not (gemms := [stmt for stmt in loop.body if isinstance(stmt, Gemm)]):
             return loop
-        factor = context.options.fuse_steps or (_worthwhile_steps(loop, gemms) if _is_free(context) else 1)
+        factor = context.options.fuse_steps or (_worthwhile_steps(loop, gemms) if context.may_reshape_products else 1)
         if factor < 2 or (sources := _operand_sources(loop, gemms, kernel)) is None:
             return loop
         if scope.divisor(loop.stop) % factor and not _zero_after(loop, sources, kernel, scope):
@@ -148,7 +144,11 @@ def merge_blocks(kernel: Kernel, context: Context) -> Kernel:
     """Merges neighbouring blocks of a kernel with one product, while the grid still fills the device."""
     wanted = context.options.merge_blocks
     gemms = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
-    if wanted == 1 or (not wanted and (len(gemms) != 1 or not _is_free(context))) or not _has_plain_blocks(kernel):
+    if (
+        wanted == 1
+        or (not wanted and (len(gemms) != 1 or not context.may_reshape_products))
+        or not _has_plain_blocks(kernel)
+    ):
         return kernel
     best = trial = kernel
     merged = factor = 1

@@ -39,7 +39,7 @@ class _Parts:
 
 def overlap_products(kernel: Kernel, context: Context) -> Kernel:
     options = context.options
-    allowed = options.schedule == "auto" and context.facts.target.has_wgmma and not options.step_down
+    allowed = context.may_reshape_products
     if options.overlap is False or not (allowed or options.overlap) or kernel.thread in visit.variables(kernel.body):
         return kernel
 

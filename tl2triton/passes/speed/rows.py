@@ -16,6 +16,7 @@ from tl2triton.ir.expr import Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, Let, Parallel, Reduce, Stmt, While
 from tl2triton.passes.analysis.footprint import has_product
+from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
 from tl2triton.passes.schedule.plan import warps_for_tile
@@ -65,7 +66,7 @@ def narrow_rows(kernel: Kernel, context: Context) -> Kernel:
 
 def _moves(loop: Parallel, shape: tuple[int, int]) -> bool:
     """Whether a loop over a tile of this shape touches global memory with both its axes."""
-    loads = (load for stmt in visit.walk(loop.body) for node in visit.expressions(stmt) for load in node.loads)
+    loads = (load for stmt in visit.walk(loop.body) for load in own_loads(stmt))
     whole = (load for load in loads if not load.buffer.on_chip and load.variables.issuperset(loop.axes))
     return tuple(map(build.as_int, loop.extents)) == shape and not loop.per_thread and any(whole)
 
