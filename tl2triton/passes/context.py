@@ -48,6 +48,8 @@ class Options:
     persistent: bool | None = None
     step_down: int = 0
     """How many faster plans did not fit the device; see `passes.schedule.plan.PLAN_STEPS`."""
+    fp_fusion: bool = True
+    """Whether a product may be fused into the sum that takes it, and so go unrounded."""
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tl2triton.codegen.carry import Carrier
@@ -13,6 +13,17 @@ from tl2triton.codegen.printer import to_source
 from tl2triton.ir.dtypes import DType
 
 _IGNORED = ("loc", "notes", "pass_configs")
+_LAST_OF_V1 = {"Options": "step_down", "Facts": "small_grid"}
+"""A later field counts only where it is not at its default, so that adding one renames nothing."""
+
+
+def _counted(item: Any) -> Iterator[Any]:
+    later = False
+    for field in dataclasses.fields(item):
+        value = getattr(item, field.name)
+        if field.name not in _IGNORED and not (later and value == field.default):
+            yield (field.name, value) if later else value
+        later |= field.name == _LAST_OF_V1.get(type(item).__name__)
 
 
 def fingerprint(*items: Any) -> str:
@@ -26,8 +37,7 @@ def fingerprint(*items: Any) -> str:
             if id(item) in numbers:
                 return f"#{numbers[id(item)]}"
             numbers[id(item)] = len(numbers)
-            fields = (getattr(item, field.name) for field in dataclasses.fields(item) if field.name not in _IGNORED)
-            return f"{type(item).__name__}({','.join(map(text, fields))})"
+            return f"{type(item).__name__}({','.join(map(text, _counted(item)))})"
         if isinstance(item, Mapping):
             return f"{{{','.join(f'{text(key)}:{text(value)}' for key, value in item.items())}}}"
         if isinstance(item, tuple | list):

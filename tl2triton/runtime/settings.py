@@ -17,7 +17,7 @@ from tl2triton.passes.context import Options
 
 _KINDS = ("auto", "cuda", "hip", "rocm", "cutedsl", "llvm", "c", "cpu")
 _CHOICES = {"access": (None, "descriptor", "block_ptr", "pointers"), "schedule": ("auto", "literal")}
-_SWITCHES = ("fast_math", "overlap", "persistent")
+_SWITCHES = ("fast_math", "overlap", "persistent", "fp_fusion")
 
 
 def output_positions(program: Program, out_idx: Any) -> list[int]:

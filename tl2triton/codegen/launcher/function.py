@@ -43,7 +43,8 @@ def launch_options(kernel: LoweredKernel, options: Options) -> dict[str, Any]:
     """Triton's options for one kernel."""
     values = list(values_in(value for step in walk(kernel.body) for value in operands(step)))
     named = {value for value in values if isinstance(value, Global)}
-    chosen: dict[str, Any] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "enable_fp_fusion": True}
+    chosen: dict[str, Any] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    chosen["enable_fp_fusion"] = options.fp_fusion
     if kernel.max_registers:
         chosen["maxnreg"] = kernel.max_registers
     if kernel.cooperative:

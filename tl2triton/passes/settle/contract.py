@@ -21,6 +21,8 @@ def _is(name: str, node: Expr) -> bool:
 
 
 def contract_sums(kernel: Kernel, context: Context) -> Kernel:
+    if not context.options.fp_fusion:
+        return kernel
     stores = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Store) and stmt.target.buffer.on_chip]
     products = {stmt.target.buffer for stmt in stores if _is("mul", stmt.value)}
 
