@@ -10,7 +10,7 @@ from bench.cases import OURS, PYTORCH, UPSTREAM, Case
 from bench.pytorch import NEED_CUBLAS, PEERS
 from bench.rows import DEEP, GEMM, ROW_WISE, Row, product, tiles
 from bench.workers import Worker
-from tl2triton.passes.schedule.plan_gemm import gemm_plans
+from tl2triton.backends.tile.plan_gemm import gemm_plans
 
 BASIC_ROW = "gemm-4096"
 BASIC = {"schedule": "literal", "num_stages": 1, "fuse_steps": 1, "persistent": False, "access": "pointers"}

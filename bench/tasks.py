@@ -147,9 +147,9 @@ def first_call(case):
 
 def candidates(case):
     """The planner's schedules for a case, each as the options in which it differs from the kernel's own."""
+    from tl2triton.backends.tile import plan
     from tl2triton.hardware.device import current_target
     from tl2triton.passes.context import Facts
-    from tl2triton.passes.schedule import plan
 
     assert case.side == OURS
     kernel = _kernel(case)

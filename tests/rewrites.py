@@ -6,8 +6,8 @@ import torch
 
 from tests.support import assert_same, check, placed
 from tl2triton import reference
+from tl2triton.backends.tile import pipeline
 from tl2triton.ir import visit
-from tl2triton.passes import pipeline
 from tl2triton.passes.context import Context, Facts
 
 

@@ -10,13 +10,13 @@ from tl2triton.version import __version__
 
 if TYPE_CHECKING:
     from tl2triton import language
+    from tl2triton.autotuner import autotune
+    from tl2triton.backends.tile.plan_gemm import plan_gemm
     from tl2triton.compat import install
-    from tl2triton.passes.schedule.plan_gemm import plan_gemm
-    from tl2triton.runtime.autotuner import autotune
-    from tl2triton.runtime.export import export_macro
+    from tl2triton.export.macro import export_macro
+    from tl2triton.pytorch.operators import register_op
     from tl2triton.runtime.jit import compile, jit, kernel, par_compile
     from tl2triton.runtime.kernel import Kernel
-    from tl2triton.runtime.torch_ops import register_op
 
 __all__ = [
     "CompileError",
@@ -40,11 +40,11 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("compile", "jit", "kernel", "par_compile"), "runtime.jit"),
     "Kernel": "runtime.kernel",
-    "autotune": "runtime.autotuner",
-    "export_macro": "runtime.export",
+    "autotune": "autotuner",
+    "export_macro": "export.macro",
     "install": "compat",
-    "plan_gemm": "passes.schedule.plan_gemm",
-    "register_op": "runtime.torch_ops",
+    "plan_gemm": "backends.tile.plan_gemm",
+    "register_op": "pytorch.operators",
 }
 
 

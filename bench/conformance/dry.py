@@ -19,10 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tl2triton import reference
+from tl2triton.autotuner import decorator, trials, tuner
 from tl2triton.compat import cpu
-from tl2triton.runtime.autotuner import decorator, trials, tuner
+from tl2triton.profiler import bench, compare, profiler
 from tl2triton.runtime.kernel import OBSERVERS, Kernel
-from tl2triton.runtime.profiler import bench, compare, profiler
 
 LARGE = 1 << 17
 """The most elements that an operation is really computed for."""

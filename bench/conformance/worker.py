@@ -24,10 +24,10 @@ import torch
 from bench.conformance import dry
 from bench.conformance.judge import Judge, Verdict, gpu_fault
 from bench.conformance.results import Result
+from tl2triton.cache import store
 from tl2triton.cli.run import Session
 from tl2triton.compat import cpu
 from tl2triton.ir import expr, printer
-from tl2triton.runtime import store
 from tl2triton.runtime.kernel import OBSERVERS, Kernel
 
 _PYTEST = "-q --tb=no --no-header -p no:cacheprovider -p no:faulthandler -p no:unraisableexception -p no:junitxml"

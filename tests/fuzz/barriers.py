@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from tl2triton.runtime.interpreter import _Builder
+from tl2triton.interpreter.triton import _Builder
 
 
 class Watch:

@@ -10,12 +10,12 @@ from tl2triton.cli.errors import UsageError
 from tl2triton.cli.load import load_kernels, split_source
 from tl2triton.cli.output import write
 from tl2triton.errors import CompileError
+from tl2triton.explain.report import printable
+from tl2triton.export import translate as translation
 from tl2triton.hardware.device import current_target, target_named
 from tl2triton.hardware.target import Target
-from tl2triton.runtime import translate as translation
-from tl2triton.runtime.compiler import can_compile
-from tl2triton.runtime.explain.report import printable
-from tl2triton.runtime.machine_code import MachineCode
+from tl2triton.toolchain.compiler import can_compile
+from tl2triton.toolchain.resources import MachineCode
 
 
 def _target(arch: str | None) -> Target:

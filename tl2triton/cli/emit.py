@@ -8,10 +8,10 @@ from pathlib import Path
 from tl2triton.cli.errors import UsageError
 from tl2triton.cli.output import write
 from tl2triton.codegen.names import Names
+from tl2triton.export.translate import translate
 from tl2triton.hardware.device import current_target
-from tl2triton.runtime.compiler import can_compile
 from tl2triton.runtime.kernel import OBSERVERS, Kernel
-from tl2triton.runtime.translate import translate
+from tl2triton.toolchain.compiler import can_compile
 
 
 def emit_kernels(folder: Path) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 
 from tl2triton import syntax
 from tl2triton.codegen import helpers
-from tl2triton.codegen.carry import Carrier
+from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import Comment, verbatim
 from tl2triton.errors import Location, UnsupportedError, located
-from tl2triton.ir import dtypes, lowered
-from tl2triton.ir.lowered import (
+from tl2triton.ir import dtypes
+from tl2triton.lir import nodes
+from tl2triton.lir.nodes import (
     Assign,
     Attribute,
     Branch,
@@ -37,7 +38,7 @@ from tl2triton.ir.lowered import (
     UserFunction,
     Value,
 )
-from tl2triton.passes.tidy.steps import operands, walk
+from tl2triton.lir.visit import operands, walk
 
 _TYPE_NAMES = {
     dtypes.BOOL: "int1",
@@ -134,7 +135,7 @@ class _Writer:
                 elif isinstance(value, Global | UserFunction) and value not in self._outer:
                     with located(step.loc):
                         self._outer[value] = self._resolve(value)
-                pending += reversed(lowered.parts(value))
+                pending += reversed(nodes.parts(value))
 
     def _resolve(self, value: Global | UserFunction) -> str:
         if isinstance(value, UserFunction):

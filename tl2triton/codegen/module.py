@@ -13,11 +13,11 @@ from tl2triton import syntax
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.launcher import helpers as launcher_helpers
 from tl2triton.codegen.launcher.call import Call
-from tl2triton.codegen.launcher.function import Lowering, launcher
+from tl2triton.codegen.launcher.function import Specialization, launcher
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source, verbatim
 from tl2triton.errors import located
-from tl2triton.ir.lowered import LoweredKernel
+from tl2triton.lir.nodes import LoweredKernel
 
 HELPERS = {name: value for name, value in vars(launcher_helpers).items() if callable(value)}
 _DESCRIPTOR = "TensorDescriptor"
@@ -28,9 +28,9 @@ class Entry:
     """One program of a module. `general` serves the calls for which the facts of `usual` do not hold."""
 
     name: str
-    usual: Lowering
+    usual: Specialization
     out_idx: Sequence[int] = ()
-    general: Lowering | None = None
+    general: Specialization | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +56,8 @@ def generate(entries: Sequence[Entry]) -> Module:
     functions: dict[LoweredKernel, str] = {}
     body: list[ast.stmt] = []
     for entry, name in zip(entries, launchers, strict=True):
-        for lowering, suffix in ((entry.usual, "kernel"), (entry.general, "general_kernel")):
-            for kernel in lowering.program.kernels if lowering else ():
+        for specialization, suffix in ((entry.usual, "kernel"), (entry.general, "general_kernel")):
+            for kernel in specialization.program.kernels if specialization else ():
                 body.append(definition := device.kernel(kernel, f"{name}_{suffix}"))
                 functions[kernel] = definition.name
         program = entry.usual.program.source

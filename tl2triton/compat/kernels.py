@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tl2triton.runtime import jit, profiler
+from tl2triton import profiler
+from tl2triton.runtime import jit
 from tl2triton.runtime.kernel import Kernel
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any
 
-from tl2triton.runtime import store
+from tl2triton.cache import store
 
 enable_cache, disable_cache, is_cache_enabled, clear_cache = store.enable, store.disable, store.is_enabled, store.clear
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tl2triton.cache import store
 from tl2triton.compat import targets
-from tl2triton.runtime import store
-from tl2triton.runtime.profiler import torch_assert_close as torch_assert_close
+from tl2triton.profiler import torch_assert_close as torch_assert_close
 
 
 class Requirement:

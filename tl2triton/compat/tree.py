@@ -11,15 +11,15 @@ _JIT = "runtime.jit:jit compile par_compile lazy_jit=jit"
 _KERNEL = "compat.kernels:JITKernel"
 _CACHE = "compat.settings:enable_cache disable_cache is_cache_enabled clear_cache get_cache_dir set_cache_dir"
 _MATH = "compat.utils:cdiv next_power_of_2"
-_PROFILER = ("runtime.profiler:Profiler do_bench TensorSupplyType",)
+_PROFILER = ("profiler:Profiler do_bench TensorSupplyType",)
 _TENSORS = (
-    "runtime.profiler:TensorSupplyType get_tensor_supply torch_assert_close",
+    "profiler:TensorSupplyType get_tensor_supply torch_assert_close",
     "compat.utils:map_torch_type is_float8_dtype",
 )
 _BUFFERS = (
     "compat.utils:is_global is_shared is_shared_dynamic is_fragment is_local is_local_var get_buffer_elems array_reduce"
 )
-_AUTOTUNER = ("runtime.autotuner",)
+_AUTOTUNER = ("autotuner",)
 _PASS_CONFIG = "compat.pass_config:PassConfigKey"
 _SIMPLIFY = "compat.simplify:simplify_prim_func apply_simplify"
 _POLICY = "language:GemmWarpPolicy"
@@ -47,10 +47,10 @@ MODULES: dict[str, tuple[str, ...]] = {
         "compat.settings:env set_log_level",
         "compat.tree:__version__=VERSION",
         "compat.utils:deprecated",
-        "runtime.autotuner:autotune",
+        "autotuner:autotune",
         "runtime.jit:cached=compile",
         "compat.kernels:lower Profiler",
-        "runtime.profiler:TensorSupplyType",
+        "profiler:TensorSupplyType",
         "language:Layout Fragment DataType=dtype",
     ),
     "tilelang._typing": ("compat.aliases",),
@@ -73,9 +73,9 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
     "tilelang.cuda.target": _TARGET,
     "tilelang.dtypes": _DTYPES,
-    "tilelang.engine": ("runtime.profiler:KernelParam", "compat.kernels:lower"),
+    "tilelang.engine": ("profiler:KernelParam", "compat.kernels:lower"),
     "tilelang.engine.lower": ("compat.kernels:lower",),
-    "tilelang.engine.param": ("runtime.profiler:KernelParam", "compat.kernels:CompiledArtifact"),
+    "tilelang.engine.param": ("profiler:KernelParam", "compat.kernels:CompiledArtifact"),
     "tilelang.env": ("compat.settings",),
     "tilelang.intrinsics": _MMA_LAYOUT,
     "tilelang.intrinsics.mma_layout": _MMA_LAYOUT,
@@ -112,7 +112,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.utils.deprecated": ("compat.utils:deprecated",),
     "tilelang.utils.device": (
         "compat.cuda_driver:get_current_device get_max_dynamic_shared_memory device_synchronize",
-        "runtime.autotuner.trials:get_available_cpu_count=available_cpus",
+        "autotuner.trials:get_available_cpu_count=available_cpus",
     ),
     "tilelang.utils.language": (_BUFFERS,),
     "tilelang.utils.target": (*_TARGET, "compat.utils:determine_fp8_type determine_torch_fp8_type"),

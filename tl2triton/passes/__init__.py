@@ -1,1 +1,1 @@
-"""The passes from tile IR to lowered IR. `pipeline.py` lists them in order."""
+"""The passes from tile IR to tile IR. Each back end lists those that it runs."""

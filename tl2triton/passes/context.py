@@ -47,7 +47,7 @@ class Options:
     """Whether a loop's last product runs beside the next step's arithmetic."""
     persistent: bool | None = None
     step_down: int = 0
-    """How many faster plans did not fit the device; see `passes.schedule.plan.PLAN_STEPS`."""
+    """How many faster plans did not fit the device; see `backends.tile.plan.PLAN_STEPS`."""
     fp_fusion: bool = True
     """Whether a product may be fused into the sum that takes it, and so go unrounded."""
 

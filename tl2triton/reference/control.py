@@ -13,12 +13,12 @@ import numpy as np
 
 from tl2triton.errors import SanitizerError, located
 from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Sync, Wait, While
+from tl2triton.reference.coroutines import Steps, Strand
 from tl2triton.reference.lanes import AGENT, Lanes, turns
 from tl2triton.reference.machine import Machine
 from tl2triton.reference.monitor import cite
 from tl2triton.reference.operations import OPERATIONS, spread
 from tl2triton.reference.scalars import Array
-from tl2triton.reference.strands import Steps, Strand
 
 NEXT, CONTINUE, BREAK, RETURN = range(4)
 """How a lane leaves a statement. A coroutine returns one of these for each lane, or None if all go on to the next."""

@@ -12,7 +12,7 @@ from tl2triton.ir.expr import Var
 from tl2triton.reference.scalars import Array
 
 if TYPE_CHECKING:
-    from tl2triton.reference.strands import Strand
+    from tl2triton.reference.coroutines import Strand
 
 THREAD = Var("thread")
 AGENT = Var("agent")

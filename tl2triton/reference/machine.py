@@ -16,11 +16,11 @@ from tl2triton.ir.dtypes import BOOL, INT64, DType
 from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.reference import memory, scalars
+from tl2triton.reference.coroutines import Scheduler
 from tl2triton.reference.lanes import THREAD, Lanes
 from tl2triton.reference.memory import Elements
 from tl2triton.reference.monitor import Monitor
 from tl2triton.reference.scalars import Array
-from tl2triton.reference.strands import Scheduler
 from tl2triton.reference.survey import Survey
 
 TritonCaller = Callable[[Any, Sequence[Array], tuple[int, ...]], Array]

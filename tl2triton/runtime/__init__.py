@@ -1,1 +1,1 @@
-"""Kernel objects, launches, the cache on disk and the interpreter."""
+"""A call, from its arguments to the launch."""

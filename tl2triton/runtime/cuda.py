@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 from tl2triton.hardware import device as hardware
-from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
-from tl2triton.runtime.compiler import Binary
+from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
+from tl2triton.toolchain.compiler import Binary
 
 _MAP = "128s"
 """The `struct` code of a CUtensorMap."""

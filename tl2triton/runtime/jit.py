@@ -18,7 +18,7 @@ from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
 from tl2triton.hardware.target import PORTABLE
 from tl2triton.language.directives import configs_of_flags
-from tl2triton.runtime import torch_handles
+from tl2triton.pytorch import handles
 from tl2triton.runtime.kernel import Kernel
 
 
@@ -89,7 +89,7 @@ class JitFunction:
         functools.update_wrapper(self, function)
         self.func, self.signature, self.settings = function, self._front.signature, settings
         self.out_idx, self.pass_configs = settings.get("out_idx"), settings.get("pass_configs")
-        self.handle = torch_handles.handle_for(self)
+        self.handle = handles.handle_for(self)
         self._lock = threading.RLock()
         self._split: Callable[..., Any] | None = None
         self._known: dict[Hashable, Any] = {}
@@ -120,7 +120,7 @@ class JitFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            from tl2triton.runtime.torch_ops import traced_call
+            from tl2triton.pytorch.operators import traced_call
 
             return traced_call(self.handle, *args, **kwargs)
         kernel, arguments = self.resolve(*args, **kwargs)

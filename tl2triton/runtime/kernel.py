@@ -11,21 +11,23 @@ from typing import Any, ClassVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tl2triton.backends.tile.plan import candidates
+from tl2triton.cache import store
+from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
 from tl2triton.errors import located
+from tl2triton.explain.page import page
+from tl2triton.explain.report import Report
+from tl2triton.explain.text import text
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
-from tl2triton.ir.lowered import LoweredProgram
 from tl2triton.ir.program import Program
+from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.context import Facts, Options
-from tl2triton.passes.schedule.plan import candidates
-from tl2triton.runtime import launchers, settings, store, torch_handles, tuning
-from tl2triton.runtime.explain.page import page
-from tl2triton.runtime.explain.report import Report
-from tl2triton.runtime.explain.text import text
-from tl2triton.runtime.fingerprint import fingerprint
-from tl2triton.runtime.host import Host, Situation
-from tl2triton.runtime.members import TileLangMembers
+from tl2triton.pytorch import handles
+from tl2triton.runtime import launchers, settings, tuning
+from tl2triton.runtime.dispatch import Host, Situation
+from tl2triton.runtime.tilelang_api import TileLangMembers
 from tl2triton.runtime.variant import Build, Variant, build
 
 MAX_VARIANTS = 16
@@ -66,7 +68,7 @@ class Kernel(TileLangMembers):
         self.out_idx = settings.output_positions(program, out_idx)
         self.pass_configs = {**program.pass_configs, **(pass_configs or {})}
         self.options = settings.compiler_options(options, self.pass_configs)
-        self.handle = torch_handles.handle_for(self)
+        self.handle = handles.handle_for(self)
         self._target = settings.named_target(target)
         self._lock = threading.RLock()
         self._variants: dict[tuple[Facts, Options], Variant] = {}
@@ -95,7 +97,7 @@ class Kernel(TileLangMembers):
     def __call__(self, *args: Any, **named: Any) -> Any:
         """Returns the outputs: None, one tensor, or a list."""
         if is_dynamo_compiling():
-            from tl2triton.runtime.torch_ops import traced_call
+            from tl2triton.pytorch.operators import traced_call
 
             return traced_call(self.handle, *args, **named)
         return self._with_keywords(self._call, args, named) if named else self._call(args)
@@ -228,9 +230,9 @@ class Kernel(TileLangMembers):
     def _facts(self, situation: Situation) -> Facts:
         on_cpu = situation.device.type == "cpu"
         target = self._target or PORTABLE if on_cpu else hardware.current_target(situation.device)
-        facts = self._host.facts(target, situation.doubts)
+        facts = self._host.facts(target, situation.guards)
         known = {facts for _, facts, _ in self._ready if facts.target == target}
-        if facts in known or len(known) < MAX_VARIANTS or not any(situation.doubts):
+        if facts in known or len(known) < MAX_VARIANTS or not any(situation.guards):
             return facts
         return self._host.general_facts(target)
 
@@ -255,7 +257,7 @@ class Kernel(TileLangMembers):
             variant = built.variant
             pairs = zip(variant.lowered.kernels, built.kernels, strict=True)
             chosen = {kernel: launchers.on_gpu(kernel, binary, device) for kernel, binary in pairs}
-        return self._host.runner(variant.lowering, chosen, device), variant
+        return self._host.runner(variant.specialization, chosen, device), variant
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device

@@ -12,12 +12,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tl2triton.codegen.launcher.helpers import Address
 from tl2triton.errors import UnsupportedError
-from tl2triton.ir.lowered import DescriptorArg, LoweredKernel
-from tl2triton.runtime import compiler, cuda
-from tl2triton.runtime.assembler import Miscompiled
-from tl2triton.runtime.host import Launcher
-from tl2triton.runtime.interpreter import interpret
+from tl2triton.interpreter.triton import interpret
+from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
+from tl2triton.runtime import cuda
+from tl2triton.runtime.dispatch import Launcher
 from tl2triton.runtime.variant import argument_type
+from tl2triton.toolchain import compiler
+from tl2triton.toolchain.ptxas import Miscompiled
 
 
 class _WithDescriptorObjects:

@@ -14,6 +14,8 @@ import triton.language as tl
 
 from tl2triton import reference
 from tl2triton.errors import SanitizerError, UnsupportedError
+from tl2triton.interpreter import numerics
+from tl2triton.interpreter import triton as interpreter
 from tl2triton.ir import dtypes, visit
 from tl2triton.ir.dtypes import DType
 from tl2triton.ir.expr import Buffer, Expr, Op, Space
@@ -21,7 +23,6 @@ from tl2triton.ir.program import Program
 from tl2triton.ir.stmt import Atomic, Gemm, Stmt
 from tl2triton.reference import memory, scalars
 from tl2triton.reference.monitor import cite
-from tl2triton.runtime import interpreter, numerics
 
 if TYPE_CHECKING:
     from tl2triton.runtime.kernel import Kernel

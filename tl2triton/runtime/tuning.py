@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from tl2triton.cache import store
 from tl2triton.errors import CompileError
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Program
 from tl2triton.passes.context import Options
-from tl2triton.runtime import store
 from tl2triton.runtime.variant import Build
 
 _MARGIN = 0.99
@@ -28,7 +28,7 @@ def can_measure(device: torch.device) -> bool:
 
 
 def milliseconds(function: Callable[[], Any], device: torch.device) -> float:
-    from tl2triton.runtime.profiler import do_bench
+    from tl2triton.profiler import do_bench
 
     return do_bench(function, warmup=5, rep=30, return_mode="median", device=device)
 

@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tl2triton.backends.tile.pipeline import lower
+from tl2triton.backends.tile.plan import PLAN_STEPS
+from tl2triton.cache import store
 from tl2triton.codegen import module
-from tl2triton.codegen.launcher.function import Lowering, launch_options
+from tl2triton.codegen.launcher.function import Specialization, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
 from tl2triton.ir.dtypes import BOOL, DType
-from tl2triton.ir.lowered import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.ir.program import Note, Program
+from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.passes.context import Context, Facts, Options
-from tl2triton.passes.pipeline import lower
-from tl2triton.passes.schedule.plan import PLAN_STEPS
-from tl2triton.runtime import compiler, store
-from tl2triton.runtime.assembler import Miscompiled
+from tl2triton.toolchain import compiler
+from tl2triton.toolchain.ptxas import Miscompiled
 
 _TENSOR_MEMORY_COLUMNS = 512
 _FLOAT_TYPES = {
@@ -58,12 +59,12 @@ class Variant:
         self.lowered = lower(program, facts, options)
 
     @property
-    def lowering(self) -> Lowering:
-        return Lowering(self.lowered, self.facts, self.options)
+    def specialization(self) -> Specialization:
+        return Specialization(self.lowered, self.facts, self.options)
 
     @cached_property
     def module(self) -> module.Module:
-        return module.generate([module.Entry(self.lowered.source.name, self.lowering, self.out_idx)])
+        return module.generate([module.Entry(self.lowered.source.name, self.specialization, self.out_idx)])
 
     @cached_property
     def functions(self) -> dict[LoweredKernel, Any]:

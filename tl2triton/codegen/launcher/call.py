@@ -26,7 +26,7 @@ _MAX_GRID = 65_535
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Guard:
     """A way for a call to be unusual: where `test` holds, the field `fact` of `Facts` has `subject`, or is set."""
 
     fact: str
@@ -216,46 +216,46 @@ class Call:
 
     # Facts
 
-    def doubts(self, address: Callable[[Buffer], str] | None = None) -> list[Doubt]:
+    def guards(self, address: Callable[[Buffer], str] | None = None) -> list[Guard]:
         """Every test that tells this program's variants apart."""
         address = address or self.address
         return [*self._alignments(address), *self._divisibilities(), *self._limits(), *self._overlaps(address)]
 
-    def _alignments(self, address: Callable[[Buffer], str]) -> Iterator[Doubt]:
+    def _alignments(self, address: Callable[[Buffer], str]) -> Iterator[Guard]:
         for tensor in self.touched:
             tests = [f"{address(tensor)} % 16 != 0"] if tensor in self.inputs else []
             unsure = (extent for extent in dict.fromkeys(tensor.shape) if not build.as_int(extent))
             tests += ["True" if isinstance(extent, Const) else f"{self.value(extent)} == 0" for extent in unsure]
             if tests:
                 assumption = f"{tensor.name} starts at a multiple of 16 bytes and is not empty"
-                yield Doubt("unaligned", tensor.name, tuple(tests), assumption)
+                yield Guard("unaligned", tensor.name, tuple(tests), assumption)
 
-    def _divisibilities(self) -> Iterator[Doubt]:
+    def _divisibilities(self) -> Iterator[Guard]:
         for var in alignable(self.program):
-            yield Doubt("ragged", var.name, (f"{self.name[var]} % 16 != 0",), f"{var.name} is a multiple of 16")
+            yield Guard("ragged", var.name, (f"{self.name[var]} % 16 != 0",), f"{var.name} is a multiple of 16")
 
-    def _limits(self) -> Iterator[Doubt]:
+    def _limits(self) -> Iterator[Guard]:
         for tensor in self.touched:
             if any(extent.variables for extent in (*tensor.shape, *(tensor.strides or ()))):
                 narrowest = min(view.dtype.bits for view in self._views if view.root is tensor)
                 span = self._span(tensor, max(tensor.dtype.bits // narrowest, 1))
-                yield Doubt("wide", None, (f"{span} > {INT32.highest}",), f"{tensor.name} spans under 2**31 elements")
+                yield Guard("wide", None, (f"{span} > {INT32.highest}",), f"{tensor.name} spans under 2**31 elements")
         extents = (extent for kernel in self.program.kernels for extent in kernel.grid[1:] if extent.variables)
         for extent in dict.fromkeys(extents):
             test = f"{self.value(extent)} > {_MAX_GRID}"
-            yield Doubt("large_grid", None, (test,), f"the grid extent {show(extent)} is at most {_MAX_GRID}")
+            yield Guard("large_grid", None, (test,), f"the grid extent {show(extent)} is at most {_MAX_GRID}")
 
     @cached_property
     def written(self) -> list[Buffer | Var]:
         return written_params(self.program)
 
-    def _overlaps(self, address: Callable[[Buffer], str]) -> Iterator[Doubt]:
+    def _overlaps(self, address: Callable[[Buffer], str]) -> Iterator[Guard]:
         given = [tensor for tensor in self.tensors if tensor in self.touched]
         for position, a in enumerate(given):
             for b in given[position + 1 :]:
                 if a in self.written or b in self.written:
                     test = f"-{self._bytes(a)} < {address(a)} - {address(b)} < {self._bytes(b)}"
-                    yield Doubt("overlapping", None, (test,), f"{a.name} and {b.name} share no memory")
+                    yield Guard("overlapping", None, (test,), f"{a.name} and {b.name} share no memory")
 
     def _bytes(self, tensor: Buffer) -> str:
         bits = tensor.dtype.bits

@@ -12,7 +12,7 @@ from tl2triton.codegen.launcher.values import torch_type, torch_type_names, tupl
 from tl2triton.errors import located
 from tl2triton.ir import build, ops
 from tl2triton.ir.expr import Buffer, Const, Var
-from tl2triton.ir.lowered import (
+from tl2triton.lir.nodes import (
     Argument,
     DescriptorArg,
     Global,
@@ -23,15 +23,15 @@ from tl2triton.ir.lowered import (
     ScratchArg,
     UserFunction,
 )
+from tl2triton.lir.visit import operands, values_in, walk
 from tl2triton.passes.context import Facts, Options
-from tl2triton.passes.tidy.steps import operands, values_in, walk
 
 _NVIDIA_ONLY = ("maxnreg", "enable_reflect_ftz")
 _MATHS = {Global(path) for row in ops.FUNCTIONS.values() for path in (row.precise, row.fast) if path}
 
 
 @dataclass(frozen=True, eq=False)
-class Lowering:
+class Specialization:
     """A lowered program, with what it was lowered for."""
 
     program: LoweredProgram
@@ -63,12 +63,12 @@ def indented(lines: Iterable[str]) -> list[str]:
 class Launches:
     """Writes the launches of one variant, in Triton's usual form."""
 
-    def __init__(self, call: Call, lowering: Lowering, functions: Mapping[LoweredKernel, str]) -> None:
-        self.call, self.lowering, self.functions = call, lowering, functions
+    def __init__(self, call: Call, specialization: Specialization, functions: Mapping[LoweredKernel, str]) -> None:
+        self.call, self.specialization, self.functions = call, specialization, functions
 
     def lines(self) -> Iterator[str]:
         yield from self.call.allocate(self.call.program.workspaces)
-        for kernel in self.lowering.program.kernels:
+        for kernel in self.specialization.program.kernels:
             with located(kernel.source.loc):
                 yield from self._kernel(kernel)
 
@@ -138,8 +138,8 @@ class Launches:
         return f"{self.call.helper('TensorDescriptor')}({pointer}, [{shape}], [{strides}], {list(arg.block)})"
 
     def launch(self, kernel: LoweredKernel, grid: list[str], args: list[str]) -> str:
-        options = launch_options(kernel, self.lowering.options)
-        backend = self.lowering.facts.target.backend
+        options = launch_options(kernel, self.specialization.options)
+        backend = self.specialization.facts.target.backend
         nvidia = {name: options.pop(name) for name in _NVIDIA_ONLY if name in options and backend != "cuda"}
         keywords = [f"{name}={value}" for name, value in options.items()]
         if nvidia and backend == "portable":
@@ -148,18 +148,18 @@ class Launches:
 
 
 def launcher(
-    name: str, call: Call, usual: Lowering, general: Lowering | None, functions: Mapping[LoweredKernel, str]
+    name: str, call: Call, usual: Specialization, general: Specialization | None, functions: Mapping[LoweredKernel, str]
 ) -> str:
     """The launcher's text. A call that breaks the facts of `usual` goes to `general`, or with none is refused."""
     body = list(call.check_arguments())
     body += [*call.check_sizes(ranges=(general or usual).facts.wide), *call.allocate(call.outputs)]
-    doubts = [doubt for doubt in call.doubts() if not doubt.admitted_by(usual.facts)]
-    for doubt in doubts:
-        if not (general and doubt.admitted_by(general.facts)):
-            body += [f"if {doubt.test}:", f"    raise ValueError({f'this module assumes that {doubt.assumption}'!r})"]
+    guards = [guard for guard in call.guards() if not guard.admitted_by(usual.facts)]
+    for guard in guards:
+        if not (general and guard.admitted_by(general.facts)):
+            body += [f"if {guard.test}:", f"    raise ValueError({f'this module assumes that {guard.assumption}'!r})"]
     launches = list(Launches(call, usual, functions).lines())
     if general:
-        tests = dict.fromkeys(part for d in doubts if d.admitted_by(general.facts) for part in d.tests)
+        tests = dict.fromkeys(part for d in guards if d.admitted_by(general.facts) for part in d.tests)
         unusual = Launches(call, general, functions).lines()
         launches = [f"if {' or '.join(tests)}:", *indented(unusual), "else:", *indented(launches)]
     body += [f"with torch.cuda.device({call.device} if {call.device}.type == 'cuda' else -1):", *indented(launches)]

@@ -10,7 +10,7 @@ from tl2triton.ir.algebra import Scope
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.stmt import Atomic, Block, For, Stmt, While
-from tl2triton.passes.analysis.fields import Varies
+from tl2triton.passes.analysis.access_maps import Varies
 from tl2triton.passes.context import Facts
 
 

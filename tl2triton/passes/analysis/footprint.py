@@ -10,9 +10,9 @@ from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Const, Load
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Block, For, Gemm, Parallel, Stmt, Store, Tile
-from tl2triton.passes.analysis.fields import tile_shape
+from tl2triton.passes.analysis.access_maps import tile_shape
 from tl2triton.passes.analysis.rewriting import own_loads
-from tl2triton.passes.analysis.variation import Variation, sites
+from tl2triton.passes.analysis.uniformity import Uniformity, sites
 from tl2triton.passes.context import Context
 
 WORDS_IN_FOUR_WARPS = 128 * 192
@@ -41,7 +41,7 @@ class Footprint:
         self.gemms = [stmt for stmt in self.stmts if isinstance(stmt, Gemm)]
         self.product_loops = [stmt for stmt in self.stmts if isinstance(stmt, For) and has_product(stmt.body)]
         self.operands = {load.buffer for g in self.gemms for tile in (g.a, g.b) for load in tile.element.loads}
-        varies = Variation(kernel)
+        varies = Uniformity(kernel)
         self.lanes: dict[tuple[Stmt, Load], int] = {}
         """How many elements each access touches."""
         for stmt, _, axes in sites(kernel.body, context.scope(kernel), {kernel.thread: kernel.threads}):
@@ -113,3 +113,8 @@ class Footprint:
         inside = set(visit.walk(self.product_loops))
         targets = ((stmt, visit.target_of(stmt)) for stmt in self.stmts if stmt not in inside)
         return {x: self.lanes[stmt, x] * x.dtype.bits // 8 for stmt, x in targets if x and not x.buffer.on_chip}
+
+
+def warps_for_tile(elements: int, threads: int) -> int:
+    """As written, but with between 1 and 32 elements of the tile for each thread."""
+    return min(max(min(padded(threads), elements) // 32, elements // (32 * 32), 1), 16)

@@ -11,7 +11,7 @@ from tl2triton.ir.dtypes import DType
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Gemm, Let, Parallel, Stmt, Store, Tile
-from tl2triton.passes.analysis.variation import Variation
+from tl2triton.passes.analysis.uniformity import Uniformity
 from tl2triton.passes.context import Context
 
 
@@ -40,7 +40,7 @@ def own_loads(stmt: Stmt) -> list[Load]:
     return list(dict.fromkeys(load for node in visit.expressions(stmt) for load in node.loads))
 
 
-def thread_bound(kernel: Kernel, varies: Variation) -> list[Stmt]:
+def thread_bound(kernel: Kernel, varies: Uniformity) -> list[Stmt]:
     """The tile operations that read per-thread values. Their shape and their buffers decide whose values they get."""
     return [
         stmt

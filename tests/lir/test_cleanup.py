@@ -1,0 +1,179 @@
+"""The tidying pass keeps what lowered code computes, and removes what a person would not write."""
+
+import random
+import time
+from types import SimpleNamespace
+
+from tl2triton.codegen.function import DeviceCode
+from tl2triton.codegen.names import Names
+from tl2triton.codegen.printer import to_source
+from tl2triton.lir.cleanup.pipeline import tidy, tidy_steps
+from tl2triton.lir.nodes import (
+    Assign,
+    Branch,
+    Do,
+    Loop,
+    LoweredKernel,
+    PointerArg,
+    Repeat,
+    Symbol,
+    call,
+    lift,
+    operator,
+)
+
+P, N, X, Y, K = map(Symbol, "PnxyK")
+
+
+def source(body):
+    function = DeviceCode(Names()).function("f", {P: None, N: None}, body)
+    function.decorator_list = []
+    return to_source([function])
+
+
+def tidied(*body):
+    return [line[4:] for line in source(tidy_steps(body, [P, N], [P])).splitlines()[1:]]
+
+
+def store(value, at=0):
+    return Do(call("tl.store", operator("+", P, at), value))
+
+
+def loop(*body, index=K):
+    return Loop(index, lift(0), N, lift(1), body)
+
+
+def test_dead_values_loops_and_arguments_go():
+    body = (Assign(X, lift(0)), loop(Assign(X, operator("+", X, 1))), Branch(N, (Assign(Y, X),)), store(1))
+    args = (PointerArg(P, None, None), PointerArg(N, None, None))
+    kernel = tidy(LoweredKernel(None, args, body, (), 4, 1))
+    assert [arg.symbol for arg in kernel.args] == [P]
+    assert [type(step) for step in kernel.body] == [Do]
+
+
+def test_a_value_from_a_loop_or_one_branch_stays_defined():
+    start = Assign(X, lift(0))
+    assert tidied(start, loop(Assign(X, K)), store(X))[0] == "x = 0"
+    assert tidied(start, Branch(N, (Assign(X, N),)), store(X))[0] == "x = 0"
+    assert tidied(start, Branch(N, (Assign(X, N),), (Assign(X, lift(2)),)), store(X))[0] == "if n:"
+    assert tidied(start, loop(Assign(X, K), store(X)))[0] == "for K in range(n):"
+
+
+def test_an_unread_atomic_and_a_waiting_loop_stay():
+    atomic = Assign(X, call("tl.atomic_add", P, 1), effect=True)
+    assert tidied(atomic) == ["tl.atomic_add(P, 1)"]
+    assert tidied(Repeat(call("tl.load", P), ())) == ["while tl.load(P):", "    pass"]
+
+
+def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
+    first, second = Symbol("i"), Symbol("j")
+    ranges = [Assign(axis, call("tl.arange", 0, 8)) for axis in (first, second)]
+    rows = [operator("+", operator("*", N, 8), axis) for axis in (first, second)]
+    assert tidied(*ranges, loop(store(K, rows[0])), store(1, rows[1])) == [
+        "i = tl.arange(0, 8)",
+        "P_ptrs = P + (n * 8 + i)",
+        "for K in range(n):",
+        "    tl.store(P_ptrs, K)",
+        "tl.store(P_ptrs, 1)",
+    ]
+
+
+def test_offsets_and_masks_are_named_for_their_block_and_short_values_stay_inline():
+    block, axis = Symbol("by"), Symbol("i")
+    rows = operator("+", operator("*", block, 8), axis)
+    stores = [Do(call("tl.store", operator("+", P, n), operator("*", rows, 4), operator("<", rows, N))) for n in (1, 2)]
+    assert tidied(Assign(block, call("tl.program_id", 0)), Assign(axis, call("tl.arange", 0, 8)), *stores)[2:5] == [
+        "offs_by = by * 8 + i",
+        "mask_by = offs_by < n",
+        "tl.store(P + 1, offs_by * 4, mask_by)",
+    ]
+
+
+def test_loads_merge_only_where_nothing_is_written_between():
+    load = call("tl.load", P)
+    assert "".join(tidied(store(operator("*", load, load)))).count("tl.load") == 1
+    assert "".join(tidied(store(load, 1), store(load, 2))).count("tl.load") == 2
+    assert "".join(tidied(Assign(X, load), loop(store(operator("+", X, load))))).count("tl.load") == 2
+
+
+def test_a_division_stays_behind_its_guard():
+    quotient = operator("+", operator("//", 100, N), 1)
+    assert tidied(Branch(N, (store(quotient),)), Branch(N, (store(quotient, 1),)))[0] == "if n:"
+
+
+def random_program(rng):
+    variables = [Symbol(name) for name in "abc"]
+    seen = []
+
+    def value(scope, depth=3):
+        usable = [old for old, needs in seen if needs <= set(scope)]
+        if usable and rng.random() < 0.35:
+            return rng.choice(usable)
+        if depth == 0 or rng.random() < 0.2:
+            return rng.choice([*scope, lift(rng.randrange(5))])
+        kind = rng.random()
+        if kind < 0.25:
+            made = call("tl.load" if kind < 0.22 else "tl.atomic_add", operator("+", P, value(scope, depth - 1)))
+        else:
+            made = operator(rng.choice("+-^&"), value(scope, depth - 1), value(scope, depth - 1))
+        seen.append((made, set(scope)))
+        return made
+
+    def block(scope, depth):
+        steps, scope = [], list(scope)
+        for _ in range(rng.randrange(7)):
+            kind = rng.randrange(7 if depth else 4)
+            if kind < 2:
+                steps.append(Assign(rng.choice(variables), value(scope)))
+            elif kind == 2:
+                steps.append(Assign(Symbol("t"), value(scope)))
+                scope.append(steps[-1].target)
+            elif kind == 3:
+                steps.append(store(value(scope), value(scope)))
+            elif kind == 4:
+                index, stop = Symbol("k"), operator("&", value(scope), 3)
+                steps.append(Loop(index, lift(0), stop, lift(1), block([*scope, index], depth - 1)))
+            elif kind == 5:
+                condition = operator("<", value(scope), value(scope))
+                steps.append(Branch(condition, block(scope, depth - 1), block(scope, depth - 1)))
+            else:
+                turn = Symbol("turn")
+                condition = operator("<", turn, operator("&", value(scope), 3))
+                body = (*block(scope, depth - 1), Assign(turn, operator("+", turn, 1)))
+                steps += [Assign(turn, lift(0)), Repeat(condition, body)]
+        return tuple(steps)
+
+    starts = [Assign(variable, lift(position)) for position, variable in enumerate(variables)]
+    return (*starts, *block([*variables, N], 2), *block([*variables, N], 2), store(rng.choice(variables)))
+
+
+def trace(body):
+    """Every write that the code makes, with integers for tiles."""
+    memory, writes = [3, 1, 4, 1], []
+
+    def write(at, value):
+        writes.append((at, value))
+        memory[at % 4] = value
+        return value
+
+    tl = SimpleNamespace(load=lambda at: memory[at % 4], store=write, atomic_add=lambda at: write(at, len(writes)))
+    scope = {"tl": tl}
+    exec(source(body), scope)
+    scope["f"](0, 6)
+    return writes
+
+
+def test_random_programs_write_the_same_values():
+    for seed in range(100):
+        body = random_program(random.Random(seed))
+        assert trace(tidy_steps(body, [P, N], [P])) == trace(body), seed
+
+
+def test_shared_values_and_long_bodies_take_linear_time():
+    value = N
+    for _ in range(60):
+        value = operator("+", value, value)
+    chain = [Assign(X, value)] + [Assign(X, operator("+", X, step)) for step in range(3000)]
+    start = time.process_time()
+    assert len(tidied(*chain, store(X))) < 3100
+    assert time.process_time() - start < 10

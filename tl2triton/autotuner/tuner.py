@@ -1,0 +1,175 @@
+"""The search over configurations, and its memory on disk."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from tl2triton.autotuner.describe import describe
+from tl2triton.autotuner.inputs import get_autotune_inputs
+from tl2triton.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
+from tl2triton.cache import store
+from tl2triton.hardware import device
+from tl2triton.runtime import jit
+
+Config = Mapping[str, Any]
+
+PASS_CONFIGS = "pass_configs"
+"""The one key of a configuration that is not an argument of the function."""
+
+
+@dataclass
+class AutotuneResult:
+    """The fastest configuration. Times are in milliseconds; `failures` has each skipped one with its reason."""
+
+    latency: float
+    config: dict[str, Any]
+    ref_latency: float | None
+    kernel: Any
+    failures: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Up to TileLang 0.1.2 the result was this tuple."""
+        return iter((self.latency, self.config, self.ref_latency))
+
+    @property
+    def func(self) -> Any:
+        return self.kernel.prim_func
+
+    @property
+    def libcode(self) -> str:
+        return self.kernel.get_kernel_source()
+
+
+def keywords(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name != PASS_CONFIGS}
+
+
+def check_configs(configs: Sequence[Config], function: Callable[..., Any]) -> None:
+    if not configs:
+        raise ValueError("there are no configurations to tune")
+    for config in configs:
+        if not isinstance(config, Mapping):
+            raise TypeError(f"configs: expected a list of dicts of arguments, got the item {config!r}")
+    parameters = inspect.signature(function).parameters
+    unknown = {name for config in configs for name in keywords(config)} - parameters.keys()
+    if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        raise ValueError(f"Unused keys in config: the function has no parameter {', '.join(sorted(unknown))}")
+
+
+def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> str:
+    """Names everything that the winner depends on: the programs themselves, the device, the checks and the inputs."""
+    programs = [trial.kernel.fingerprint if trial.kernel else "" for trial in trials]
+    gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
+    return store.key(gpu, *programs, *map(describe, [*vars(args).values(), *(inputs or ())]))
+
+
+def _measure(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> dict[str, Any]:
+    bench = Bench(args, inputs)
+    for trial in trials:
+        if trial.kernel:
+            bench.check_inputs(trial.kernel)
+    compile_all(trials)
+    bench.run_all(trials)
+    latencies = {n: trial.latency for n, trial in enumerate(trials) if trial.latency is not None}
+    if not latencies:
+        first = trials[0]
+        message = f"Auto-tuning failed: none of the {len(trials)} configurations works; {dict(first.config)} gave"
+        raise RuntimeError(f"{message} {first.reason}") from first.error
+    best = min(latencies, key=latencies.__getitem__)
+    return {
+        "best": best,
+        "latency": latencies[best],
+        "ref_latency": bench.reference_latency(trials[best].kernel),
+        "failures": [(n, trial.reason) for n, trial in enumerate(trials) if trial.error],
+    }
+
+
+def tune(
+    make: Callable[[Config], Any],
+    configs: Sequence[Config],
+    args: ProfileArgs,
+    given_inputs: Callable[[], Sequence[Any] | None],
+) -> AutotuneResult:
+    """Finds the fastest kernel that `make` gives for one of `configs`, or recalls it.
+
+    `given_inputs` is asked once the kernels are made. Where it gives None, trials run on generated inputs.
+    """
+    trials = [Trial(config) for config in configs]
+    for trial in trials:
+        trial.attempt(lambda trial: setattr(trial, "kernel", make(trial.config)))
+    remember = os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0").lower() in ("", "0", "false")
+    inputs = given_inputs()
+    key = _key(trials, args, inputs)
+    found = store.load("autotune", key) if remember else None
+    if found is None:
+        found = _measure(trials, args, inputs)
+        if remember:
+            store.save("autotune", key, found)
+    best = trials[found["best"]]
+    failures = [(dict(configs[n]), reason) for n, reason in found["failures"]]
+    result = AutotuneResult(found["latency"], dict(best.config), found["ref_latency"], best.kernel, failures)
+    best.kernel.update_tuner_result(result.latency, result.config, result.ref_latency)
+    return result
+
+
+class AutoTuner:
+    """Tunes a function that takes a configuration as keywords and returns a prim_func."""
+
+    def __init__(self, fn: Callable[..., Any], configs: Sequence[Config] | Callable[[], Sequence[Config]]) -> None:
+        self.fn, self.configs = fn, configs
+        self.compile_args: dict[str, Any] = {}
+        self.profile_args = ProfileArgs()
+        self.inputs: Sequence[Any] | None = None
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> AutoTuner:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, out_idx: Any = None, target: Any = None, **options: Any) -> AutoTuner:
+        """Takes the arguments of `compile`, and fields of `ProfileArgs`."""
+        trial, rest = split_options(options)
+        self.compile_args = {"out_idx": out_idx, "target": target, **rest}
+        self.profile_args = replace(self.profile_args, **trial)
+        return self
+
+    def set_profile_args(self, *args: Any, **kwargs: Any) -> AutoTuner:
+        """Takes the fields of `ProfileArgs`."""
+        given = inspect.signature(ProfileArgs).bind(*args, **kwargs).arguments
+        self.profile_args, self.inputs = replace(self.profile_args, **given), get_autotune_inputs()
+        return self
+
+    def run(
+        self,
+        warmup: int | None = None,
+        rep: int | None = None,
+        timeout: float | None = None,
+        use_pipeline: bool = False,
+        enable_grouped_compile: bool = False,
+        group_compile_size: int = 2,
+        benchmark_devices: Sequence[int] | None = None,
+        benchmark_multi_gpu: bool = False,
+        early_stop: bool | None = None,
+        early_stop_factor: float | None = None,
+    ) -> AutotuneResult:
+        """Compiles are always parallel and trials use the current device, so the options for those change nothing."""
+        changes: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        changes.update(early_stop=early_stop, early_stop_factor=early_stop_factor)
+        args = replace(self.profile_args, **{name: value for name, value in changes.items() if value is not None})
+        configs = list(self.configs() if callable(self.configs) else self.configs)
+        check_configs(configs, self.fn)
+        return tune(self._make, configs, args, lambda: get_autotune_inputs() or self.inputs)
+
+    __call__ = run
+
+    def _make(self, config: Config) -> Any:
+        built = self.fn(**keywords(config))
+        if hasattr(built, "get_profiler"):
+            return built
+        pass_configs = {**(self.compile_args.get(PASS_CONFIGS) or {}), **(config.get(PASS_CONFIGS) or {})}
+        return jit.compile(built, **{**self.compile_args, PASS_CONFIGS: pass_configs})

@@ -1,0 +1,1 @@
+"""From tile IR to lowered IR. No back end imports another."""

@@ -1,0 +1,252 @@
+"""Control flow: what is uniform stays a branch or a loop, and what varies becomes a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import singledispatchmethod
+from typing import Any
+
+from tl2triton.backends.emit import scalars
+from tl2triton.backends.emit import tensor as tn
+from tl2triton.backends.emit.builder import Mask
+from tl2triton.backends.emit.elements import Elements
+from tl2triton.backends.emit.tensor import Tensor
+from tl2triton.backends.tile import tile_ops
+from tl2triton.backends.tile.collectives import collective
+from tl2triton.backends.tile.interleave import unpack
+from tl2triton.errors import UnsupportedError, located
+from tl2triton.ir import build, visit
+from tl2triton.ir.dtypes import BOOL, INT32
+from tl2triton.ir.expr import Var
+from tl2triton.ir.stmt import (
+    Assert,
+    Assume,
+    Atomic,
+    Block,
+    Collective,
+    Fence,
+    For,
+    Gemm,
+    If,
+    Let,
+    Parallel,
+    Print,
+    Reduce,
+    Scan,
+    Stmt,
+    Store,
+    Sync,
+    TileCall,
+    While,
+)
+from tl2triton.lir.nodes import Branch, Literal, Loop, Repeat, ScratchArg, Step, Symbol, call
+from tl2triton.passes.analysis.trips import trip_count
+from tl2triton.passes.analysis.uniformity import axes_inside
+
+_SHORT_LOOP = 1024
+_TILE_OPERATIONS: dict[type, Callable[[Elements, Any], None]] = {
+    Gemm: tile_ops.gemm,
+    Reduce: tile_ops.reduce,
+    Scan: tile_ops.scan,
+    TileCall: tile_ops.tile_call,
+}
+
+
+class Statements(Elements):
+    def block(self, body: Block) -> None:
+        for stmt in body:
+            self.loc = stmt.loc or self.loc
+            self.scope.bind(stmt)
+            with located(self.loc):
+                if visit.is_tile_operation(stmt):
+                    with self.once():
+                        self.statement(stmt)
+                else:
+                    self.statement(stmt)
+
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        """Runs something once for the block, if any lane is running."""
+        masks = self.running(())
+        with self.branching(self.any_of(masks)) if masks else self.restoring():
+            self.masks, self.axes, self.unmasked_scope = (), {}, self.scope
+            yield
+
+    @contextmanager
+    def branching(self, condition: Tensor) -> Iterator[None]:
+        loc, before = self.loc, self.zero_padded
+        with self.nested() as body:
+            yield
+        self.zero_padded = self.zero_padded & before
+        self.steps.append(Branch(condition.value, tuple(body), loc=loc))
+
+    def bind(self, var: Var, value: Tensor) -> None:
+        self.values[var] = self.named(var.name, value)
+
+    @singledispatchmethod
+    def statement(self, stmt: Stmt) -> None:
+        if type(stmt) not in _TILE_OPERATIONS:
+            raise UnsupportedError(f"{type(stmt).__name__} cannot be used here")
+        _TILE_OPERATIONS[type(stmt)](self, stmt)
+
+    @statement.register
+    def _let(self, stmt: Let) -> None:
+        self.bind(stmt.var, self.evaluate(stmt.value))
+
+    @statement.register
+    def _store(self, stmt: Store) -> None:
+        self.store(stmt.target, self.evaluate(stmt.value))
+
+    @statement.register
+    def _atomic(self, stmt: Atomic) -> None:
+        self.atomic(stmt)
+
+    @statement.register
+    def _collective(self, stmt: Collective) -> None:
+        self.bind(stmt.result, collective(self, stmt))
+
+    @statement.register
+    def _assume(self, stmt: Assume) -> None:
+        self.assume(stmt.condition)
+
+    @statement.register
+    def _fence(self, stmt: Fence) -> None:
+        self.do(call("tl.debug_barrier"))
+
+    @statement.register
+    def _grid_sync(self, stmt: Sync) -> None:
+        counter = self.arguments.setdefault(Sync, ScratchArg(Symbol("arrivals"), INT32, 1, zeroed=True))
+        self.do(call("helpers.grid_sync", counter.symbol))
+
+    @statement.register
+    def _assert(self, stmt: Assert) -> None:
+        holds = self.evaluate(stmt.condition)
+        masks = self.running(holds.axes)
+        masks += tn.real_lanes(tn.axes_of(holds, *masks))
+        holds = tn.infix("|", holds, tn.negated(tn.conjunction(masks))) if masks else tn.typed(holds)
+        self.do(call("tl.device_assert", holds.value, _printable(stmt.message or "assertion failed")))
+
+    @statement.register
+    def _print(self, stmt: Print) -> None:
+        values = [tn.typed(self.evaluate(value)) for value in stmt.values]
+        values = [tn.converted(value, scalars.working_type(value.dtype)) for value in values]
+        axes = tn.axes_of(*values)
+        masks = self.running(axes)
+        with self.branching(self.any_of(masks)) if masks else self.restoring():
+            # Triton prints whole tiles, so lanes that are not running show as zero.
+            shown = [
+                tn.where(
+                    [m for m in masks if set(m.axes) <= set(v.axes)] + tn.real_lanes(v.axes),
+                    v,
+                    scalars.identity("add", v.dtype),
+                )
+                for v in values
+            ]
+            self.do(call("tl.device_print", _printable(stmt.message), *(value.value for value in shown)))
+
+    @statement.register
+    def _parallel(self, stmt: Parallel) -> None:
+        with self.restoring():
+            self.enter_axes({**self.axes, **self.new_axes(axes_inside(stmt, {}))})
+            if not (stmt.body and unpack(self, stmt)):
+                self.block(stmt.body)
+
+    @statement.register
+    def _if(self, stmt: If) -> None:
+        opposite = build.unary("not", stmt.condition)
+        if self.varies(stmt.condition):
+            masks = self.masks_for(stmt.condition)
+            rest = Mask(opposite, tn.negated(tn.conjunction([mask.tensor for mask in masks])))
+            for arm, guards in ((stmt.body, masks), (stmt.orelse, [rest])):
+                with self.restoring():
+                    self.restrict(guards)
+                    self.block(arm)
+            return
+        condition, loc, before = self.evaluate(stmt.condition), self.loc, self.zero_padded
+        arms: list[tuple[Step, ...]] = []
+        padded_after = []
+        for arm, holds in ((stmt.body, stmt.condition), (stmt.orelse, opposite)):
+            with self.nested() as steps:
+                self.zero_padded, self.unmasked_scope = before, self.unmasked_scope.assuming(holds)
+                self.scope = self.scope.assuming(holds)
+                self.block(arm)
+            arms.append(tuple(steps))
+            padded_after.append(self.zero_padded)
+        self.zero_padded = padded_after[0] & padded_after[1]
+        self.steps.append(Branch(condition.value, *arms, loc=loc))
+
+    @contextmanager
+    def repeating(self, body: Block) -> Iterator[list[Step]]:
+        before = self.zero_padded = self.zero_padded - visit.written(body) if self.zero_padded else set()
+        with self.nested(is_loop=True) as steps:
+            yield steps
+        self.zero_padded = before
+
+    @statement.register
+    def _for(self, stmt: For) -> None:
+        """A bound that the kernel computes may be anything where no lane is running, so the loop is then skipped."""
+        bounds, program = (stmt.start, stmt.stop), self.context.program
+        given = all(not x.loads and x.variables <= {*program.params, *program.sizes} for x in bounds)
+        short = max(map(abs, self.unmasked_scope.bounds(build.sub(*bounds)))) <= _SHORT_LOOP
+        masks = [] if given or short or any(map(self.varies, bounds)) else self.running(())
+        with self.branching(self.any_of(masks)) if masks else self.restoring():
+            self._loop(stmt)
+
+    def _loop(self, stmt: For) -> None:
+        var, loc = stmt.var, self.loc
+        bounds = [build.cast(bound, var.dtype) for bound in (stmt.start, stmt.stop, stmt.step)]
+        forward = build.as_int(stmt.step) is not None or self.unmasked_scope.bounds(stmt.step)[0] > 0
+        plain = forward and not any(map(self.varies, bounds))
+        index = Symbol(var.name if plain else f"{var.name}_trip")
+        if plain:
+            start, stop, step = map(self.evaluate, bounds)
+        else:
+            first, stride = (
+                self.named(f"{var.name}_{n}", self.evaluate(bounds[at])) for n, at in (("first", 0), ("step", 2))
+            )
+            count = self.named(f"{var.name}_trips", self.evaluate(trip_count(stmt)))
+            masks = self.running(count.axes)
+            longest = tn.where(masks + tn.real_lanes(tn.axes_of(count, *masks)), count, tn.constant(0, var.dtype))
+            start, stop, step = (
+                tn.constant(0, INT32),
+                scalars.reduction("max", longest, longest.axes),
+                tn.constant(1, INT32),
+            )
+        with self.repeating(stmt.body) as steps:
+            self.values[var] = trip = Tensor(index, var.dtype)
+            if not plain:
+                self.bind(var, scalars.combine("add", first, scalars.combine("mul", trip, stride)))
+                if count.axes:
+                    self.restrict([Mask(build.TRUE, self.named("mask", tn.infix("<", trip, count, BOOL)))])
+            self.block(stmt.body)
+        options = tuple((name, Literal(value)) for name, value in self.plan.loop_options.get(var, {}).items())
+        self.steps.append(Loop(index, start.value, stop.value, tn.bare(step), tuple(steps), options, loc=loc))
+
+    @statement.register
+    def _while(self, stmt: While) -> None:
+        loc, active = self.loc, Symbol("active")
+
+        def test(*masks: Tensor) -> Tensor:
+            return tn.conjunction([*masks, self.evaluate(stmt.condition)])
+
+        varying = self.varies(stmt.condition)
+        masks = self.running([self.axes[var] for var in varying])
+        if not varying and not masks:
+            condition = test()
+            with self.repeating(stmt.body) as steps:
+                self.block(stmt.body)
+        else:
+            live = self.assign(active, test(*masks))
+            condition = self.any_of([live])
+            with self.repeating(stmt.body) as steps:
+                self.restrict([Mask(build.TRUE, live)])
+                self.block(stmt.body)
+                self.loc = loc
+                self.assign(active, test(live))
+        self.steps.append(Repeat(condition.value, tuple(steps), loc=loc))
+
+
+def _printable(text: str) -> str:
+    """Triton takes only printable ASCII, and passes it to printf."""
+    return text.encode("unicode_escape").decode().replace("%", "%%")

@@ -1,0 +1,194 @@
+"""Accesses to global memory and scratch as masked tiles of pointers, the form that fits any index."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tl2triton.backends.emit import tensor as tn
+from tl2triton.backends.emit.builder import Site
+from tl2triton.backends.emit.tensor import Axis, Tensor
+from tl2triton.errors import UnsupportedError
+from tl2triton.ir import build, dtypes
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
+from tl2triton.ir.expr import Buffer, Expr, Load, Space
+from tl2triton.ir.stmt import Atomic
+from tl2triton.lir.nodes import Literal, PointerArg, Symbol, Value, call, method
+
+_NO_TRITON_TYPE = (BOOL, dtypes.E8M0, dtypes.E2M1, dtypes.INT4, dtypes.UINT4)
+
+
+def stored_type(buffer: Buffer) -> DType:
+    """The type of a buffer's elements in memory. Scratch widens small integers, which have no atomics."""
+    if buffer.on_chip and not buffer.dtype.is_float and buffer.dtype.bits < 32:
+        return INT32
+    return UINT8 if buffer.dtype in _NO_TRITON_TYPE else buffer.dtype
+
+
+def base_pointer(site: Site, buffer: Buffer) -> Value:
+    if buffer.on_chip:
+        return site.scratch_bases[buffer]
+    dtype = stored_type(buffer)
+    argument = site.arguments.setdefault(buffer.root, PointerArg(Symbol(buffer.root.name), buffer.root, dtype))
+    assert isinstance(argument, PointerArg)
+    return argument.symbol if argument.dtype is dtype else _pointing_to(Tensor(argument.symbol, INT64), dtype).value
+
+
+def _pointing_to(address: Tensor, dtype: DType) -> Tensor:
+    return replace(address, value=method(address.value, "to", call("tl.pointer_type", dtype)))
+
+
+def may_overflow(site: Site, buffer: Buffer) -> bool:
+    """Whether an offset into the buffer may need more than 32 bits."""
+    extents, strides = ([build.as_int(n) for n in part] for part in (buffer.shape, build.strides_of(buffer)))
+    if None in extents or None in strides:
+        return site.context.facts.wide
+    return sum((n or 0) * abs(stride or 0) for n, stride in zip(extents, strides, strict=True)) > INT32.highest
+
+
+def wide_strides(site: Site, buffer: Buffer) -> tuple[Expr, ...]:
+    """The buffer's strides, in int64 where offsets need it."""
+    if not may_overflow(site, buffer):
+        return build.strides_of(buffer)
+    strides = buffer.strides or build.row_major([build.cast(extent, INT64) for extent in buffer.shape])
+    return tuple(stride if build.as_int(stride) == 1 else build.cast(stride, INT64) for stride in strides)
+
+
+def address(site: Site, load: Load) -> Tensor:
+    """The pointers to an access's elements."""
+    buffer = load.buffer
+    if buffer.space is Space.POINTER:
+        start = _pointing_to(tn.converted(tn.typed(site.evaluate(load.indices[0])), INT64), stored_type(buffer))
+        return tn.infix("+", start, site.evaluate(_signed(load.indices[1])))
+    terms = (build.mul(_signed(i), stride) for i, stride in zip(load.indices, wide_strides(site, buffer), strict=True))
+    offsets = sorted((site.evaluate(t) for t in terms if build.as_int(t) != 0), key=lambda offset: bool(offset.axes))
+    pointer, axes = Tensor(base_pointer(site, buffer), INT64), tn.axes_of(*offsets)
+    for offset in offsets:
+        pointer = tn.infix("+", pointer, Tensor(tn.aligned(offset, axes), INT64, axes if offset.axes else ()))
+    return pointer
+
+
+def _signed(index: Expr) -> Expr:
+    return index if index.dtype in (INT32, INT64) else build.cast(index, INT64 if index.dtype.bits >= 32 else INT32)
+
+
+def unproven_bounds(load: Load, scope: Scope) -> list[list[Expr]]:
+    """For each dimension, the tests of its index that range analysis cannot decide."""
+    if load.buffer.space is Space.POINTER:
+        return []
+    pairs = zip(map(_signed, load.indices), load.buffer.shape, strict=True)
+    tests = ((build.binary("ge", index, 0), build.binary("lt", index, extent)) for index, extent in pairs)
+    return [[test for test in pair if not scope.proves(test)] for pair in tests]
+
+
+def _in_bounds(site: Site, load: Load, scope: Scope) -> list[Tensor]:
+    return [site.evaluate(test) for tests in unproven_bounds(load, scope) for test in tests]
+
+
+def _mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
+    return tn.aligned(tn.conjunction(masks), axes) if masks else None
+
+
+def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Value:
+    """The pointers, repeated over axes that the index does not use."""
+    if len(pointer.axes) == len(axes):
+        return pointer.value
+    return call("tl.broadcast_to", tn.aligned(pointer, axes), tn.shape_of(axes))
+
+
+def eviction_policy(site: Site, buffer: Buffer) -> str | None:
+    ratio = site.kernel.l2_hit_ratios.get(buffer, site.kernel.l2_hit_ratios.get(buffer.root))
+    return None if ratio is None else "evict_last" if ratio >= 0.5 else "evict_first"
+
+
+def load(site: Site, element: Load) -> Tensor:
+    buffer, pointer = element.buffer, address(site, element)
+    guards, scope = site.masks_within(pointer.axes)
+    masks = [guard.tensor for guard in guards]
+    if buffer.space is Space.POINTER and len(guards) < len(site.masks):
+        masks = [site.any_of([mask.tensor for mask in site.masks], keep=pointer.axes)]
+    masks += _in_bounds(site, element, scope)
+    # An index whose stride is zero moves no pointer, but is checked all the same.
+    axes = tn.axes_of(pointer, *masks)
+    pointer, masks = Tensor(_spread(pointer, axes), INT64, axes), masks + tn.real_lanes(axes)
+    dtype, safe = stored_type(buffer), site.kernel.safe_value(buffer)
+    other: Value = Literal(0.0 if dtype.is_float else 0)
+    if safe is not None:
+        other = tn.bare(site.evaluate(build.cast(safe, dtype)))
+    value = call(
+        "tl.load",
+        pointer.value,
+        mask=_mask(masks, pointer.axes),
+        other=other if masks else None,
+        eviction_policy=eviction_policy(site, buffer),
+    )
+    return tn.converted(Tensor(value, dtype, pointer.axes, zero_padded=safe is None), buffer.dtype)
+
+
+def _operands(
+    site: Site, element: Load, value: Tensor, counted: Sequence[Axis] = ()
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The pointers, values and masks of a write."""
+    pointer, value = address(site, element), tn.converted(value, stored_type(element.buffer))
+    masks = site.running(tn.axes_of(pointer, value, also=counted)) + _in_bounds(site, element, site.scope)
+    axes = tn.axes_of(pointer, value, *masks, also=counted)
+    return Tensor(_spread(pointer, axes), INT64, axes), value, masks + tn.real_lanes(axes)
+
+
+def store(site: Site, element: Load, value: Tensor) -> None:
+    pointer, value, masks = _operands(site, element, value)
+    site.do(call("tl.store", pointer.value, tn.aligned(value, pointer.axes), mask=_mask(masks, pointer.axes)))
+
+
+def atomic(site: Site, stmt: Atomic) -> Tensor:
+    """Performs an atomic and gives the old values."""
+    repeats = stmt.result is not None or stmt.op in ("add", "xor")
+    value = site.evaluate(stmt.value)
+    pointer, value, masks = _operands(site, stmt.target, value, list(site.axes.values()) if repeats else ())
+    axes, dtype = pointer.axes, value.dtype
+    if stmt.op in ("load", "store") and dtype.bits < 32:
+        return _narrow_atomic(site, stmt, pointer, value, masks)
+    if stmt.op in ("load", "store", "exchange") and dtype.bits >= 32:
+        word = dtypes.integer(dtype.bits)
+        pointer = pointer if dtype is word else _pointing_to(pointer, word)
+        value = tn.constant(0, word) if stmt.op == "load" else tn.reinterpreted(value, word)
+    operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _mask(masks, axes)
+    if dtype.bits >= 32 or (stmt.op == "add" and dtype.is_float and dtype.bits == 16):
+        name = {"load": "or", "store": "xchg", "exchange": "xchg"}.get(stmt.op, stmt.op)
+        operation = call(f"tl.atomic_{name}", *operands, mask=mask, sem=stmt.order)
+    elif stmt.op in ("max", "min") and dtype.is_float and dtype.bits == 16:
+        everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
+        operation = call("helpers.atomic_extreme_16", *operands, everywhere.value, stmt.op == "max")
+    else:
+        raise UnsupportedError(f"Triton has no atomic {stmt.op} on {dtype}", hint="use a 32-bit buffer")
+    if not stmt.result:
+        site.do(operation)
+        return value
+    old = tn.reinterpreted(site.assign(Symbol("old"), Tensor(operation, value.dtype, axes), effect=True), dtype)
+    zero = tn.constant(0.0 if dtype is FLOAT32 else 0, dtype)
+    return tn.converted(tn.where(_in_bounds(site, stmt.target, site.scope), old, zero), stmt.target.dtype)
+
+
+def _narrow_atomic(site: Site, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
+    """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
+    axes, mask = pointer.axes, _mask(masks, pointer.axes)
+    address = Tensor(call("tl.cast", pointer.value, INT64), INT64, axes)
+    around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
+    touch = call("tl.atomic_or", around.value, 0, mask=mask, sem=stmt.order)
+    word = site.assign(Symbol("word"), Tensor(touch, INT32, axes), effect=True)
+    if stmt.op == "store":
+        if stmt.order != "relaxed":
+            site.do(call("tl.debug_barrier"))
+        site.do(call("tl.store", pointer.value, tn.aligned(value, axes), mask=mask))
+        return value
+    shift = tn.converted(tn.infix("*", tn.infix("&", address, tn.constant(3, INT32)), tn.constant(8, INT32)), INT32)
+    word = tn.where(_in_bounds(site, stmt.target, site.scope), tn.infix(">>", word, shift), tn.constant(0, INT32))
+    bits = tn.converted(word, dtypes.integer(value.dtype.bits))
+    return tn.converted(tn.reinterpreted(bits, value.dtype), stmt.target.dtype)
+
+
+def scratch_count(buffer: Buffer) -> int:
+    """Elements of scratch for one program, keeping each program's part aligned."""
+    return math.ceil(buffer.count / 16) * 16

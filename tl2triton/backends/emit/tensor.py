@@ -1,0 +1,201 @@
+"""Lowered values with named axes, and the reshapes, permutations and broadcasts between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tl2triton.ir import dtypes
+from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT8, INT32, DType
+from tl2triton.lir.nodes import Expand, Literal, Value, call, method, operator
+
+_ranks = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """An axis of `size` lanes, of which the first `extent` are real. A tensor's axes are in order of creation."""
+
+    size: int
+    extent: int
+    lanes: Value
+    rank: tuple[int, ...] = field(default_factory=lambda: (next(_ranks),))
+
+    @staticmethod
+    def plain(size: int) -> Axis:
+        return Axis(size, size, call("tl.arange", 0, size))
+
+    def digits(self, sizes: Sequence[int]) -> list[Axis]:
+        """The axes that this one reshapes into."""
+        if len(sizes) <= 1:
+            return [self]
+        return [replace(Axis.plain(size), rank=(*self.rank, n)) for n, size in enumerate(sizes)]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    value: Value
+    dtype: DType
+    axes: tuple[Axis, ...] = ()
+    zero_padded: bool = False
+    """Whether every lane past an axis's extent is known to hold zero."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.axes)
+
+
+def shape_of(axes: Iterable[Axis]) -> tuple[int, ...]:
+    return tuple(axis.size for axis in axes)
+
+
+def axes_of(*tensors: Tensor, also: Iterable[Axis] = ()) -> tuple[Axis, ...]:
+    return tuple(sorted({axis for tensor in tensors for axis in tensor.axes}.union(also), key=lambda axis: axis.rank))
+
+
+def lanes(axis: Axis) -> Tensor:
+    return Tensor(axis.lanes, INT32, (axis,))
+
+
+def real_lanes(axes: Iterable[Axis]) -> list[Tensor]:
+    """A mask for each axis that has padding."""
+    return [Tensor(operator("<", a.lanes, a.extent), BOOL, (a,)) for a in axes if a.extent < a.size]
+
+
+def constant(value: bool | int | float, dtype: DType) -> Tensor:
+    """A Python literal where Triton would give it this type, else a typed scalar."""
+    if dtype is FLOAT32 and value == 0 and math.copysign(1, value) < 0:
+        return reinterpreted(constant(int(INT32.lowest), INT32), FLOAT32)
+    if dtype is FLOAT32 and not 0 < abs(value) < 2.0**-126:
+        shortest = float(str(np.float32(value)))
+        return Tensor(Literal(shortest if 2.0**-126 <= abs(shortest) <= FLOAT32.highest else float(value)), dtype)
+    if dtype in (INT32, BOOL):
+        return Tensor(Literal(value), dtype)
+    negative_zero = dtype.is_float and value == 0 and math.copysign(1, value) < 0
+    if negative_zero or dtype is BFLOAT16 or (dtype.is_float and dtype.bits == 8):
+        return converted(constant(value, FLOAT32), dtype)
+    return Tensor(call("tl.full", (), value, dtype), dtype)
+
+
+def typed(tensor: Tensor) -> Tensor:
+    """The same, never a bare Python literal."""
+    if isinstance(tensor.value, Literal):
+        return Tensor(call("tl.full", (), tensor.value, tensor.dtype), tensor.dtype)
+    return tensor
+
+
+def _cast(tensor: Tensor, dtype: DType, bitcast: bool | None = None) -> Tensor:
+    # The interpreter holds a loop index as a Python int, which has no `.to`.
+    if tensor.axes:
+        return replace(tensor, value=method(tensor.value, "to", dtype, bitcast=bitcast), dtype=dtype)
+    return Tensor(call("tl.cast", tensor.value, dtype, bitcast=bitcast), dtype)
+
+
+def converted(tensor: Tensor, dtype: DType) -> Tensor:
+    if tensor.dtype is dtype:
+        return tensor
+    eight_bit = [t for t in (tensor.dtype, dtype) if t.is_float and t.bits == 8]
+    direct = FLOAT32 in (tensor.dtype, dtype) or dtype is dtypes.FLOAT16
+    if (eight_bit or (BFLOAT16 in (tensor.dtype, dtype) and FLOAT64 not in (tensor.dtype, dtype))) and not direct:
+        tensor = _cast(tensor, FLOAT32)
+    if dtype is BOOL:
+        tensor = _cast(tensor, FLOAT32) if tensor.dtype.is_float and tensor.dtype.bits == 8 else tensor
+        return replace(tensor, value=operator("!=", tensor.value, 0), dtype=BOOL)
+    return _cast(tensor, dtype)
+
+
+def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
+    if BOOL in (tensor.dtype, dtype) or tensor.dtype is dtype:
+        return converted(tensor, dtype)
+    return _cast(tensor, dtype, bitcast=True)
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """The same bits as a signed integer, which selections and sums keep exactly."""
+    return reinterpreted(tensor, INT8 if tensor.dtype is BOOL else dtypes.integer(tensor.dtype.bits))
+
+
+def aligned(tensor: Tensor, axes: Sequence[Axis]) -> Value:
+    """The value, permuted and given unit axes so that it broadcasts against a tensor over `axes`."""
+    if not tensor.axes:
+        return tensor.value
+    order = tuple(tensor.axes.index(axis) for axis in axes if axis in tensor.axes)
+    assert len(order) == len(tensor.axes)
+    value = tensor.value
+    if order != tuple(range(len(order))):
+        value = call("tl.trans", value) if len(order) == 2 else call("tl.permute", value, order)
+    return value if len(order) == len(axes) else Expand(value, tuple(axis in tensor.axes for axis in axes))
+
+
+def broadcast(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The tensor over exactly `axes`."""
+    axes = tuple(axes)
+    if len(tensor.axes) == len(axes):
+        return replace(tensor, value=aligned(tensor, axes), axes=axes)
+    if tensor.axes:
+        return Tensor(call("tl.broadcast_to", aligned(tensor, axes), shape_of(axes)), tensor.dtype, axes)
+    value = bare(tensor)
+    if isinstance(value, Literal) and not value.value:
+        return Tensor(call("tl.zeros", shape_of(axes), tensor.dtype), tensor.dtype, axes, zero_padded=True)
+    return Tensor(call("tl.full", shape_of(axes), value, tensor.dtype), tensor.dtype, axes)
+
+
+def bare(tensor: Tensor) -> Value:
+    """A typed constant as its literal, for places that give it the type anyway."""
+    value = tensor.value
+    is_full = getattr(getattr(value, "function", None), "path", None) == "tl.full" and not tensor.axes
+    return value.args[1] if is_full else value  # type: ignore[attr-defined]
+
+
+def elementwise(make: Callable[..., Value], dtype: DType, *tensors: Tensor, over: Sequence[Axis] = ()) -> Tensor:
+    axes = tuple(over) or axes_of(*tensors)
+    return Tensor(make(*(aligned(tensor, axes) for tensor in tensors)), dtype, axes)
+
+
+def infix(spelling: str, a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
+    return elementwise(lambda x, y: operator(spelling, x, y), dtype or a.dtype, a, b)
+
+
+def apply(function: str | Value, dtype: DType, *tensors: Tensor) -> Tensor:
+    return elementwise(lambda *values: call(function, *values), dtype, *tensors)
+
+
+def negated(mask: Tensor) -> Tensor:
+    # In the interpreter a scalar may be a Python bool, where ~ is not a negation.
+    return Tensor(operator("~", mask.value) if mask.axes else operator("==", mask.value, 0), BOOL, mask.axes)
+
+
+def conjunction(masks: Sequence[Tensor]) -> Tensor:
+    axes = axes_of(*masks)
+    value = aligned(masks[0], axes)
+    for mask in masks[1:]:
+        value = operator("&", value, aligned(mask, axes))
+    return Tensor(value, BOOL, axes)
+
+
+def where(masks: Sequence[Tensor], a: Tensor, b: Tensor, over: Sequence[Axis] = ()) -> Tensor:
+    """`a` where all the masks hold, else `b`."""
+    if not masks:
+        return a
+    return elementwise(lambda *values: call("tl.where", *values), a.dtype, conjunction(masks), a, b, over=over)
+
+
+def reshaped(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+    same = tensor.shape == shape_of(axes)
+    value = tensor.value if same else call("tl.reshape", tensor.value, shape_of(axes))
+    return Tensor(value, tensor.dtype, tuple(axes), tensor.zero_padded and same)
+
+
+def split(tensor: Tensor, digits: Mapping[Axis, Sequence[Axis]]) -> Tensor:
+    """The tensor with each axis reshaped into its digits."""
+    return reshaped(tensor, [digit for axis in tensor.axes for digit in digits.get(axis, (axis,))])
+
+
+def merged(tensor: Tensor, digits: Mapping[Axis, Sequence[Axis]]) -> Tensor:
+    """The inverse of `split`: over those of `digits`' axes, in that order, of which the tensor has any digit."""
+    axes = [axis for axis, parts in digits.items() if any(part in tensor.axes for part in parts)]
+    return reshaped(broadcast(tensor, [digit for axis in axes for digit in digits[axis]]), axes) if axes else tensor

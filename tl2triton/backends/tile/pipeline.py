@@ -1,0 +1,142 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tl2triton.backends.emit.grid import map_blocks
+from tl2triton.backends.tile.plan import Plan, make_plan
+from tl2triton.backends.tile.ptxas_workarounds import Hazards
+from tl2triton.backends.tile.storage import choose_storage
+from tl2triton.backends.tile.vectorize import vectorize, vectorize_function
+from tl2triton.errors import UnsupportedError, located
+from tl2triton.ir.expr import Buffer, Var
+from tl2triton.ir.program import Kernel, Note, Program
+from tl2triton.lir.cleanup.pipeline import tidy
+from tl2triton.lir.nodes import LoweredKernel, LoweredProgram, Steps, Symbol
+from tl2triton.passes.barriers import insert_barriers
+from tl2triton.passes.buffers.forward import forward_copies
+from tl2triton.passes.buffers.multibuffer import collapse_rings
+from tl2triton.passes.buffers.split import split_buffers
+from tl2triton.passes.canonicalize.fma import fuse_multiply_adds
+from tl2triton.passes.canonicalize.jumps import remove_jumps
+from tl2triton.passes.canonicalize.loops import align_writes, bound_parallel_loops, even_out_loops
+from tl2triton.passes.canonicalize.reductions import find_reductions
+from tl2triton.passes.canonicalize.retile import retile_fills
+from tl2triton.passes.canonicalize.simplify import simplify
+from tl2triton.passes.canonicalize.threads import assign_iterations, expand_locals, separate_temporaries
+from tl2triton.passes.canonicalize.trim import trim_loops
+from tl2triton.passes.canonicalize.unroll import unroll_loops
+from tl2triton.passes.canonicalize.views import resolve_views
+from tl2triton.passes.canonicalize.widen import widen_loops
+from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.optimize.coarsen import fuse_steps, merge_blocks
+from tl2triton.passes.optimize.masks import confine_masks, fold_accumulators
+from tl2triton.passes.optimize.overlap import overlap_products
+from tl2triton.passes.optimize.row_layout import narrow_rows
+from tl2triton.passes.optimize.strength import cheapen_conversions, share_reciprocals
+from tl2triton.passes.serialize.guards import lift_guards
+from tl2triton.passes.serialize.sequence import sequence_roles
+from tl2triton.passes.subbyte.unpack import unpack_subbyte
+
+Pass = Callable[[Kernel, Context], Kernel]
+
+SETTLE: tuple[Pass, ...] = (
+    # Remove what Triton has no form for.
+    sequence_roles,
+    resolve_views,
+    unpack_subbyte,
+    remove_jumps,
+    simplify,
+    # Settle the loops: which are axes, which are serial, and who runs what.
+    bound_parallel_loops,
+    assign_iterations,
+    retile_fills,
+    simplify,
+    lift_guards,
+    even_out_loops,
+    simplify,
+    find_reductions,
+    widen_loops,
+    unroll_loops,
+    separate_temporaries,
+    simplify,
+    trim_loops,
+    simplify,
+)
+
+RESHAPE: tuple[Pass, ...] = (
+    # Give buffers shapes that are cheap to hold as tiles, or no storage at all.
+    split_buffers,
+    simplify,
+    collapse_rings,
+    forward_copies,
+    simplify,
+    # Go faster.
+    fold_accumulators,
+    merge_blocks,
+    fuse_steps,
+    confine_masks,
+    cheapen_conversions,
+    share_reciprocals,
+    overlap_products,
+    narrow_rows,
+)
+"""These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""
+
+FINISH: tuple[Pass, ...] = (align_writes, simplify, fuse_multiply_adds, expand_locals)
+
+
+def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:
+    context = Context(program, facts or Facts(), options or Options(), list(program.notes))
+    kernels = tuple(_lower_kernel(kernel, context) for kernel in program.kernels)
+    return LoweredProgram(program, kernels, tuple(context.notes))
+
+
+def prepare(kernel: Kernel, context: Context, passes: Sequence[Pass] = (*SETTLE, *RESHAPE, *FINISH)) -> Kernel:
+    """The kernel after the passes from tile IR to tile IR."""
+    simplified = None
+    for step in passes:
+        if step is not simplify:
+            kernel = step(kernel, context)
+        elif kernel.body != simplified:
+            kernel = simplify(kernel, context)
+            simplified = kernel.body
+    return kernel
+
+
+def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
+    with located(kernel.loc):
+        kernel = prepare(kernel, context)
+        scratch = choose_storage(kernel, context)
+        kernel, ordered = insert_barriers(kernel, context, scratch)
+        return _vectorized(kernel, context, scratch, ordered)
+
+
+def _vectorized(
+    kernel: Kernel, context: Context, scratch: list[Buffer], ordered: set[Buffer], tma_in_loops: bool = True
+) -> LoweredKernel:
+    """Plans and lowers a kernel; again without TMA in its loops, if ptxas would miscompile it with."""
+    notes = list(context.notes)
+    plan = make_plan(kernel, context, scratch, ordered, tma_in_loops)
+    blocks = map_blocks(kernel, context, plan)
+    lowered = tidy(vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks))
+    hazards = Hazards(lowered.body, context.facts.target)
+    if not (hazards.with_tma and tma_in_loops):
+        return replace(lowered, body=hazards.guarded())
+    reason = "ptxas would miscompile a product whose left operand stays in registers"
+    context.notes[:] = [*notes, Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc)]
+    return _vectorized(kernel, context, scratch, ordered, tma_in_loops=False)
+
+
+def lower_function(
+    kernel: Kernel, program: Program, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
+) -> tuple[list[Symbol], Steps, list[Symbol]]:
+    """A one-block kernel over tiles as a device function: its parameters, its untidied steps and its results."""
+    context = Context(program)
+    with located(kernel.loc):
+        kernel = prepare(kernel, context, (*SETTLE, *FINISH))
+        if scratch := choose_storage(kernel, context):
+            raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
+        return vectorize_function(insert_barriers(kernel, context, ())[0], context, Plan(), inputs, outputs)

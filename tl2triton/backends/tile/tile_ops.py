@@ -1,0 +1,164 @@
+"""Products, reductions, scans and calls on whole tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tl2triton.backends.emit import scalars
+from tl2triton.backends.emit import tensor as tn
+from tl2triton.backends.emit.elements import Elements
+from tl2triton.backends.emit.tensor import Axis, Tensor
+from tl2triton.errors import UnsupportedError
+from tl2triton.ir import build, dtypes
+from tl2triton.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from tl2triton.ir.stmt import Gemm, Reduce, Scan, Tile, TileCall
+from tl2triton.lir.nodes import Global, UserFunction, Value, call
+
+
+def _enter(site: Elements, tile: Tile) -> dict[int, Axis]:
+    """Runs over a tile; gives its axes by position, leaving out those of extent 1."""
+    site.enter_axes(site.new_axes(dict(zip(tile.axes, tile.extents, strict=True))))
+    return {position: site.axes[var] for position, var in enumerate(tile.axes) if var in site.axes}
+
+
+def _read(site: Elements, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
+    """A tile's value, with an axis for each of its own; `like` gives the axes to use."""
+    axes = _enter(site, tile)
+    value = tn.broadcast(site.evaluate(tile.element), list(axes.values()))
+    # Operations put axes in order of creation, so all are made anew beside the unit ones.
+    own = (axes.get(position) or Axis.plain(1) for position in range(len(tile.axes)))
+    return _with_axes(value, like or [Axis(axis.size, axis.extent, axis.lanes) for axis in own])
+
+
+def _with_axes(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The same elements under other axes, which may add or drop unit ones."""
+    if tensor.axes and axes:
+        return tn.reshaped(tensor, axes)
+    return tn.broadcast(tensor, axes) if axes else scalars.reduction("max", tensor, tensor.axes)
+
+
+def _write(site: Elements, tile: Tile, value: Tensor) -> None:
+    site.store(tile.target, _with_axes(value, list(_enter(site, tile).values())))
+
+
+def _neutral(tensor: Tensor, axis: Axis, combiner: str) -> Tensor:
+    """The tensor with the combiner's identity in the padding of one axis."""
+    if tensor.zero_padded and combiner in ("add", "or", "xor"):
+        return tensor
+    return tn.where(tn.real_lanes([axis]), tensor, scalars.identity(combiner, tensor.dtype))
+
+
+def reduce(site: Elements, stmt: Reduce) -> None:
+    source = _read(site, stmt.source)
+    axis, dtype = source.axes[stmt.axis], source.dtype
+    propagate = stmt.propagate_nan and dtype.is_float
+    source = tn.converted(source, scalars.working_type(dtype)) if dtype.is_float else source
+    result = scalars.reduction(stmt.op, _neutral(source, axis, stmt.op), [axis], propagate)
+    result = _with_axes(tn.converted(result, dtype), list(_enter(site, stmt.target).values()))
+    if not stmt.clear:
+        old = site.evaluate(stmt.target.target)
+        result = (
+            tn.apply(f"helpers.combine_{stmt.op}_nan", dtype, old, result)
+            if propagate
+            else scalars.combine(stmt.op, old, result)
+        )
+    elif stmt.op in ("max", "min") and dtype.is_float and not propagate:
+        # A row of nothing but NaN gives the starting value.
+        result = scalars.combine(stmt.op, result, scalars.identity(stmt.op, dtype))
+    site.store(stmt.target.target, result)
+
+
+def scan(site: Elements, stmt: Scan) -> None:
+    source = _read(site, stmt.source)
+    wide = tn.converted(source, scalars.working_type(source.dtype))
+    wide = _neutral(wide, wide.axes[stmt.axis], stmt.op) if stmt.reverse else wide
+    if stmt.op == "add":
+        value = call("tl.cumsum", wide.value, stmt.axis, reverse=stmt.reverse or None)
+    else:
+        combiner = Global(f"helpers.combine_{stmt.op}")
+        value = call("tl.associative_scan", wide.value, stmt.axis, combiner, reverse=stmt.reverse or None)
+    _write(site, stmt.target, tn.converted(Tensor(value, wide.dtype, wide.axes), source.dtype))
+
+
+def tile_call(site: Elements, stmt: TileCall) -> None:
+    args: list[Value] = []
+    for arg in stmt.args:
+        if isinstance(arg, Tile):
+            tile = _read(site, arg)
+            args.append(tn.where(tn.real_lanes(tile.axes), tile, scalars.identity("add", tile.dtype)).value)
+        else:
+            args.append(site.evaluate(arg).value)
+    axes = _enter(site, stmt.target)
+    full = tuple(axes.get(position) or Axis.plain(1) for position in range(len(stmt.target.axes)))
+    dtype = stmt.target.element.dtype
+    result = call("tl.cast", call(UserFunction(stmt.function), *args), dtype)
+    site.store(stmt.target.target, _with_axes(Tensor(result, dtype, full), list(axes.values())))
+
+
+def _operand_type(a: DType, b: DType) -> DType:
+    if a is not b and a.is_float and b.is_float and max(a.bits, b.bits) <= 16:
+        return (
+            FLOAT32
+            if dtypes.BFLOAT16 in (a, b) and FLOAT16 in (a, b)
+            else max((FLOAT16, a, b), key=lambda t: (t.bits, t is not FLOAT16))
+        )
+    dtype = dtypes.promote(a, b)
+    if not dtype.is_float and dtype not in (INT8, UINT8):
+        raise UnsupportedError(f"T.gemm has no product of {a} and {b}", hint="use int8, uint8 or a float type")
+    return dtype
+
+
+def _deepened(operand: Tensor, inner: Axis, deep: Axis) -> Tensor:
+    """An operand with zeros in the padding of its inner axis, lengthened with more to `deep`."""
+    operand = _neutral(operand, inner, "add")
+    if deep is inner:
+        return operand
+    copies = Axis.plain(deep.size // inner.size)
+    first = tn.infix("==", tn.lanes(copies), tn.constant(0, INT32), BOOL)
+    longer = tn.where([first], operand, scalars.identity("add", operand.dtype))
+    return tn.merged(
+        longer,
+        {(deep if axis is inner else axis): [copies, inner] if axis is inner else [axis] for axis in operand.axes},
+    )
+
+
+def gemm(site: Elements, stmt: Gemm) -> None:
+    a = _read(site, stmt.a)
+    rows, inner = a.axes
+    b = _read(site, stmt.b)
+    columns = b.axes[1]
+    b = replace(b, axes=(inner, columns))
+    dtype = _operand_type(a.dtype, b.dtype)
+    shortest = 32 if dtype.bits == 8 else 16
+    deep = inner if inner.size >= shortest else Axis.plain(shortest)
+    a, b = (_deepened(tn.converted(x, dtype) if dtype.is_float else x, inner, deep) for x in (a, b))
+    result = stmt.c.element.dtype
+    half = result is FLOAT16 and (dtype is FLOAT16 or dtype.bits == 8)
+    total = INT32 if dtype.is_integer else FLOAT64 if dtype is FLOAT64 else FLOAT16 if half else FLOAT32
+    old = None if stmt.clear is build.TRUE else _read(site, stmt.c, like=(rows, columns))
+    if old and stmt.clear is not build.FALSE:
+        old = tn.where([site.evaluate(stmt.clear)], scalars.identity("add", result), old)
+    inside = old is not None and (result is total or (result.is_float and total.is_float and result.bits < total.bits))
+    product = _dot(a, b, tn.converted(old, total) if old and inside else None, total)
+    product = tn.converted(product, result)
+    _write(site, stmt.c, scalars.combine("add", old, product) if old and not inside else product)
+
+
+def _dot(a: Tensor, b: Tensor, old: Tensor | None, total: DType) -> Tensor:
+    if UINT8 in (a.dtype, b.dtype):
+        return _unsigned_dot(a, b, old)
+    operands = (a.value, b.value, *([old.value] if old else []))
+    precision = "tf32" if a.dtype is FLOAT32 else None
+    value = call("tl.dot", *operands, input_precision=precision, out_dtype=None if total is FLOAT32 else total)
+    return Tensor(value, total, (a.axes[0], b.axes[1]))
+
+
+def _unsigned_dot(a: Tensor, b: Tensor, old: Tensor | None) -> Tensor:
+    """`tl.dot` takes no uint8, so each such operand is split into a signed part and a constant 128."""
+    first = a.dtype is UINT8
+    unsigned, other = (a, b) if first else (b, a)
+    signed = tn.reinterpreted(scalars.combine("xor", unsigned, tn.constant(128, UINT8)), INT8)
+    product = _dot(signed, b, old, INT32) if first else _dot(a, signed, old, INT32)
+    sums = scalars.reduction("add", tn.converted(other, INT32), [a.axes[1]])
+    return scalars.combine("add", product, scalars.combine("mul", sums, tn.constant(128, INT32)))

@@ -1,0 +1,115 @@
+"""What a report says: each decision, and the source line that each generated line came from."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import linecache
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tl2triton import syntax
+from tl2triton.codegen.function import source_tag
+from tl2triton.errors import Location
+from tl2triton.ir.program import Note
+from tl2triton.lir.nodes import LoweredProgram
+from tl2triton.lir.visit import walk
+from tl2triton.passes.context import Facts
+
+_HEADINGS = {
+    "launch": "Launch",
+    "buffer": "Buffers",
+    "loop": "Loops",
+    "access": "Global accesses",
+    "annotation": "Annotations",
+}
+_SOURCE_COMMENT = re.compile(r" +# (.+?:\d+)(?:  |$)")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the generated module. `tag` names the source line that it came from."""
+
+    number: int
+    text: str
+    tag: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    lowered: LoweredProgram
+    module: str
+    facts: Facts
+
+    @property
+    def title(self) -> str:
+        return f"{self.lowered.source.name} for {self.facts.target.name}"
+
+    @property
+    def variant(self) -> str:
+        """The calls that this code serves."""
+        facts = self.facts
+        unusual = [f"{name} is empty or not aligned to 16 bytes" for name in sorted(facts.unaligned)]
+        unusual += [f"{name} is no multiple of 16" for name in sorted(facts.ragged)]
+        unusual += ["offsets may pass 2**31"] * facts.wide + ["arguments overlap"] * facts.overlapping
+        unusual += ["the grid is large"] * facts.large_grid
+        return f"The variant for calls where {'; '.join(unusual)}." if unusual else "The variant for aligned calls."
+
+    def sections(self) -> Iterator[tuple[str, list[Note]]]:
+        for kind, heading in _HEADINGS.items():
+            notes = [note for note in self.lowered.notes if note.kind == kind]
+            if notes:
+                yield heading, sorted(notes, key=lambda note: note.loc.line if note.loc else 0)
+
+    @cached_property
+    def locations(self) -> dict[str, Location]:
+        """Every source line that a step or a decision names, by its tag."""
+        steps = (step for kernel in self.lowered.kernels for step in walk(kernel.body))
+        found: dict[str, Location] = {}
+        for loc in (self.lowered.source.loc, *(step.loc for step in steps), *(n.loc for n in self.lowered.notes)):
+            while loc and found.setdefault(source_tag(loc), loc) is loc:
+                loc = loc.caller
+        return found
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        lines, tag = [], None
+        for number, text in enumerate(self.module.rstrip("\n").split("\n"), 1):
+            comment = _SOURCE_COMMENT.match(text)
+            if comment:
+                tag = comment[1] if comment[1] in self.locations else None
+            elif not text.startswith(" "):
+                tag = None
+            lines.append(Line(number, text, tag))
+        return lines
+
+    def sources(self) -> Iterator[tuple[str, list[Location]]]:
+        """For each of the user's files, the lines of the functions that the program is made of."""
+        files: dict[str, list[Location]] = {}
+        for loc in self.locations.values():
+            files.setdefault(loc.file, []).append(loc)
+        for file, named in files.items():
+            text = [line.rstrip() for line in linecache.getlines(file)]
+            if any(loc.line > len(text) or text[loc.line - 1].strip() != loc.text for loc in named):
+                yield file, sorted(named, key=lambda loc: loc.line)
+            else:
+                numbers = _function_lines(text, {loc.line for loc in named})
+                yield file, [Location(file, number, text[number - 1]) for number in sorted(numbers)]
+
+
+def _function_lines(text: list[str], named: set[int]) -> set[int]:
+    """The lines of the innermost function around each named line."""
+    spans: list[range] = []
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(syntax.parse("\n".join(text))):
+            if isinstance(node, ast.FunctionDef):
+                first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+                spans.append(range(first, (node.end_lineno or first) + 1))
+    return named.union(*(min((span for span in spans if line in span), key=len, default=()) for line in named))
+
+
+def printable(text: str) -> str:
+    """Text with no character that a terminal would act on."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.expandtabs(4))

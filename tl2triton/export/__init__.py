@@ -1,0 +1,1 @@
+"""Kernels and macros for other programs to use."""

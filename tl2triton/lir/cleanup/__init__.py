@@ -1,0 +1,1 @@
+"""Removes dead and repeated code from lowered IR, and names its values."""

@@ -1,0 +1,150 @@
+"""Gives names to the values that numbered code repeats, and to the parts of its longest calls."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tl2triton.errors import Location
+from tl2triton.lir.cleanup.name_hints import Roles
+from tl2triton.lir.cleanup.value_numbering import CONSTANT_TILES, Node, plain
+from tl2triton.lir.nodes import Assign, Call, Operator, Repeat, Step, Steps, Symbol, Value
+from tl2triton.lir.visit import (
+    COMPARISONS,
+    Effect,
+    blocks,
+    callee,
+    effect_of,
+    map_blocks,
+    map_operands,
+    operands,
+    with_parts,
+)
+
+_WORTH_A_NAME = 4
+"""How many nodes a name must save."""
+_SHORT = 3
+"""A value of this many nodes, such as `offs * 64`, is clearer than any name for it."""
+_LONG_CALL = 30
+_LONG_OPERATION = 48
+_LONG_ARGUMENT = 10
+
+Path = tuple[int, ...]
+"""A step's position in the top block, then for each level inwards the block's number and the position in it."""
+
+
+@dataclass
+class _Uses:
+    count: int
+    first: Path
+    """The step that holds the first use, in the innermost block that holds them all."""
+
+    def add(self, count: int, place: Path) -> None:
+        self.count += count
+        depth = 1
+        while depth < min(len(place), len(self.first)) and place[: depth + 1] == self.first[: depth + 1]:
+            depth += 2
+        self.first = min(place[:depth], self.first[:depth])
+
+
+def name_repeats(body: Steps, pointers: Collection[Symbol]) -> Steps:
+    """Plain steps from numbered ones."""
+    return _Naming(body, pointers).block(body, ())
+
+
+class _Naming:
+    def __init__(self, body: Steps, pointers: Collection[Symbol]) -> None:
+        self._roles = Roles(pointers)
+        self._uses: dict[Node, _Uses] = {}
+        self._queue: list[tuple[int, Node]] = []
+        self._given: dict[Node, str] = {}
+        self._spelled: dict[Node, tuple[Value, int]] = {}
+        self._before: dict[Path, list[Node]] = defaultdict(list)
+        self._count(body, ())
+        self._choose()
+
+    def _count(self, body: Steps, prefix: Path) -> None:
+        for position, step in enumerate(body):
+            # A while loop's condition runs again and again, so it stays whole.
+            for node in () if isinstance(step, Repeat) else operands(step):
+                if isinstance(node, Node):
+                    self._use(node, 1, (*prefix, position))
+                    if isinstance(step, Assign):
+                        self._roles.assign(step.target, node)
+                        self._given.setdefault(node, step.target.hint)
+            for number, block in enumerate(blocks(step)):
+                self._count(block, (*prefix, position, number))
+
+    def _use(self, node: Node, count: int, place: Path) -> None:
+        if node in self._uses:
+            self._uses[node].add(count, place)
+        elif node.children:
+            self._uses[node] = _Uses(count, place)
+            heapq.heappush(self._queue, (-node.serial, node))
+
+    def _choose(self) -> None:
+        """Outer values first: once one has a name, what is inside it is written only once."""
+        while self._queue:
+            _, node = heapq.heappop(self._queue)
+            uses = self._uses[node]
+            saving = (node.size - 1) * (uses.count - 1) if node.size > _SHORT or _is_comparison(node) else 0
+            rereads = uses.count > 1 and effect_of(node.value) is Effect.READS
+            worthy = (saving >= _WORTH_A_NAME or rereads) and callee(node.value) not in CONSTANT_TILES
+            named = worthy and _can_be_named(node)
+            if named:
+                self._before[uses.first].append(node)
+            for child in node.children:
+                self._use(child, 1 if named else uses.count, uses.first)
+
+    def block(self, body: Steps, prefix: Path) -> Steps:
+        out: list[Step] = []
+        for position, step in enumerate(body):
+            self._step(step, (*prefix, position), out)
+        return tuple(out)
+
+    def _step(self, step: Step, place: Path, out: list[Step]) -> None:
+        for node in reversed(self._before.get(place, ())):
+            value, size = self._spell(node, out, step.loc)
+            if size > _SHORT or not isinstance(value, Operator) or _is_comparison(node):
+                value, size = self._assigned(node, value, out, step.loc)
+            self._spelled[node] = value, size
+        if isinstance(step, Repeat):
+            step = map_operands(step, plain)
+        else:
+            loc = step.loc
+            step = map_operands(step, lambda node: self._refer(node, out, loc)[0])
+        numbers = iter(range(2))
+        out.append(map_blocks(step, lambda block: self.block(block, (*place, next(numbers)))))
+
+    def _refer(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+        return self._spelled.get(node) or self._spell(node, out, loc)
+
+    def _assigned(self, node: Node, value: Value, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+        symbol = Symbol(self._given.get(node) or self._roles.hint(node))
+        out.append(Assign(symbol, value, loc=loc))
+        return symbol, 1
+
+    def _spell(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+        """A node as a value, and that value's size. A long one's long operands are assigned in `out`."""
+        spelled = [self._refer(child, out, loc) for child in node.children]
+        if _is_long(node, sum(size for _, size in spelled)):
+            for position, (child, (value, size)) in enumerate(zip(node.children, spelled, strict=True)):
+                if size > _LONG_ARGUMENT and _can_be_named(child):
+                    spelled[position] = self._assigned(child, value, out, loc)
+        return with_parts(node.value, [value for value, _ in spelled]), 1 + sum(size for _, size in spelled)
+
+
+def _is_comparison(node: Node) -> bool:
+    return isinstance(node.value, Operator) and node.value.spelling in COMPARISONS
+
+
+def _is_long(node: Node, size: int) -> bool:
+    if isinstance(node.value, Operator):
+        return size > _LONG_OPERATION and node.value.spelling not in ("and", "or")
+    return size > _LONG_CALL and isinstance(node.value, Call)
+
+
+def _can_be_named(node: Node) -> bool:
+    return node.is_tensor and not node.pinned and isinstance(node.value, Call | Operator)

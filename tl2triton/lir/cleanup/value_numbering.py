@@ -1,0 +1,223 @@
+"""Value numbering for lowered code: two places hold the same `Node` only if they compute the same thing.
+
+Each assignment gives its variable a new node, as each effect does for memory. On the way, a value that a variable
+already holds is replaced by that variable.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tl2triton.lir.nodes import (
+    Assign,
+    Attribute,
+    Branch,
+    Call,
+    Do,
+    Expand,
+    Item,
+    Items,
+    Literal,
+    Loop,
+    Operator,
+    Repeat,
+    Step,
+    Steps,
+    Symbol,
+    Value,
+    parts,
+)
+from tl2triton.lir.visit import (
+    Effect,
+    assigned,
+    callee,
+    effect_of,
+    map_blocks,
+    map_operands,
+    walk,
+    with_parts,
+)
+
+CONSTANT_TILES = ("full", "zeros")
+_MAKERS = ("arange", "program_id", "num_programs", "cast", *CONSTANT_TILES)
+_DIVISIONS = ("/", "//", "%", "floordiv", "floormod", "ceildiv", "cdiv")
+_MAX_SIZE = 1000
+
+
+@dataclass(eq=False)
+class Node(Value):
+    """A value with its operands numbered. `serial` is larger than that of every node inside."""
+
+    value: Value
+    children: tuple[Node, ...]
+    serial: int
+    size: int = 1
+    is_tensor: bool = True
+    """False for what Triton needs as a constant, which an assignment would turn into a tensor."""
+    pinned: bool = False
+    """Whether it must be computed just where it stands."""
+    scope: list[bool] | None = None
+    """For a value that may not be computed ahead of its block: whether that block is still open."""
+    source: Node | None = None
+    """For a variable, what was assigned to it."""
+
+
+def number(body: Steps, params: Collection[Symbol]) -> Steps:
+    """The same steps with a `Node` for each of their operands."""
+    return _Numbering(body, params).block(body)
+
+
+def restore(body: Steps) -> Steps:
+    """Numbered steps as plain ones."""
+    return tuple(map_blocks(map_operands(step, plain), restore) for step in body)
+
+
+def plain(node: Node) -> Value:
+    return with_parts(node.value, [plain(child) for child in node.children])
+
+
+class _Numbering:
+    def __init__(self, body: Steps, params: Collection[Symbol]) -> None:
+        self._writes = Counter([*params, *assigned(body)])
+        self._numbers = {*params, *(step.index for step in walk(body) if isinstance(step, Loop))}
+        """What the interpreter may keep as a Python number, where an assignment would make it a tensor."""
+        self._current: dict[Symbol, Node] = {}
+        self._table: dict[Any, Node] = {}
+        self._holders: dict[Node, Node] = {}
+        self._memo: dict[int, Node] = {}
+        self._serial = 0
+        self._memory = 0
+        self._acted = False
+        self._open = [True]
+
+    def block(self, body: Steps) -> Steps:
+        outer, self._open = self._open, [True]
+        steps = tuple(numbered for step in body if (numbered := self._step(step)))
+        self._open[0], self._open = False, outer
+        return steps
+
+    def _step(self, step: Step) -> Step | None:
+        if isinstance(step, Assign):
+            return self._assign(step)
+        if isinstance(step, Do):
+            step = self._operands(step)
+            self._memory += 1
+            return step
+        changed = assigned([step])
+        if isinstance(step, Branch):
+            before = {symbol: self._variable(symbol) for symbol in changed}
+
+            def arm(block: Steps) -> Steps:
+                self._current.update(before)
+                return self.block(block)
+
+            step = map_blocks(self._operands(step), arm)
+        else:
+            if isinstance(step, Loop):
+                step = self._operands(step)
+            self._forget(changed)
+            self._memory += 1
+            if isinstance(step, Repeat):
+                step = self._operands(step, acted=True)
+            step = map_blocks(step, self.block)
+            self._memory += 1
+        self._forget(changed)
+        return step
+
+    def _assign(self, step: Assign) -> Step | None:
+        self._memo, self._acted = {}, False
+        node = self._node(step.value, acts=step.effect)
+        if node is self._current.get(step.target):
+            return None
+        self._forget([step.target])
+        variable = self._variable(step.target)
+        variable.source = node
+        holds = node.is_tensor and not node.pinned and callee(node.value) not in CONSTANT_TILES
+        if holds and node.children and self._writes[step.target] == 1:
+            self._holders[node] = variable
+        return replace(step, value=node)
+
+    def _operands(self, step: Step, acted: bool = False) -> Step:
+        self._memo, self._acted = {}, acted
+        return map_operands(step, self._node)
+
+    def _forget(self, symbols: Iterable[Symbol]) -> None:
+        for symbol in symbols:
+            self._current.pop(symbol, None)
+
+    def _new(self, value: Value, children: tuple[Node, ...] = ()) -> Node:
+        self._serial += 1
+        return Node(value, children, self._serial)
+
+    def _variable(self, symbol: Symbol) -> Node:
+        if symbol not in self._current:
+            self._current[symbol] = self._new(symbol)
+        return self._current[symbol]
+
+    def _is_current(self, node: Node | None) -> bool:
+        return node is not None and isinstance(node.value, Symbol) and self._current.get(node.value) is node
+
+    def _node(self, value: Value, acts: bool = False) -> Node:
+        if isinstance(value, Symbol):
+            variable = self._variable(value)
+            origin = variable.source
+            copied = origin and self._writes[value] == 1 and self._is_current(origin)
+            return origin if origin and copied and origin.value not in self._numbers else variable
+        if id(value) not in self._memo:
+            node = self._computed(value, Effect.ACTS if acts else effect_of(value))
+            if node.pinned:
+                return node
+            holder = self._holders.get(node)
+            self._memo[id(value)] = holder if holder and self._is_current(holder) else node
+        return self._memo[id(value)]
+
+    def _computed(self, value: Value, effect: Effect) -> Node:
+        if isinstance(value, Operator) and value.spelling in ("and", "or"):
+            self._acted = True
+        children = tuple(map(self._node, parts(value)))
+        pinned = effect is Effect.ACTS or (effect is Effect.READS and self._acted)
+        key = (_shape(value), children, self._memory if effect is Effect.READS else None)
+        node = None if pinned else self._table.get(key)
+        if node is None or (node.scope and not node.scope[0]):
+            node = self._new(value, children)
+            node.size = min(_MAX_SIZE, 1 + sum(child.size for child in children))
+            node.is_tensor = _is_tensor(value, children)
+            node.pinned = pinned or any(child.pinned for child in children)
+            node.scope = self._open if effect is Effect.READS or _may_fail(value) else None
+            if not pinned:
+                self._table[key] = node
+        if effect is Effect.ACTS:
+            self._memo, self._acted = {}, True
+            self._memory += 1
+        return node
+
+
+def _shape(value: Value) -> Any:
+    """What tells a value from another that has the same parts."""
+    if isinstance(value, Call):
+        return Call, tuple(name for name, _ in value.keywords)
+    if isinstance(value, Operator):
+        return Operator, value.spelling
+    if isinstance(value, Items):
+        return Items, value.brackets
+    if isinstance(value, Attribute | Expand | Item):
+        return type(value), *(field for name, field in vars(value).items() if name != "value")
+    return value
+
+
+def _is_tensor(value: Value, children: tuple[Node, ...]) -> bool:
+    if isinstance(value, Call):
+        operands = (*children[0].children, *children[1:])
+        return callee(value) in _MAKERS or any(operand.is_tensor for operand in operands)
+    return isinstance(value, Operator | Expand) and any(child.is_tensor for child in children)
+
+
+def _may_fail(value: Value) -> bool:
+    """Whether a branch or an empty loop may be what keeps the value from going wrong."""
+    name = value.spelling if isinstance(value, Operator) else callee(value)
+    if name in _DIVISIONS:
+        return not isinstance(parts(value)[-1], Literal)
+    return name == "make_tensor_descriptor"

@@ -1,1 +1,0 @@
-"""Fits a kernel to the device: storage, barriers, warps, stages, access forms and the order of blocks."""

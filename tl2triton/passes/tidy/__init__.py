@@ -1,1 +1,0 @@
-"""Makes lowered code read as if a person wrote it."""

@@ -1,7 +1,0 @@
-"""Choosing the fastest of several configurations of a TileLang program."""
-
-from tl2triton.runtime.autotuner.decorator import autotune, jit
-from tl2triton.runtime.autotuner.inputs import get_autotune_inputs, set_autotune_inputs
-from tl2triton.runtime.autotuner.tuner import AutoTuner, AutotuneResult
-
-__all__ = ["AutoTuner", "AutotuneResult", "autotune", "get_autotune_inputs", "jit", "set_autotune_inputs"]

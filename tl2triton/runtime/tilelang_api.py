@@ -1,0 +1,120 @@
+"""The members of TileLang's kernel objects, for programs written against it."""
+
+from __future__ import annotations
+
+import abc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tl2triton.ir.program import Program
+    from tl2triton.runtime.variant import Build
+
+
+def _write(path: str | os.PathLike[str], text: str) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, encoding="utf-8")
+
+
+class TileLangMembers(abc.ABC):
+    """One module holds the kernels and their launcher, so it is both the kernel source and the host source."""
+
+    program: Program
+    execution_backend = "triton"
+    latency: float | None = None
+    config: dict[str, Any] | None = None
+    ref_latency: float | None = None
+
+    @abc.abstractmethod
+    def get_kernel_source(self, kernel_only: bool = True) -> str: ...
+
+    @abc.abstractmethod
+    def build(self, target: Any = None) -> Build: ...
+
+    # Running
+
+    @property
+    def adapter(self) -> Any:
+        return self
+
+    torch_function = func = adapter
+
+    @property
+    def params(self) -> list[Any]:
+        from tl2triton.profiler.params import kernel_params
+
+        return kernel_params(self.program)
+
+    def get_profiler(self, tensor_supply_type: Any = None) -> Any:
+        """An object that checks and times the kernel on generated inputs."""
+        from tl2triton.profiler import Profiler
+
+        return Profiler(self, tensor_supply_type)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return self.get_profiler().run_once(func)
+
+    def update_tuner_result(self, latency: float, config: dict[str, Any], ref_latency: float | None) -> Any:
+        self.latency, self.config, self.ref_latency = latency, config, ref_latency
+        return self
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        if self.latency is None:
+            raise ValueError(f"{self.program.name} did not come from the autotuner")
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+    # Source
+
+    def get_host_source(self) -> str:
+        return self.get_kernel_source()
+
+    @property
+    def kernel_source(self) -> str:
+        return self.get_kernel_source()
+
+    host_source = kernel_source
+
+    def show_source(self, which: str = "kernel") -> None:
+        print(self.get_kernel_source())
+
+    def export_sources(self, kernel_path: str | None = None, host_path: str | None = None) -> None:
+        if not (kernel_path or host_path):
+            raise ValueError("export_sources needs kernel_path or host_path")
+        for path in filter(None, (kernel_path, host_path)):
+            _write(path, self.get_kernel_source())
+
+    def print_source_code(self, which: str = "kernel", file: str | None = None) -> None:
+        self.export_sources(file) if file else self.show_source(which)
+
+    def export_library(self, kernel_file: str) -> None:
+        raise NotImplementedError("there is no shared library; export_sources() writes a module that runs on its own")
+
+    # Machine code
+
+    def _get_ptx(self, verbose: bool | None = None) -> str:
+        return self.build().assembly
+
+    def show_ptx(self) -> None:
+        print(self._get_ptx())
+
+    def export_ptx(self, path: str) -> None:
+        _write(path, self._get_ptx())
+
+    def _get_sass(self, verbose: bool | None = None) -> str:
+        return self.build().sass
+
+    def show_sass(self) -> None:
+        print(self._get_sass())
+
+    def export_sass(self, path: str) -> None:
+        _write(path, self._get_sass())
+
+    @property
+    def n_regs(self) -> int:
+        return self.build().registers
+
+    @property
+    def n_spills(self) -> int:
+        return self.build().spills // 4

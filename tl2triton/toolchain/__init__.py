@@ -1,0 +1,1 @@
+"""From a generated module's text to a binary."""
