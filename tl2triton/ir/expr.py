@@ -9,12 +9,17 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import Any
 
 from tl2triton.errors import Location
 from tl2triton.ir.dtypes import INT32, DType
+
+_SHALLOW = 32
+"""Up to this depth, a question about an expression is put to its operands, which remember their answers."""
+_HUGE = 1 << 62
 
 
 class _Interned(type):
@@ -33,6 +38,22 @@ class Expr(metaclass=_Interned):
     """A scalar expression. Constructors take positional arguments only."""
 
     dtype: DType
+    size: int
+    """The number of nodes, were the expression written out as a tree."""
+    depth: int
+    """The number of nodes on the longest path to a leaf."""
+
+    def __post_init__(self) -> None:
+        size = depth = 0
+        for operand in self.operands:
+            size, depth = size + operand.size, max(depth, operand.depth)
+        vars(self).update(size=min(size + 1, _HUGE), depth=depth + 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle, or a deep copy, is a flat table from which the expression is interned again."""
+        places = {node: place for place, node in enumerate(post_order(self))}
+        rows = [node if isinstance(node, Var) else _row(node, places.__getitem__) for node in places]
+        return _from_rows, (rows,)
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -41,18 +62,80 @@ class Expr(metaclass=_Interned):
     @cached_property
     def variables(self) -> frozenset[Var]:
         """Every variable in the expression."""
+        if self.depth > _SHALLOW:
+            return frozenset(node for node in post_order(self) if isinstance(node, Var))
         return frozenset().union(*(operand.variables for operand in self.operands))
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         """Every load in the expression, inner ones first."""
+        if self.depth > _SHALLOW:
+            return tuple(node for node in post_order(self) if isinstance(node, Load))
         inner = dict.fromkeys(load for operand in self.operands for load in operand.loads)
         return (*inner, self) if isinstance(self, Load) else tuple(inner)
 
-    @cached_property
-    def size(self) -> int:
-        """The number of nodes, were the expression written out as a tree."""
-        return 1 + sum(operand.size for operand in self.operands)
+
+def post_order(*roots: Expr, skip: Callable[[Expr], bool] = lambda node: False) -> Iterator[Expr]:
+    """Each distinct node once, operands first, at any depth. The walk does not enter a node that `skip` accepts."""
+    seen: set[Expr] = set()
+    path: list[tuple[Any, Iterator[Expr]]] = [(None, iter(roots))]
+    while path:
+        for node in path[-1][1]:
+            if node not in seen and not skip(node):
+                seen.add(node)
+                path.append((node, iter(node.operands)))
+                break
+        else:
+            finished, _ = path.pop()
+            if path:
+                yield finished
+
+
+def _row(node: Any, convert: Callable[[Expr], Any]) -> tuple[Any, ...]:
+    """A node's class and fields, with each operand converted."""
+    values = (getattr(node, name) for name in node.__dataclass_fields__)
+    return type(node), *(tuple(map(convert, value)) if type(value) is tuple else value for value in values)
+
+
+def _from_rows(rows: list[Any]) -> Expr:
+    """Pickles name this function."""
+    nodes: list[Expr] = []
+    for row in rows:
+        if not isinstance(row, Var):
+            row = row[0](*(tuple(nodes[n] for n in value) if type(value) is tuple else value for value in row[1:]))
+        nodes.append(row)
+    return nodes[-1]
+
+
+def intern_fields(owner: Any) -> None:
+    """Interns, in place, every expression that a dataclass holds, directly or not.
+
+    A pickle of release 0.1 holds an expression as a plain object, which loads without being interned.
+    """
+    twins: dict[Expr, Expr] = {}
+    seen: set[int] = set()
+
+    def interned(item: Any) -> Any:
+        if isinstance(item, Expr):
+            for node in post_order(item, skip=twins.__contains__):
+                if isinstance(node, Var):
+                    node.__post_init__()
+                    twins[node] = node
+                else:
+                    kind, *values = _row(node, twins.__getitem__)
+                    twins[node] = kind(*(interned(v) if isinstance(v, Buffer) else v for v in values))
+            return twins[item]
+        if type(item) in (tuple, frozenset):
+            return type(item)(map(interned, item))
+        if type(item) is dict:
+            return {interned(key): interned(value) for key, value in item.items()}
+        if type(item).__module__.startswith(__package__) and is_dataclass(item) and id(item) not in seen:
+            seen.add(id(item))
+            held = vars(item)
+            held.update({name: interned(held[name]) for name in item.__dataclass_fields__ if name in held})
+        return item
+
+    interned(owner)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +152,9 @@ class Var(Expr):
 
     name: str
     dtype: DType = INT32
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name, self.dtype)
 
     @cached_property
     def variables(self) -> frozenset[Var]:
