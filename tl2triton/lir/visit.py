@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tl2triton.ir.ops import FUNCTIONS
 from tl2triton.lir.nodes import (
     Assign,
     Attribute,
@@ -21,9 +22,11 @@ from tl2triton.lir.nodes import (
     Step,
     Steps,
     Symbol,
+    UserFunction,
     Value,
     parts,
 )
+from tl2triton.lir.ops import Trait
 
 _OPERANDS = {
     Assign: ("value",),
@@ -128,3 +131,15 @@ def with_parts(value: Value, new: Sequence[Value]) -> Value:
     if isinstance(value, Items):
         return Items(tuple(new), value.brackets)
     return replace(value, value=new[0]) if new else value  # type: ignore[type-var]
+
+
+def traits_in(body: Steps) -> Trait:
+    """The traits of all the operations in a body."""
+    maths = {path for row in FUNCTIONS.values() for path in (row.precise, row.fast)}
+    traits = Trait(0)
+    for value in values_in(value for step in walk(body) for value in operands(step)):
+        if isinstance(value, UserFunction) or (isinstance(value, Global) and value.path in maths):
+            traits |= Trait.MATHS
+        elif isinstance(value, Global) and value.path == "tl.device_assert":
+            traits |= Trait.ASSERTS
+    return traits
