@@ -1,4 +1,4 @@
-"""Settings for the whole suite: fixed seeds, a private cache, and the `gpu` mark."""
+"""Settings for the whole suite: fixed seeds, a private cache, the `gpu` mark, and the option `--ptx`."""
 
 import importlib
 import os
@@ -8,6 +8,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 import torch
 
+from tests.ptx.plugin import pytest_addoption, pytest_configure  # noqa: F401
 from tl2triton import compat
 
 

@@ -1,0 +1,18 @@
+"""What each instruction does, after NVIDIA's "Parallel Thread Execution ISA". A module holds one family."""
+
+from tests.ptx.isa import accesses, atomics, bits, control, conversions, floats, integers, matrices, moves, warps
+from tests.ptx.isa.table import decode
+
+__all__ = [
+    "accesses",
+    "atomics",
+    "bits",
+    "control",
+    "conversions",
+    "decode",
+    "floats",
+    "integers",
+    "matrices",
+    "moves",
+    "warps",
+]

@@ -1,0 +1,150 @@
+"""Runs a batch of blocks. Threads at the same instruction run it together, as one operation on arrays."""
+
+import math
+
+import numpy as np
+
+from tests.ptx.barriers import Barriers
+from tests.ptx.faults import Deadlock, Fault, Runaway
+from tests.ptx.isa.table import Collective, Control
+from tests.ptx.memory import Generic, Local, Shared
+from tests.ptx.races import Clocks
+from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
+from tests.ptx.types import undefined
+
+_PATIENCE = 64
+"""How many times threads may go round loops before those further on get a turn."""
+
+
+class Machine:
+    """The threads furthest behind run first, which brings them together again after a branch.
+
+    `ahead` is "first" or "last": that warp of each block runs as far as it can before the others move.
+    """
+
+    def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps):
+        self.code, self.labels, self.threads, self.steps_left = program.code, {*program.labels}, threads, max_steps
+        self.registers = [undefined(kind) for kind in program.register_kinds]
+        for name, slot in program.special.items():
+            self.registers[slot] = np.asarray(SPECIAL_REGISTERS[name](threads)).astype(np.uint32)
+        self.live = Lanes(threads.in_block < math.prod(threads.shape))
+        self.clocks = Clocks(threads)
+        self.shared = Shared(threads, program.sizes["shared"] + shared_bytes, self.clocks)
+        self.spaces = {"global": memory, "param": params, "shared": self.shared}
+        self.spaces["local"] = Local(threads, program.sizes["local"])
+        self.spaces["generic"] = Generic(self.spaces)
+        self.barriers = Barriers(self)
+        self.position = 0
+        self._ready, self._waiting = {}, {}
+        self._leaders = None
+        if ahead and threads.warps > 1:
+            self._leaders = threads.in_block // WARP == {"first": 0, "last": threads.warps - 1}[ahead]
+
+    @property
+    def line(self):
+        return self.code[self.position].statement.line
+
+    def run(self):
+        self.resume(0, self.live)
+        turns, last = 0, -1
+        while self._ready:
+            key = min(self._ready)
+            if key <= last:
+                # A loop may be waiting for the threads beyond it.
+                later = min((other for other in self._ready if other > last), default=None)
+                if turns < _PATIENCE:
+                    turns += 1
+                elif later is None:
+                    turns = 0
+                else:
+                    key = later
+            last, self.position = key, key % len(self.code)
+            try:
+                self._run(self._ready.pop(key))
+            except Fault as fault:
+                raise fault.at(self.code[self.position].statement) from None
+        if self.live.count:
+            raise self._deadlock()
+
+    def resume(self, position, lanes):
+        """Makes threads ready to run from an instruction."""
+        if lanes is None:
+            return
+        if self._leaders is None:
+            self._join(self._ready, position, lanes)
+            return
+        for key, flags in ((position, self._leaders), (position + len(self.code), ~self._leaders)):
+            if part := lanes.where(flags):
+                self._join(self._ready, key, part)
+
+    def exit(self, lanes):
+        self.live = Lanes(self.live.mask & ~lanes.mask)
+        self.barriers.settle()
+        while self._waiting:
+            self.resume(*self._waiting.popitem())
+
+    @staticmethod
+    def _join(groups, key, lanes):
+        groups[key] = Lanes(groups[key].mask | lanes.mask) if key in groups else lanes
+
+    def _run(self, lanes):
+        """Runs up to a label, or through the next instruction that may part the threads."""
+        code, labels, registers, start = self.code, self.labels, self.registers, self.position
+        if self.steps_left < 0:
+            raise Runaway("the kernel is still running after all the instructions that it was allowed")
+        lanes.whole = lanes.count == self.live.count
+        while True:
+            instruction = code[self.position]
+            action = instruction.action
+            flags = instruction.guard(registers) if instruction.guard else None
+            active = lanes if flags is None else lanes.where(flags)
+            if active is None:
+                pass
+            elif not isinstance(action, Collective | Control):
+                action(self, active)
+            elif isinstance(action, Collective) and self._gathered(action, active) is active is lanes:
+                action.step(self, active)
+            else:
+                if active is not lanes:
+                    self.resume(self.position + 1, lanes.where(~flags))
+                    labels.add(self.position + 1)
+                if isinstance(action, Control):
+                    action.transfer(self, active)
+                else:
+                    self._meet(action, active)
+                break
+            self.position += 1
+            if self.position in labels:
+                self.resume(self.position, lanes)
+                break
+        self.steps_left -= self.position - start + 1
+
+    def _gathered(self, action, lanes):
+        """Those of the threads that have with them all the live ones that they name."""
+        members, threads = action.members(self.registers), self.threads
+        is_everyone = len(members) == 1 and members[0] == 2**WARP - 1
+        if not is_everyone and (strangers := lanes.where(members >> threads.lane & 1 == 0)):
+            raise Deadlock(f"{threads.name(strangers.threads[0])} is not in its own member mask")
+        if lanes.whole:
+            return lanes
+        return lanes.where(ballot(self.live.mask & ~lanes.mask)[threads.warp] & members == 0)
+
+    def _meet(self, action, lanes):
+        self._join(self._waiting, self.position, lanes)
+        here = self._waiting.pop(self.position)
+        here.whole = here.count == self.live.count
+        ready = self._gathered(action, here)
+        if rest := here.where(~ready.mask) if ready else here:
+            self._waiting[self.position] = rest
+        if ready:
+            action.step(self, ready)
+            self.resume(self.position + 1, ready)
+
+    def _deadlock(self):
+        stuck = sorted({**self._waiting, **self.barriers.waiting()}.items())
+        lines = [
+            f"{lanes.count} threads, such as {self.threads.name(lanes.threads[0])}, wait at line "
+            f"{self.code[position].statement.line}"
+            for position, lanes in stuck
+        ]
+        return Deadlock(f"a barrier cannot complete: {'; '.join(lines)}").at(self.code[stuck[0][0]].statement)
