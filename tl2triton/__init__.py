@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tl2triton import moved
 from tl2triton.errors import CompileError, SanitizerError, UnsupportedError
 from tl2triton.version import __version__
 
@@ -35,6 +36,8 @@ __all__ = [
     "plan_gemm",
     "register_op",
 ]
+
+moved.install()
 
 # Importing torch and triton takes seconds, so these load on first use.
 _HOMES = {

@@ -15,6 +15,7 @@ COMPILER = {"ir", "hardware", "frontend", "language", "reference", "lir", "passe
 SERVICES = {"cache", "interpreter", "toolchain", "explain", "profiler", "pytorch"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, {"errors"}),
+    "moved": set(),
     "ir": BASE,
     "hardware": BASE,
     "frontend": BASE | {"ir"},

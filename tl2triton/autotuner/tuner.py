@@ -14,6 +14,7 @@ from tl2triton.autotuner.describe import describe
 from tl2triton.autotuner.inputs import get_autotune_inputs
 from tl2triton.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
 from tl2triton.cache import store
+from tl2triton.cache.fingerprint import first_fields, later_fields
 from tl2triton.hardware import device
 from tl2triton.runtime import jit
 
@@ -66,7 +67,8 @@ def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | Non
     """Names everything that the winner depends on: the programs themselves, the device, the checks and the inputs."""
     programs = [trial.kernel.fingerprint if trial.kernel else "" for trial in trials]
     gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
-    return store.key(gpu, *programs, *map(describe, [*vars(args).values(), *(inputs or ())]))
+    settings = [*first_fields(args).values(), *sorted(later_fields(args).items())]
+    return store.lasting_key(gpu, *programs, *map(describe, [*settings, *(inputs or ())]))
 
 
 def _measure(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> dict[str, Any]:

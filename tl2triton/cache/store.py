@@ -1,4 +1,4 @@
-"""What is kept on disk: generated modules and tuning results.
+"""What is kept on disk: generated modules, binaries and tuning results.
 
 The store only saves time. An entry that is missing, damaged or cannot be written is computed again, never an error.
 """
@@ -20,6 +20,9 @@ from tl2triton.version import __version__
 
 FORMAT = "v1"
 """The folder that entries of this layout live in. Change it with the layout."""
+
+_FIRST_RELEASE = "0.1.0"
+"""The release that began this layout, and put its own number into every key."""
 
 _enabled = True
 
@@ -53,6 +56,11 @@ def clear() -> None:
 def key(*parts: str) -> str:
     """A name for whatever depends on `parts`, on our version and on Triton's."""
     return _digest(json.dumps([__version__, triton_version.full_version(), *parts]))
+
+
+def lasting_key(*parts: str) -> str:
+    """A name for a measurement, which outlives our releases. It is taken again for another Triton's machine code."""
+    return _digest(json.dumps([_FIRST_RELEASE, triton_version.full_version(), *parts]))
 
 
 def load(kind: str, name: str) -> Any:

@@ -12,7 +12,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tl2triton.backends.tile.plan import candidates
-from tl2triton.cache import store
 from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
 from tl2triton.errors import located
@@ -261,8 +260,7 @@ class Kernel(TileLangMembers):
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device
-        model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        key = store.key(self.fingerprint, fingerprint(facts, situation.magnitudes), model)
+        key = tuning.plan_key(self.fingerprint, facts, situation.magnitudes, device)
         if remembered := tuning.recall(key):
             return remembered
         if not (tuning.can_measure(device) and tuning.Rehearsal.is_possible(self.program, self.written, arguments)):

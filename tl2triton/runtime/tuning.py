@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from tl2triton.cache import store
+from tl2triton.cache.fingerprint import fingerprint, first_fields, later_fields
 from tl2triton.errors import CompileError
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Program
-from tl2triton.passes.context import Options
+from tl2triton.passes.context import Facts, Options
 from tl2triton.runtime.variant import Build
 
 _MARGIN = 0.99
@@ -33,13 +34,23 @@ def milliseconds(function: Callable[[], Any], device: torch.device) -> float:
     return do_bench(function, warmup=5, rep=30, return_mode="median", device=device)
 
 
+def plan_key(program: str, facts: Facts, magnitudes: tuple[int, ...], device: torch.device) -> str:
+    """The name of the best plan for a program's fingerprint, a kind of call and a model of device."""
+    if facts.target.backend == "hip":
+        # The format gives every AMD device these limits. The model tells them apart.
+        facts = replace(facts, target=replace(facts.target, shared_bytes=64 << 10, registers=131072))
+    model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return store.lasting_key(program, fingerprint(facts, magnitudes), model)
+
+
 def recall(key: str) -> Options | None:
-    fields = store.load("plans", key)
-    return None if fields is None else Options(**fields)
+    """Releases share the store, so a plan may name an option that this one lacks. It is then measured again."""
+    plan = store.load("plans", key)
+    return Options(**plan) if plan is not None and plan.keys() <= asdict(Options()).keys() else None
 
 
 def remember(key: str, options: Options) -> None:
-    store.save("plans", key, asdict(options))
+    store.save("plans", key, first_fields(options) | later_fields(options))
 
 
 class Rehearsal:
