@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d )?([A-Z][\w.]*) ?([^;]*);")
+_RESULT = re.compile(r"^(?:!?P\w+, )?R(\d+)")
 _READS_ONLY = ("ST", "RED", "BRA", "SYNCS", "R2UR")
 
 
@@ -25,12 +26,23 @@ class _Instruction(NamedTuple):
         return int(self.operands.rpartition("0x")[2], 16)
 
     @property
+    def width(self) -> int:
+        """How many registers its result, or the value that it stores, takes."""
+        return 4 if re.search(r"\.128|\.4$", self.name) else 2 if re.search(r"\.64|WIDE|CS2R$|\.2$", self.name) else 1
+
+    @property
     def written(self) -> set[int]:
-        first = re.match(r"(?:!?P\w+, )?R(\d+)", self.operands)
+        first = _RESULT.match(self.operands)
         if not first or self.name.startswith(_READS_ONLY) or "GMMA" in self.name:
             return set()
-        pair = re.search(r"\.64|WIDE|CS2R$|\.2$", self.name)
-        return {int(first[1]) + n for n in range(4 if re.search(r"\.128|\.4$", self.name) else 2 if pair else 1)}
+        return {int(first[1]) + n for n in range(self.width)}
+
+    @property
+    def read(self) -> set[int]:
+        sources = _RESULT.sub("", self.operands) if self.written else self.operands
+        read = self.left_operand | {int(number) for number in re.findall(r"\bR(\d+)", sources)}
+        stored = re.search(r"\], R(\d+)", sources)
+        return read | {int(stored[1]) + n for n in range(self.width)} if stored else read
 
     @property
     def left_operand(self) -> set[int]:
@@ -54,7 +66,10 @@ def dump(cubin: bytes, option: str) -> str:
 
 def faults(sass: str) -> list[str]:
     code = [_Instruction(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(sass)]
-    return [*_unset_descriptors(code), *(fault for body in _product_loops(code) for fault in _overwrites(body))]
+    found = list(_unset_descriptors(code))
+    for body, after in _product_loops(code):
+        found += (*_lost_operands(body, after), *_early_writes(body))
+    return found
 
 
 def _unset_descriptors(code: list[_Instruction]) -> Iterator[str]:
@@ -71,31 +86,49 @@ def _unset_descriptors(code: list[_Instruction]) -> Iterator[str]:
             known = known | registers if sources <= known or not name.startswith("U") else known - registers
 
 
-def _product_loops(code: list[_Instruction]) -> Iterator[list[_Instruction]]:
+def _product_loops(code: list[_Instruction]) -> Iterator[tuple[list[_Instruction], list[_Instruction]]]:
+    """The body of each loop with a product, and what follows it."""
     for end, branch in enumerate(code):
         if branch.name.startswith("BRA") and branch.last_number <= branch.address:
             body = [instruction for instruction in code[:end] if instruction.address >= branch.last_number]
             names = {instruction.name for instruction in body}
             # A wait that ptxas moved past the end of the kernel also branches back.
             if any("GMMA" in name for name in names) and "EXIT" not in names:
-                yield body
+                yield body, code[end + 1 :]
 
 
-def _overwrites(body: list[_Instruction]) -> Iterator[str]:
-    """Writes to a left operand that the next iteration needs, or that a product may still be reading."""
-    defined: set[int] = set()
+def _lost_operands(body: list[_Instruction], after: list[_Instruction]) -> Iterator[str]:
+    """Writes to a left operand that the next iteration needs.
+
+    A loop may compute the next iteration's operand in place. Then the last value that it leaves in those registers
+    serves nothing else: the rest of the iteration does not read it, and after the loop only a product does.
+    """
     kept: set[int] = set()
+    unread: set[int] = set()
+    last_writes: dict[int, int] = {}
+    for instruction in body:
+        kept |= instruction.left_operand - last_writes.keys()
+        unread = (unread - instruction.read) | (instruction.written & kept)
+        last_writes.update(dict.fromkeys(instruction.written, instruction.address))
+    lost, carried = (kept & last_writes.keys()) - unread, unread
+    for instruction in after:
+        if not carried or instruction.name == "EXIT":
+            break
+        lost |= carried & (instruction.read - instruction.left_operand)
+        carried -= instruction.read | instruction.written
+    for address in sorted({last_writes[register] for register in lost}):
+        yield f"{address:#x} overwrites an operand that the next iteration needs"
+
+
+def _early_writes(body: list[_Instruction]) -> Iterator[str]:
+    """Writes to a left operand that a product may still be reading."""
     groups: list[set[int]] = [set()]
     for instruction in body * 2:
-        kept |= instruction.left_operand - defined
         groups[-1] |= instruction.left_operand
         if "GMMA" in instruction.name and "gsb0" in instruction.operands:
             groups.append(set())
         elif instruction.name.startswith("WARPGROUP.DEPBAR"):
             groups = groups[-1 - instruction.last_number :]
         written = instruction.written
-        defined |= written
-        if written & kept:
-            yield f"{instruction.address:#x} overwrites an operand that the next iteration needs"
         if any(written & group for group in groups):
             yield f"{instruction.address:#x} overwrites an operand of a running product"
