@@ -10,24 +10,22 @@ from typing import Any
 from tl2triton.codegen.launcher.call import Call
 from tl2triton.codegen.launcher.values import torch_type, torch_type_names, tuple_of
 from tl2triton.errors import located
-from tl2triton.ir import build, ops
+from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Const, Var
 from tl2triton.lir.nodes import (
     Argument,
     DescriptorArg,
-    Global,
     LoweredKernel,
     LoweredProgram,
     PointerArg,
     ScalarArg,
     ScratchArg,
-    UserFunction,
 )
-from tl2triton.lir.visit import operands, values_in, walk
+from tl2triton.lir.ops import Trait
+from tl2triton.lir.visit import traits_in
 from tl2triton.passes.context import Facts, Options
 
 _NVIDIA_ONLY = ("maxnreg", "enable_reflect_ftz")
-_MATHS = {Global(path) for row in ops.FUNCTIONS.values() for path in (row.precise, row.fast) if path}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,17 +39,16 @@ class Specialization:
 
 def launch_options(kernel: LoweredKernel, options: Options) -> dict[str, Any]:
     """Triton's options for one kernel."""
-    values = list(values_in(value for step in walk(kernel.body) for value in operands(step)))
-    named = {value for value in values if isinstance(value, Global)}
+    traits = traits_in(kernel.body)
     chosen: dict[str, Any] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
     chosen["enable_fp_fusion"] = options.fp_fusion
     if kernel.max_registers:
         chosen["maxnreg"] = kernel.max_registers
     if kernel.cooperative:
         chosen["launch_cooperative_grid"] = True
-    if Global("tl.device_assert") in named:
+    if Trait.ASSERTS in traits:
         chosen.update(debug=True, sanitize_overflow=False)
-    if not options.fast_math and (named & _MATHS or any(isinstance(value, UserFunction) for value in values)):
+    if not options.fast_math and Trait.MATHS in traits:
         chosen["enable_reflect_ftz"] = False
     return chosen
 
