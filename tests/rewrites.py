@@ -9,6 +9,7 @@ from tl2triton import reference
 from tl2triton.backends.tile import pipeline
 from tl2triton.ir import visit
 from tl2triton.passes.context import Context, Facts
+from tl2triton.passes.run import Runner
 
 
 def _results(program, kernel, args):
@@ -21,12 +22,13 @@ class Rewritten:
     """A one-kernel program just after a pass, which is checked not to change what the program computes."""
 
     def __init__(self, step, prim_func, *args, facts=None, tolerance=None):
-        program, passes = prim_func.program, (*pipeline.SETTLE, *pipeline.RESHAPE)
+        program, passes = prim_func.program, pipeline.PASSES
         context = Context(
             program, facts or Facts(ragged=frozenset(var.name for var in (*program.sizes, *program.params)))
         )
-        self.before = pipeline.prepare(program.kernels[0], context, passes[: passes.index(step)])
-        self.kernel = step(self.before, context)
+        runner = Runner(program.kernels[0], context)
+        self.before = runner.run(program.kernels[0], passes[: passes.index(step)])
+        self.kernel = runner.run(self.before, [step])
         self.notes = context.notes
         for got, want in zip(*(_results(program, k, args) for k in (self.kernel, *program.kernels)), strict=True):
             assert_same(got, want, tolerance, tolerance)

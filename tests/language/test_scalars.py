@@ -10,6 +10,7 @@ import tl2triton.language as T
 from tests.support import DEVICE
 from tests.tracing import counting, execute, fails, ints, program, run, zeros
 from tl2triton import CompileError, Kernel, UnsupportedError
+from tl2triton.ir.printer import show
 
 
 def applied(function, *operands, dtype=None, threads=None):
@@ -315,12 +316,12 @@ def test_print_assert_and_assume_are_statements():
         T.print(X[0] + 1, "next")
         T.print(X)
 
-    assert [line.strip() for line in str(program(body, zeros(2))).splitlines()[2:]] == [
+    assert [line.strip() for line in show(program(body, zeros(2)).program.kernels[0].body).splitlines()] == [
         "assume(condition=X[0] >= 0)",
-        "assert(condition=X[1] < 5, message=too large)",
-        "print(message=next, values=(X[0] + 1))",
+        "assert(condition=X[1] < 5, message='too large')",
+        "print(message='next', values=(X[0] + 1))",
         "parallel i < 2:",
-        "print(message=X, values=(i, X[i]))",
+        "print(message='X', values=(i, X[i]))",
     ]
 
 

@@ -16,6 +16,7 @@ from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.stmt import For, Gemm, If, Let, Parallel, Reduce, Scan, Store, Sync, Tile
 from tl2triton.passes.context import Context, Facts
+from tl2triton.passes.run import Runner
 
 THREADS = 32
 FACTS = Facts(ragged=frozenset("n"))
@@ -171,6 +172,7 @@ def results(program, args):
 @pytest.mark.parametrize("seed", range(60))
 def test_reshaping_keeps_the_meaning(seed):
     program = Writer(seed).program()
-    kernel = pipeline.prepare(program.kernels[0], Context(program, FACTS), (*pipeline.SETTLE, *pipeline.RESHAPE))
+    runner = Runner(program.kernels[0], Context(program, FACTS))
+    kernel = runner.run(program.kernels[0], (*pipeline.CANONICALIZE, *pipeline.OPTIMIZE))
     args = arguments(program)
     assert torch.equal(results(replace(program, kernels=(kernel,)), args), results(program, args)), show(program)

@@ -21,7 +21,7 @@ from tl2triton.frontend.source import Source
 from tl2triton.frontend.values import Ref, Symbolic, Value, describe, dtype
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT64
-from tl2triton.ir.expr import Buffer, Expr, Op, Var, intern_fields
+from tl2triton.ir.expr import Buffer, Expr, Op, Var
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel, Program
 
@@ -35,7 +35,6 @@ class PrimFunc:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(program=state["program"], attrs=state["attrs"])
-        intern_fields(self.program)
 
     @property
     def __name__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tl2triton.errors import Location
 from tl2triton.ir import build
-from tl2triton.ir.expr import Buffer, Expr, Var
+from tl2triton.ir.expr import Buffer, Expr, Var, intern_fields
 from tl2triton.ir.stmt import Assert, Block, Layout
 
 
@@ -83,6 +83,10 @@ class Program:
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     loc: Location | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        intern_fields(self)
 
     @property
     def sizes(self) -> tuple[Var, ...]:

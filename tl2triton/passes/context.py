@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,3 +75,7 @@ class Context:
     def scope(self, kernel: Kernel) -> Scope:
         """What is known about integers at the top of a kernel."""
         return Scope.of(self.program, kernel, self.facts.ragged)
+
+
+Pass = Callable[[Kernel, Context], Kernel]
+"""Takes tile IR to tile IR."""

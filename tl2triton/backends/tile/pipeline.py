@@ -1,8 +1,8 @@
-"""The passes, in order."""
+"""The tile back end: its passes on tile IR in order, and then the steps to lowered IR."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tl2triton.backends.emit.grid import map_blocks
@@ -20,7 +20,6 @@ from tl2triton.passes.buffers.forward import forward_copies
 from tl2triton.passes.buffers.multibuffer import collapse_rings
 from tl2triton.passes.buffers.split import split_buffers
 from tl2triton.passes.canonicalize.fma import fuse_multiply_adds
-from tl2triton.passes.canonicalize.jumps import remove_jumps
 from tl2triton.passes.canonicalize.loops import align_writes, bound_parallel_loops, even_out_loops
 from tl2triton.passes.canonicalize.reductions import find_reductions
 from tl2triton.passes.canonicalize.retile import retile_fills
@@ -28,64 +27,43 @@ from tl2triton.passes.canonicalize.simplify import simplify
 from tl2triton.passes.canonicalize.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.canonicalize.trim import trim_loops
 from tl2triton.passes.canonicalize.unroll import unroll_loops
-from tl2triton.passes.canonicalize.views import resolve_views
 from tl2triton.passes.canonicalize.widen import widen_loops
-from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.context import Context, Facts, Options, Pass
+from tl2triton.passes.legalize import LEGALIZE
 from tl2triton.passes.optimize.coarsen import fuse_steps, merge_blocks
 from tl2triton.passes.optimize.masks import confine_masks, fold_accumulators
 from tl2triton.passes.optimize.overlap import overlap_products
 from tl2triton.passes.optimize.row_layout import narrow_rows
 from tl2triton.passes.optimize.strength import cheapen_conversions, share_reciprocals
+from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
 from tl2triton.passes.serialize.sequence import sequence_roles
-from tl2triton.passes.subbyte.unpack import unpack_subbyte
 
-Pass = Callable[[Kernel, Context], Kernel]
-
-SETTLE: tuple[Pass, ...] = (
-    # Remove what Triton has no form for.
+# fmt: off
+CANONICALIZE: tuple[Pass, ...] = (
+    # Make one program in lockstep of the warp roles.
     sequence_roles,
-    resolve_views,
-    unpack_subbyte,
-    remove_jumps,
-    simplify,
-    # Settle the loops: which are axes, which are serial, and who runs what.
-    bound_parallel_loops,
-    assign_iterations,
-    retile_fills,
-    simplify,
-    lift_guards,
-    even_out_loops,
-    simplify,
-    find_reductions,
-    widen_loops,
-    unroll_loops,
-    separate_temporaries,
-    simplify,
-    trim_loops,
-    simplify,
+    *LEGALIZE,
+    # Decide which loops are axes of tiles and which are serial, and which thread runs an iteration.
+    bound_parallel_loops, assign_iterations, retile_fills, simplify,
+    lift_guards, even_out_loops, simplify,
+    find_reductions, widen_loops, unroll_loops, separate_temporaries, simplify,
+    trim_loops, simplify,
 )
-
-RESHAPE: tuple[Pass, ...] = (
+OPTIMIZE: tuple[Pass, ...] = (
     # Give buffers shapes that are cheap to hold as tiles, or no storage at all.
-    split_buffers,
-    simplify,
-    collapse_rings,
-    forward_copies,
-    simplify,
+    split_buffers, simplify,
+    collapse_rings, forward_copies, simplify,
     # Go faster.
-    fold_accumulators,
-    merge_blocks,
-    fuse_steps,
-    confine_masks,
-    cheapen_conversions,
-    share_reciprocals,
-    overlap_products,
-    narrow_rows,
+    fold_accumulators, merge_blocks, fuse_steps, confine_masks,
+    cheapen_conversions, share_reciprocals, overlap_products, narrow_rows,
 )
-"""These replace buffers, so a device function, whose tiles belong to its caller, goes without them."""
-
-FINISH: tuple[Pass, ...] = (align_writes, simplify, fuse_multiply_adds, expand_locals)
+FINALIZE: tuple[Pass, ...] = (
+    # Leave every buffer one tile for the block, written in the order of its own axes.
+    align_writes, simplify, fuse_multiply_adds, expand_locals,
+)
+# fmt: on
+PASSES = (*CANONICALIZE, *OPTIMIZE, *FINALIZE)
 
 
 def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:
@@ -94,23 +72,13 @@ def lower(program: Program, facts: Facts | None = None, options: Options | None 
     return LoweredProgram(program, kernels, tuple(context.notes))
 
 
-def prepare(kernel: Kernel, context: Context, passes: Sequence[Pass] = (*SETTLE, *RESHAPE, *FINISH)) -> Kernel:
-    """The kernel after the passes from tile IR to tile IR."""
-    simplified = None
-    for step in passes:
-        if step is not simplify:
-            kernel = step(kernel, context)
-        elif kernel.body != simplified:
-            kernel = simplify(kernel, context)
-            simplified = kernel.body
-    return kernel
-
-
 def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
     with located(kernel.loc):
-        kernel = prepare(kernel, context)
+        runner = Runner(kernel, context)
+        kernel = runner.run(kernel, PASSES)
         scratch = choose_storage(kernel, context)
         kernel, ordered = insert_barriers(kernel, context, scratch)
+        runner.record("insert_barriers", kernel)
         return _vectorized(kernel, context, scratch, ordered)
 
 
@@ -136,7 +104,8 @@ def lower_function(
     """A one-block kernel over tiles as a device function: its parameters, its untidied steps and its results."""
     context = Context(program)
     with located(kernel.loc):
-        kernel = prepare(kernel, context, (*SETTLE, *FINISH))
+        # OPTIMIZE replaces buffers, and a device function's tiles belong to its caller.
+        kernel = Runner(kernel, context).run(kernel, (*CANONICALIZE, *FINALIZE))
         if scratch := choose_storage(kernel, context):
             raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
         return vectorize_function(insert_barriers(kernel, context, ())[0], context, Plan(), inputs, outputs)
