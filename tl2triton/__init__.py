@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tl2triton.backends.tile.plan_gemm import plan_gemm
     from tl2triton.compat import install
     from tl2triton.export.macro import export_macro
-    from tl2triton.pytorch.operators import register_op
+    from tl2triton.export.register_op import register_op
     from tl2triton.runtime.jit import compile, jit, kernel, par_compile
     from tl2triton.runtime.kernel import Kernel
 
@@ -47,7 +47,7 @@ _HOMES = {
     "export_macro": "export.macro",
     "install": "compat",
     "plan_gemm": "backends.tile.plan_gemm",
-    "register_op": "pytorch.operators",
+    "register_op": "export.register_op",
 }
 
 

@@ -16,7 +16,7 @@ _NEW_PATHS = {
     "runtime.machine_code": "toolchain.resources",
     "runtime.profiler": "profiler",
     **{f"runtime.profiler.{part}": f"profiler.{part}" for part in ("bench", "compare", "params", "profiler")},
-    "runtime.torch_ops": "pytorch.operators",
+    "runtime.torch_ops": "export.register_op",
     "runtime.translate": "export.translate",
 }
 MOVED = {f"tl2triton.{old}": f"tl2triton.{new}" for old, new in _NEW_PATHS.items()}

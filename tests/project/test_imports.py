@@ -1,6 +1,7 @@
 """Imports follow the way through the compiler and never loop back."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 import sys
@@ -11,33 +12,40 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 BASE = {"errors", "limits", "syntax", "version"}
-COMPILER = {"ir", "hardware", "frontend", "language", "reference", "lir", "passes", "backends", "codegen"}
-SERVICES = {"cache", "interpreter", "toolchain", "explain", "profiler", "pytorch"}
 MAY_IMPORT = {
-    **dict.fromkeys(BASE, {"errors"}),
+    "errors": set(),
     "moved": set(),
-    "ir": BASE,
-    "hardware": BASE,
-    "frontend": BASE | {"ir"},
-    "language": BASE | {"ir", "frontend"},
-    "reference": BASE | {"ir"},
-    "lir": BASE | {"ir"},
-    "passes": BASE | {"ir", "hardware"},
-    "backends": BASE | {"ir", "hardware", "lir", "passes"},
-    "codegen": BASE | {"ir", "hardware", "lir", "passes"},
-    "cache": BASE | {"ir", "hardware", "codegen"},
-    "interpreter": BASE | {"ir", "hardware"},
-    "toolchain": BASE | {"hardware", "cache", "interpreter"},
-    "explain": BASE | COMPILER,
-    "profiler": BASE | {"ir", "hardware", "frontend"},
-    "pytorch": BASE | COMPILER | {"runtime"},
-    "runtime": BASE | COMPILER | SERVICES,
-    "autotuner": BASE | COMPILER | SERVICES | {"runtime"},
-    "export": BASE | COMPILER | SERVICES | {"runtime"},
-    "compat": BASE | COMPILER | SERVICES | {"runtime", "autotuner"},
-    "cli": BASE | COMPILER | SERVICES | {"runtime", "autotuner", "export", "compat"},
+    **dict.fromkeys(("limits", "syntax", "version"), {"errors"}),
+    "hardware": set(),
+    "ir": set(),
+    "frontend": {"ir"},
+    "language": {"ir", "frontend"},
+    "reference": {"ir"},
+    "lir": {"ir"},
+    "passes": {"hardware", "ir"},
+    "backends": {"hardware", "ir", "lir", "passes"},
+    "codegen": {"hardware", "ir", "lir", "passes"},
+    "cache": {"hardware", "ir", "codegen"},
+    "interpreter": {"hardware", "ir"},
+    "toolchain": {"hardware", "cache", "interpreter"},
+    "explain": {"ir", "lir", "passes", "backends", "codegen"},
+    "profiler": {"ir", "frontend"},
+    "pytorch": {"ir", "codegen"},
+    "runtime": {
+        *("hardware", "ir", "frontend", "language", "reference", "lir", "passes", "backends", "codegen"),
+        *("cache", "interpreter", "toolchain", "explain", "profiler", "pytorch"),
+    },
+    "autotuner": {"hardware", "cache", "toolchain", "profiler", "pytorch", "runtime"},
+    "export": {
+        *("hardware", "ir", "frontend", "language", "lir", "passes", "backends", "codegen"),
+        *("toolchain", "pytorch", "runtime"),
+    },
+    "compat": {"hardware", "ir", "frontend", "language", "cache", "profiler", "runtime"},
+    "cli": {"hardware", "frontend", "codegen", "toolchain", "explain", "runtime", "export", "compat"},
     "__main__": {"cli"},
 }
+"""In order. Beside these, a package may import the modules of `BASE`."""
+KNOWN_CYCLE = ("tl2triton.reference.lanes", "tl2triton.reference.coroutines")
 DEPENDENCIES = {"tl2triton", "triton", "torch", "astor", "numpy", "ml_dtypes", "tqdm"}
 OPTIONAL = {"compat": {"pytest"}}
 
@@ -49,19 +57,16 @@ def module_name(path):
 MODULES = {module_name(path): path for path in sorted((ROOT / "tl2triton").rglob("*.py"))}
 
 
-def run_on_import(node):
-    """The nodes outside functions and `if TYPE_CHECKING`."""
-    yield node
-    for child in ast.iter_child_nodes(node):
-        for_types = isinstance(child, ast.If) and ast.unparse(child.test).endswith("TYPE_CHECKING")
-        if not for_types and not isinstance(child, ast.FunctionDef):
-            yield from run_on_import(child)
+@functools.cache
+def imports(module):
+    """All of them, those in functions and under `TYPE_CHECKING` too."""
+    return set(_imports(module))
 
 
-def imports(module, walk=ast.walk):
+def _imports(module):
     path = MODULES[module]
     package = module if path.stem == "__init__" else module.rpartition(".")[0]
-    for node in walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -84,12 +89,14 @@ def test_every_package_has_a_place():
 
 @pytest.mark.parametrize("name", sorted(MAY_IMPORT))
 def test_a_package_imports_only_those_before_it(name):
-    allowed = {name, *MAY_IMPORT[name]}
+    assert MAY_IMPORT[name] <= set(list(MAY_IMPORT)[: list(MAY_IMPORT).index(name)])
+    allowed = {name, *MAY_IMPORT[name], *(() if name in BASE else BASE)}
     assert not {pair for pair in imported_by(name) if pair[1] in MODULES and layer(pair[1]) not in allowed}
 
 
 def test_no_modules_import_each_other():
-    graph = {module: set(imports(module, run_on_import)) & set(MODULES) - {module} for module in MODULES}
+    graph = {module: imports(module) & set(MODULES) - {module} for module in MODULES}
+    graph[KNOWN_CYCLE[0]].discard(KNOWN_CYCLE[1])
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 

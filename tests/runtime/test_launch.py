@@ -88,7 +88,7 @@ def on_stand_in(prim_func, index=0):
         built = kernel._build(facts, options)
         pairs = zip(built.variant.lowered.kernels, built, strict=True)
         chosen = {lowered: launchers.on_gpu(lowered, binary, torch.device("cuda", index)) for lowered, binary in pairs}
-        return kernel._host.runner(built.variant.specialization, chosen, where), built.variant
+        return kernel._dispatcher.runner(built.variant.specialization, chosen, where), built.variant
 
     kernel._load = load
     return kernel

@@ -15,7 +15,7 @@ from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, Target
 from tl2triton.passes.context import Facts
 from tl2triton.runtime import settings
-from tl2triton.runtime.dispatch import Host
+from tl2triton.runtime.dispatch import Dispatcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.variant import build
 
@@ -48,11 +48,11 @@ def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry
         return False
 
     with located(kernel.program.loc):
-        host = Host(kernel.program, kernel.out_idx)
-    usual, anything = specialization(Facts(target)), host.general_facts(target)
+        dispatcher = Dispatcher(kernel.program, kernel.out_idx)
+    usual, anything = specialization(Facts(target)), dispatcher.general_facts(target)
     if serves(anything):
         return module.Entry(name, replace(usual, facts=anything), kernel.out_idx)
-    for guard in host.guards:
+    for guard in dispatcher.guards:
         if guard.fact == "ragged" and serves(guard.admit(usual.facts)):
             usual = replace(usual, facts=guard.admit(usual.facts))
     with suppress(UnsupportedError):

@@ -54,7 +54,7 @@ class Situation:
     """The bit length of each size. Only tuned plans depend on it."""
 
 
-class Host:
+class Dispatcher:
     """Writes and loads the host functions of one program. `caller` and `runner` take new names, so need a lock."""
 
     def __init__(self, program: Program, out_idx: Sequence[int]) -> None:
@@ -222,13 +222,13 @@ class _Launches(Launches):
 
     def __init__(
         self,
-        host: Host,
+        dispatcher: Dispatcher,
         specialization: Specialization,
         launchers: Mapping[LoweredKernel, Launcher],
         device: torch.device,
     ) -> None:
-        super().__init__(host.call, specialization, {})
-        self.host, self.launchers, self.device = host, launchers, device
+        super().__init__(dispatcher.call, specialization, {})
+        self.dispatcher, self.launchers, self.device = dispatcher, launchers, device
 
     def multiprocessors(self) -> str:
         return str(HELPERS["multiprocessors"](self.device))
@@ -237,12 +237,12 @@ class _Launches(Launches):
         return f"{name}.data_ptr()"
 
     def pointer(self, tensor: Buffer, arg: PointerArg | DescriptorArg) -> str:
-        return self.host._addresses.get(tensor) or self.call.address(tensor)
+        return self.dispatcher._addresses.get(tensor) or self.call.address(tensor)
 
     def descriptor(self, kernel: LoweredKernel, arg: DescriptorArg, pointer: str, shape: str, strides: str) -> str:
-        describe = self.host._share("describe", self.launchers[kernel].describer(arg))
+        describe = self.dispatcher._share("describe", self.launchers[kernel].describer(arg))
         return f"*{describe}({pointer}, ({shape},), ({strides},))"
 
     def launch(self, kernel: LoweredKernel, grid: list[str], args: list[str]) -> str:
-        launch = self.host._share("launch", self.launchers[kernel].launch)
+        launch = self.dispatcher._share("launch", self.launchers[kernel].launch)
         return f"{launch}({', '.join([*grid, '1', '1'][:3] + args)})"

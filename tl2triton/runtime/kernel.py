@@ -25,7 +25,7 @@ from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.context import Facts, Options
 from tl2triton.pytorch import handles
 from tl2triton.runtime import launchers, settings, tuning
-from tl2triton.runtime.dispatch import Host, Situation
+from tl2triton.runtime.dispatch import Dispatcher, Situation
 from tl2triton.runtime.tilelang_api import TileLangMembers
 from tl2triton.runtime.variant import Build, Variant, build
 
@@ -116,11 +116,11 @@ class Kernel(TileLangMembers):
 
     def arguments(self, *args: Any) -> list[Any]:
         """Checks a call, and gives an argument for every parameter, the outputs newly allocated."""
-        return self._host.arguments(args)[1]
+        return self._dispatcher.arguments(args)[1]
 
     def precompile(self, *args: Any) -> None:
         """Does all that a first call with these arguments would, short of running."""
-        self._recent[0] = self._prepare(*self._host.arguments(args))
+        self._recent[0] = self._prepare(*self._dispatcher.arguments(args))
 
     def sanitize(self, *args: Any, **named: Any) -> Any:
         """Evaluates the program with checks, and returns what a call returns."""
@@ -129,12 +129,16 @@ class Kernel(TileLangMembers):
     def _sanitize(self, args: tuple[Any, ...]) -> Any:
         from tl2triton.runtime.sanitize import sanitize
 
-        return sanitize(self, args)
+        return sanitize(self.program, self.out_idx, self.arguments(*args), partial(self.launch, *args))
+
+    def resolve(self, /, *args: Any, **named: Any) -> tuple[Kernel, tuple[Any, ...]]:
+        """The kernel for a call and its arguments in order, as a decorated function gives them."""
+        return self, self.positional(args, named)
 
     def positional(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
         """A call's arguments in order, where some are given by name. TileLang's flag to skip checks has no effect."""
         named = {n: value for n, value in named.items() if n != "skip_tensor_validation" or self._has_param(n)}
-        rest = [param.name for param in self._host.call.inputs[len(args) :]]
+        rest = [param.name for param in self._dispatcher.call.inputs[len(args) :]]
         for name in named:
             if name not in rest:
                 raise TypeError(f"{self.program.name} got an unknown or repeated argument {name!r}")
@@ -201,9 +205,9 @@ class Kernel(TileLangMembers):
     # Variants
 
     @cached_property
-    def _host(self) -> Host:
+    def _dispatcher(self) -> Dispatcher:
         with self._lock, located(self.program.loc):
-            return vars(self).setdefault("_host", Host(self.program, self.out_idx))
+            return vars(self).setdefault("_dispatcher", Dispatcher(self.program, self.out_idx))
 
     @cached_property
     def _call(self) -> Call:
@@ -211,9 +215,9 @@ class Kernel(TileLangMembers):
 
     @cached_property
     def _launch(self) -> Call:
-        host = self._host
+        dispatcher = self._dispatcher
         with self._lock, located(self.program.loc):
-            return host.caller(self.tune, self._prepare, self._recent)
+            return dispatcher.caller(self.tune, self._prepare, self._recent)
 
     def variant_for(self, facts: Facts, options: Options) -> Variant:
         if (facts, options) not in self._variants:
@@ -229,16 +233,16 @@ class Kernel(TileLangMembers):
     def _facts(self, situation: Situation) -> Facts:
         on_cpu = situation.device.type == "cpu"
         target = self._target or PORTABLE if on_cpu else hardware.current_target(situation.device)
-        facts = self._host.facts(target, situation.guards)
+        facts = self._dispatcher.facts(target, situation.guards)
         known = {facts for _, facts, _ in self._ready if facts.target == target}
         if facts in known or len(known) < MAX_VARIANTS or not any(situation.guards):
             return facts
-        return self._host.general_facts(target)
+        return self._dispatcher.general_facts(target)
 
     def _prepare(self, device: torch.device, arguments: list[Any]) -> Ready:
-        host = self._host
+        dispatcher = self._dispatcher
         with self._lock:
-            situation, _ = host.bind(device, arguments)
+            situation, _ = dispatcher.bind(device, arguments)
             facts = self._facts(situation)
             options = self._tuned(situation, facts, arguments) if self.tune else self.options
             key = device, facts, options
@@ -256,7 +260,7 @@ class Kernel(TileLangMembers):
             variant = built.variant
             pairs = zip(variant.lowered.kernels, built.kernels, strict=True)
             chosen = {kernel: launchers.on_gpu(kernel, binary, device) for kernel, binary in pairs}
-        return self._host.runner(variant.specialization, chosen, device), variant
+        return self._dispatcher.runner(variant.specialization, chosen, device), variant
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device
@@ -266,7 +270,7 @@ class Kernel(TileLangMembers):
         if not (tuning.can_measure(device) and tuning.Rehearsal.is_possible(self.program, self.written, arguments)):
             return self.options
         rehearsal = tuning.Rehearsal(self.program, self.written, arguments)
-        _, operands = self._host.bind(device, rehearsal.arguments)
+        _, operands = self._dispatcher.bind(device, rehearsal.arguments)
 
         def time(options: Options) -> float:
             run, _ = self._load(device, facts, options)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from tl2triton import reference
+from tl2triton.codegen.launcher.call import written_params
 from tl2triton.errors import SanitizerError, UnsupportedError
 from tl2triton.interpreter import numerics
 from tl2triton.interpreter import triton as interpreter
@@ -24,9 +25,6 @@ from tl2triton.ir.stmt import Atomic, Gemm, Stmt
 from tl2triton.reference import memory, scalars
 from tl2triton.reference.monitor import cite
 
-if TYPE_CHECKING:
-    from tl2triton.runtime.kernel import Kernel
-
 LEAST_TOLERANCE = 1e-3
 MOST_TOLERANCE = 0.25
 ROUNDINGS = 16
@@ -36,20 +34,23 @@ FLIPPED_SHARE = 0.01
 """The share of an integer or 8-bit result that may differ where floats decide it, since a rounding can flip a tie."""
 
 
-def sanitize(kernel: Kernel, args: Sequence[Any]) -> Any:
-    """Raises SanitizerError at the first fault; otherwise does what the call does."""
-    program, arguments = kernel.program, kernel.arguments(*args)
+def sanitize(program: Program, out_idx: Sequence[int], arguments: list[Any], launch: Callable[[], Any]) -> Any:
+    """Raises SanitizerError at the first fault; otherwise gives what `launch`, the plain call, gives.
+
+    `arguments` are the call's, with one for each output too.
+    """
     if _uses_addresses(program, arguments):
-        return _evaluate_in_place(kernel, arguments)
+        return _evaluate_in_place(program, out_idx, arguments)
     expected = placed(arguments, "cpu")
-    reference.sanitize(program, expected, outputs=kernel.out_idx, triton_caller=call_triton)
-    result = kernel.launch(*args)
-    for position, output in zip(kernel.out_idx, [result] if len(kernel.out_idx) == 1 else result or (), strict=True):
+    reference.sanitize(program, expected, outputs=out_idx, triton_caller=call_triton)
+    result = launch()
+    for position, output in zip(out_idx, [result] if len(out_idx) == 1 else result or (), strict=True):
         arguments[position] = output
     if not any(map(_depends_on_order, _statements(program))):
-        for position in kernel.written:
-            if arguments[position] is not None:
-                _compare(program, program.params[position], arguments[position], expected[position])
+        written = written_params(program)
+        for param, actual, wanted in zip(program.params, arguments, expected, strict=True):
+            if param in written and actual is not None:
+                _compare(program, param, actual, wanted)
     return result
 
 
@@ -90,15 +91,13 @@ def _uses_addresses(program: Program, arguments: Sequence[Any]) -> bool:
     )
 
 
-def _evaluate_in_place(kernel: Kernel, arguments: list[Any]) -> Any:
+def _evaluate_in_place(program: Program, out_idx: Sequence[int], arguments: list[Any]) -> Any:
     """Memory behind an address cannot be copied, so the program runs once only: in the evaluator."""
     devices = {arg.device.type for arg in arguments if isinstance(arg, torch.Tensor)}
     if devices != {"cpu"} and (devices or torch.cuda.is_available()):
-        raise UnsupportedError(
-            "the sanitizer cannot follow raw addresses on a GPU", kernel.program.loc, hint="pass CPU tensors"
-        )
-    reference.sanitize(kernel.program, arguments, outputs=kernel.out_idx, triton_caller=call_triton)
-    outputs = [arguments[position] for position in kernel.out_idx]
+        raise UnsupportedError("the sanitizer cannot follow raw addresses on a GPU", program.loc, "pass CPU tensors")
+    reference.sanitize(program, arguments, outputs=out_idx, triton_caller=call_triton)
+    outputs = [arguments[position] for position in out_idx]
     return outputs[0] if len(outputs) == 1 else outputs or None
 
 
