@@ -1,4 +1,4 @@
-"""Building for a GPU that is not there, stepping down to a plan that fits, and `tune=True`."""
+"""Building for a GPU that is not there, falling back to a plan that fits, and `tune=True`."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ def test_a_build_reports_its_code(target, kinds):
     assert 4096 <= built.shared <= TARGETS[target].shared_bytes
 
 
-def test_a_plan_that_needs_too_much_shared_memory_steps_down(monkeypatch):
+def test_a_plan_that_needs_too_much_shared_memory_falls_back(monkeypatch):
     compile_binary, needs = compiler.compile_binary, []
 
     def greedy(request, plainly):
@@ -42,7 +42,7 @@ def test_a_plan_that_needs_too_much_shared_memory_steps_down(monkeypatch):
     assert any("bytes of shared memory, and sm_80 has" in note.reason for note in kernel.lowered("sm_80").notes)
 
 
-def test_a_plan_that_triton_cannot_compile_steps_down(monkeypatch):
+def test_a_plan_that_triton_cannot_compile_falls_back(monkeypatch):
     compile_binary = compiler.compile_binary
 
     def without_descriptors(request, plainly):

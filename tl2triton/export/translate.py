@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tl2triton.codegen import module
@@ -35,10 +34,8 @@ def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry
     """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
 
     def specialization(facts: Facts) -> Specialization:
-        variant_for = partial(kernel.variant_for, facts)
-        return (
-            build(variant_for, kernel.options, plainly=True).variant if fit else variant_for(kernel.options)
-        ).specialization
+        variants = kernel.variants(facts, kernel.options)
+        return (build(variants, plainly=True).variant if fit else next(variants)).specialization
 
     def serves(facts: Facts) -> bool:
         """Whether the usual code is what these facts would give too."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tl2triton.backends.tile.plan import candidates
+from tl2triton.backends import select
 from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
 from tl2triton.errors import located
@@ -70,7 +70,7 @@ class Kernel(TileLangMembers):
         self.handle = handles.handle_for(self)
         self._target = settings.named_target(target)
         self._lock = threading.RLock()
-        self._variants: dict[tuple[Facts, Options], Variant] = {}
+        self._variants: dict[tuple[Facts, select.Candidate], Variant] = {}
         self._builds: dict[tuple[Facts, Options], Build] = {}
         self._ready: dict[tuple[torch.device, Facts, Options], Ready] = {}
         self._recent: list[Ready | None] = [None]
@@ -219,14 +219,19 @@ class Kernel(TileLangMembers):
         with self._lock, located(self.program.loc):
             return dispatcher.caller(self.tune, self._prepare, self._recent)
 
+    def variants(self, facts: Facts, options: Options) -> Iterator[Variant]:
+        """One for each candidate, best first. Each is lowered when it is reached."""
+        for candidate in select.candidates(options):
+            if (facts, candidate) not in self._variants:
+                self._variants.setdefault((facts, candidate), Variant(self.program, self.out_idx, facts, candidate))
+            yield self._variants[facts, candidate]
+
     def variant_for(self, facts: Facts, options: Options) -> Variant:
-        if (facts, options) not in self._variants:
-            self._variants.setdefault((facts, options), Variant(self.program, self.out_idx, facts, options))
-        return self._variants[facts, options]
+        return next(self.variants(facts, options))
 
     def _build(self, facts: Facts, options: Options) -> Build:
         if (facts, options) not in self._builds:
-            built = build(partial(self.variant_for, facts), options)
+            built = build(self.variants(facts, options))
             self._builds[facts, options] = self._builds[facts, built.variant.options] = built
         return self._builds[facts, options]
 
@@ -276,7 +281,8 @@ class Kernel(TileLangMembers):
             run, _ = self._load(device, facts, options)
             return tuning.milliseconds(partial(rehearsal.run, partial(run, *operands)), device)
 
-        winner = tuning.fastest(candidates(self.program, facts, self.options), partial(self._build, facts), time)
+        choices = select.worth_timing(self.program, facts, self.options)
+        winner = tuning.fastest(choices, partial(self._build, facts), time)
         tuning.remember(key, winner)
         return winner
 

@@ -1,16 +1,15 @@
-"""A program lowered for one set of facts and options: its module, and its machine code."""
+"""A program lowered for one set of facts by one back end and plan: its module, and its machine code."""
 
 from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tl2triton.backends.tile.pipeline import lower
-from tl2triton.backends.tile.plan import PLAN_STEPS
+from tl2triton.backends.select import Candidate
 from tl2triton.cache import store
 from tl2triton.codegen import module
 from tl2triton.codegen.launcher.function import Specialization, launch_options
@@ -18,7 +17,7 @@ from tl2triton.errors import CompileError, UnsupportedError, located
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
-from tl2triton.passes.context import Context, Facts, Options
+from tl2triton.passes.context import Context, Facts
 from tl2triton.toolchain import compiler
 from tl2triton.toolchain.ptxas import Miscompiled
 
@@ -54,9 +53,9 @@ def load_module(source: str) -> dict[str, Any]:
 class Variant:
     """Each step towards machine code is taken when it is first needed."""
 
-    def __init__(self, program: Program, out_idx: Sequence[int], facts: Facts, options: Options) -> None:
-        self.out_idx, self.facts, self.options = out_idx, facts, options
-        self.lowered = lower(program, facts, options)
+    def __init__(self, program: Program, out_idx: Sequence[int], facts: Facts, candidate: Candidate) -> None:
+        self.out_idx, self.facts, self.options = out_idx, facts, candidate.options
+        self.lowered = candidate.lower(program, facts)
 
     @property
     def specialization(self) -> Specialization:
@@ -148,16 +147,15 @@ class _Misfit(UnsupportedError):
     """A plan cannot run on the target, though a simpler one may."""
 
 
-def build(variant_for: Callable[[Options], Variant], options: Options, plainly: bool = False) -> Build:
-    """Compiles the first plan that fits, stepping down from the one that `options` gives.
+def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
+    """Compiles the first variant that fits.
 
     With `plainly`, the plan must also be right without our choice of assembler, as a standalone module has to be.
     """
     if not compiler.can_compile():
         raise RuntimeError("Triton cannot compile under TRITON_INTERPRET; unset it, since CPU tensors do not need it")
     misfits: dict[str, _Misfit] = {}
-    for step in range(options.step_down, PLAN_STEPS + 1):
-        variant = variant_for(replace(options, step_down=step))
+    for variant in variants:
         if variant.module.source in misfits:
             continue
         try:
@@ -166,7 +164,7 @@ def build(variant_for: Callable[[Options], Variant], options: Options, plainly: 
             misfits[variant.module.source] = misfit
             continue
         name = variant.lowered.source.name
-        notes = [Note("launch", name, "stepped down to a simpler plan", m.message, m.loc) for m in misfits.values()]
+        notes = [Note("launch", name, "fell back to a simpler plan", m.message, m.loc) for m in misfits.values()]
         variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
         return Build(variant, binaries)
     last = list(misfits.values())[-1]
