@@ -10,13 +10,13 @@ from tl2triton.codegen.printer import to_source
 from tl2triton.lir.cleanup.pipeline import tidy, tidy_steps
 from tl2triton.lir.nodes import (
     Assign,
-    Branch,
     Do,
+    If,
     Loop,
     LoweredKernel,
     PointerArg,
-    Repeat,
     Symbol,
+    While,
     call,
     lift,
     operator,
@@ -44,25 +44,25 @@ def loop(*body, index=K):
 
 
 def test_dead_values_loops_and_arguments_go():
-    body = (Assign(X, lift(0)), loop(Assign(X, operator("+", X, 1))), Branch(N, (Assign(Y, X),)), store(1))
+    body = (Assign(X, lift(0)), loop(Assign(X, operator("+", X, 1))), If(N, (Assign(Y, X),)), store(1))
     args = (PointerArg(P, None, None), PointerArg(N, None, None))
     kernel = tidy(LoweredKernel(None, args, body, (), 4, 1))
     assert [arg.symbol for arg in kernel.args] == [P]
-    assert [type(step) for step in kernel.body] == [Do]
+    assert [type(stmt) for stmt in kernel.body] == [Do]
 
 
 def test_a_value_from_a_loop_or_one_branch_stays_defined():
     start = Assign(X, lift(0))
     assert tidied(start, loop(Assign(X, K)), store(X))[0] == "x = 0"
-    assert tidied(start, Branch(N, (Assign(X, N),)), store(X))[0] == "x = 0"
-    assert tidied(start, Branch(N, (Assign(X, N),), (Assign(X, lift(2)),)), store(X))[0] == "if n:"
+    assert tidied(start, If(N, (Assign(X, N),)), store(X))[0] == "x = 0"
+    assert tidied(start, If(N, (Assign(X, N),), (Assign(X, lift(2)),)), store(X))[0] == "if n:"
     assert tidied(start, loop(Assign(X, K), store(X)))[0] == "for K in range(n):"
 
 
 def test_an_unread_atomic_and_a_waiting_loop_stay():
     atomic = Assign(X, call("tl.atomic_add", P, 1), effect=True)
     assert tidied(atomic) == ["tl.atomic_add(P, 1)"]
-    assert tidied(Repeat(call("tl.load", P), ())) == ["while tl.load(P):", "    pass"]
+    assert tidied(While(call("tl.load", P), ())) == ["while tl.load(P):", "    pass"]
 
 
 def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
@@ -98,7 +98,7 @@ def test_loads_merge_only_where_nothing_is_written_between():
 
 def test_a_division_stays_behind_its_guard():
     quotient = operator("+", operator("//", 100, N), 1)
-    assert tidied(Branch(N, (store(quotient),)), Branch(N, (store(quotient, 1),)))[0] == "if n:"
+    assert tidied(If(N, (store(quotient),)), If(N, (store(quotient, 1),)))[0] == "if n:"
 
 
 def random_program(rng):
@@ -120,28 +120,28 @@ def random_program(rng):
         return made
 
     def block(scope, depth):
-        steps, scope = [], list(scope)
+        stmts, scope = [], list(scope)
         for _ in range(rng.randrange(7)):
             kind = rng.randrange(7 if depth else 4)
             if kind < 2:
-                steps.append(Assign(rng.choice(variables), value(scope)))
+                stmts.append(Assign(rng.choice(variables), value(scope)))
             elif kind == 2:
-                steps.append(Assign(Symbol("t"), value(scope)))
-                scope.append(steps[-1].target)
+                stmts.append(Assign(Symbol("t"), value(scope)))
+                scope.append(stmts[-1].target)
             elif kind == 3:
-                steps.append(store(value(scope), value(scope)))
+                stmts.append(store(value(scope), value(scope)))
             elif kind == 4:
                 index, stop = Symbol("k"), operator("&", value(scope), 3)
-                steps.append(Loop(index, lift(0), stop, lift(1), block([*scope, index], depth - 1)))
+                stmts.append(Loop(index, lift(0), stop, lift(1), block([*scope, index], depth - 1)))
             elif kind == 5:
                 condition = operator("<", value(scope), value(scope))
-                steps.append(Branch(condition, block(scope, depth - 1), block(scope, depth - 1)))
+                stmts.append(If(condition, block(scope, depth - 1), block(scope, depth - 1)))
             else:
                 turn = Symbol("turn")
                 condition = operator("<", turn, operator("&", value(scope), 3))
                 body = (*block(scope, depth - 1), Assign(turn, operator("+", turn, 1)))
-                steps += [Assign(turn, lift(0)), Repeat(condition, body)]
-        return tuple(steps)
+                stmts += [Assign(turn, lift(0)), While(condition, body)]
+        return tuple(stmts)
 
     starts = [Assign(variable, lift(position)) for position, variable in enumerate(variables)]
     return (*starts, *block([*variables, N], 2), *block([*variables, N], 2), store(rng.choice(variables)))
@@ -173,7 +173,7 @@ def test_shared_values_and_long_bodies_take_linear_time():
     value = N
     for _ in range(60):
         value = operator("+", value, value)
-    chain = [Assign(X, value)] + [Assign(X, operator("+", X, step)) for step in range(3000)]
+    chain = [Assign(X, value)] + [Assign(X, operator("+", X, stmt)) for stmt in range(3000)]
     start = time.process_time()
     assert len(tidied(*chain, store(X))) < 3100
     assert time.process_time() - start < 10

@@ -19,24 +19,24 @@ from tl2triton.lir import nodes
 from tl2triton.lir.nodes import (
     Assign,
     Attribute,
-    Branch,
+    Block,
     Call,
     Do,
     Expand,
     Global,
+    If,
     Item,
     Items,
     Literal,
     Loop,
     LoweredKernel,
     Operator,
-    Repeat,
     ScalarArg,
-    Step,
-    Steps,
+    Stmt,
     Symbol,
     UserFunction,
     Value,
+    While,
 )
 from tl2triton.lir.visit import operands, walk
 
@@ -100,7 +100,7 @@ class DeviceCode(Carrier):
             return self.function(hint, params, kernel.body)
 
     def function(
-        self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Steps, result: Value | None = None
+        self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, result: Value | None = None
     ) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
         writer = _Writer(self, (*body, Do(result)) if result else body)
@@ -108,14 +108,14 @@ class DeviceCode(Carrier):
         node = syntax.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
         node.args.args = args
-        node.body = [*writer.steps(body), *([ast.Return(writer.value(result))] if result else [])] or [ast.Pass()]
+        node.body = [*writer.stmts(body), *([ast.Return(writer.value(result))] if result else [])] or [ast.Pass()]
         return node
 
 
 class _Writer:
     """Writes the body of one function."""
 
-    def __init__(self, code: DeviceCode, body: Steps) -> None:
+    def __init__(self, code: DeviceCode, body: Block) -> None:
         self._code = code
         self._read: set[Symbol] = set()
         self._outer: dict[Value, str] = {}
@@ -125,15 +125,15 @@ class _Writer:
         self._survey(body)
         self._names: Names = code.names.scope()
 
-    def _survey(self, body: Steps) -> None:
-        for step in walk(body):
-            pending = list(reversed(operands(step)))
+    def _survey(self, body: Block) -> None:
+        for stmt in walk(body):
+            pending = list(reversed(operands(stmt)))
             while pending:
                 value = pending.pop()
                 if isinstance(value, Symbol):
                     self._read.add(value)
                 elif isinstance(value, Global | UserFunction) and value not in self._outer:
-                    with located(step.loc):
+                    with located(stmt.loc):
                         self._outer[value] = self._resolve(value)
                 pending += reversed(nodes.parts(value))
 
@@ -147,41 +147,41 @@ class _Writer:
             self._symbols[symbol] = self._names.fresh(prefix + symbol.hint.removeprefix(prefix), jit=True)
         return self._symbols[symbol]
 
-    def steps(self, body: Steps) -> Iterator[ast.stmt]:
+    def stmts(self, body: Block) -> Iterator[ast.stmt]:
         indices: dict[tuple[str, bool], str] = {}
-        for step in body:
-            if isinstance(step, Loop):
+        for stmt in body:
+            if isinstance(stmt, Loop):
                 # Loops side by side share an index's name. At other depths, Triton would carry it between them.
-                key = step.index.hint, step.index in self._read
-                indices[key] = indices.get(key) or self.name(step.index, "" if key[1] else "_")
-                self._symbols[step.index] = indices[key]
-            if step.loc and source_tag(step.loc) != self._tag:
-                self._tag = source_tag(step.loc)
-                yield Comment(f"{self._tag}  {step.loc.text.strip()}")  # type: ignore[call-arg, arg-type]
-            with located(step.loc):
-                statement = self._step(step)
+                key = stmt.index.hint, stmt.index in self._read
+                indices[key] = indices.get(key) or self.name(stmt.index, "" if key[1] else "_")
+                self._symbols[stmt.index] = indices[key]
+            if stmt.loc and source_tag(stmt.loc) != self._tag:
+                self._tag = source_tag(stmt.loc)
+                yield Comment(f"{self._tag}  {stmt.loc.text.strip()}")  # type: ignore[call-arg, arg-type]
+            with located(stmt.loc):
+                statement = self._stmt(stmt)
             yield statement
 
-    def _block(self, body: Steps) -> list[ast.stmt]:
-        return list(self.steps(body)) or [ast.Pass()]
+    def _block(self, body: Block) -> list[ast.stmt]:
+        return list(self.stmts(body)) or [ast.Pass()]
 
-    def _step(self, step: Step) -> ast.stmt:
-        if isinstance(step, Assign):
-            value = step.value
-            target = ast.Name(self.name(step.target), ast.Store())
-            updates = isinstance(value, Operator) and value.args[0] is step.target and len(value.args) == 2
+    def _stmt(self, stmt: Stmt) -> ast.stmt:
+        if isinstance(stmt, Assign):
+            value = stmt.value
+            target = ast.Name(self.name(stmt.target), ast.Store())
+            updates = isinstance(value, Operator) and value.args[0] is stmt.target and len(value.args) == 2
             if updates and isinstance(value, Operator) and value.spelling in _BINARY:
                 return ast.AugAssign(target, _BINARY[value.spelling](), self.value(value.args[1]))
             return ast.Assign([target], self.value(value))
-        if isinstance(step, Do):
-            return ast.Expr(self.value(step.value))
-        if isinstance(step, Loop):
-            index = ast.Name(self.name(step.index), ast.Store())
-            return ast.For(index, self._range(step), self._block(step.body), [])
-        if isinstance(step, Repeat):
-            return ast.While(self.value(step.condition), self._block(step.body), [])
-        assert isinstance(step, Branch)
-        return ast.If(self.value(step.condition), self._block(step.body), list(self.steps(step.orelse)))
+        if isinstance(stmt, Do):
+            return ast.Expr(self.value(stmt.value))
+        if isinstance(stmt, Loop):
+            index = ast.Name(self.name(stmt.index), ast.Store())
+            return ast.For(index, self._range(stmt), self._block(stmt.body), [])
+        if isinstance(stmt, While):
+            return ast.While(self.value(stmt.condition), self._block(stmt.body), [])
+        assert isinstance(stmt, If)
+        return ast.If(self.value(stmt.condition), self._block(stmt.body), list(self.stmts(stmt.orelse)))
 
     def _range(self, loop: Loop) -> ast.expr:
         bounds = [loop.start, loop.stop, loop.step]

@@ -65,10 +65,10 @@ class Report:
 
     @cached_property
     def locations(self) -> dict[str, Location]:
-        """Every source line that a step or a decision names, by its tag."""
-        steps = (step for kernel in self.lowered.kernels for step in walk(kernel.body))
+        """Every source line that a statement or a decision names, by its tag."""
+        stmts = (stmt for kernel in self.lowered.kernels for stmt in walk(kernel.body))
         found: dict[str, Location] = {}
-        for loc in (self.lowered.source.loc, *(step.loc for step in steps), *(n.loc for n in self.lowered.notes)):
+        for loc in (self.lowered.source.loc, *(stmt.loc for stmt in stmts), *(n.loc for n in self.lowered.notes)):
             while loc and found.setdefault(source_tag(loc), loc) is loc:
                 loc = loc.caller
         return found

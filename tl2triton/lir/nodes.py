@@ -128,17 +128,18 @@ def parts(value: Value) -> tuple[Value, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Stmt:
     """A statement of the lowered IR. `loc` is the source line that it came from."""
 
     loc: Location | None = field(default=None, kw_only=True, repr=False)
 
 
-Steps = tuple[Step, ...]
+Block = tuple[Stmt, ...]
+Step, Steps = Stmt, Block
 
 
 @dataclass(frozen=True, eq=False)
-class Assign(Step):
+class Assign(Stmt):
     """`target = value`. With `effect`, the value must be computed even if nothing reads the target."""
 
     target: Symbol
@@ -147,35 +148,35 @@ class Assign(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Do(Step):
+class Do(Stmt):
     value: Value
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Step):
+class Loop(Stmt):
     """`for index in range(...)`, or `tl.range(..., **options)` where there are options."""
 
     index: Symbol
     start: Value
     stop: Value
     step: Value
-    body: Steps
+    body: Block
     options: tuple[tuple[str, Value], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Step):
+class While(Stmt):
     """`while condition`."""
 
     condition: Value
-    body: Steps
+    body: Block
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Step):
+class If(Stmt):
     condition: Value
-    body: Steps
-    orelse: Steps = ()
+    body: Block
+    orelse: Block = ()
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,7 @@ class LoweredKernel:
 
     source: Kernel
     args: tuple[Argument, ...]
-    body: Steps
+    body: Block
     grid: tuple[Expr, ...]
     num_warps: int
     num_stages: int

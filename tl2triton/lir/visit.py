@@ -11,19 +11,19 @@ from tl2triton.ir.ops import FUNCTIONS
 from tl2triton.lir.nodes import (
     Assign,
     Attribute,
-    Branch,
+    Block,
     Call,
     Do,
     Global,
+    If,
     Items,
     Loop,
     Operator,
-    Repeat,
-    Step,
-    Steps,
+    Stmt,
     Symbol,
     UserFunction,
     Value,
+    While,
     parts,
 )
 from tl2triton.lir.ops import Trait
@@ -32,10 +32,10 @@ _OPERANDS = {
     Assign: ("value",),
     Do: ("value",),
     Loop: ("start", "stop", "step"),
-    Repeat: ("condition",),
-    Branch: ("condition",),
+    While: ("condition",),
+    If: ("condition",),
 }
-_BLOCKS = {Loop: ("body",), Repeat: ("body",), Branch: ("body", "orelse")}
+_BLOCKS = {Loop: ("body",), While: ("body",), If: ("body", "orelse")}
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _ACTING = ("store", "scatter", "atomic_", "debug_barrier", "device_", "assume", "grid_sync", "inline_asm")
@@ -71,38 +71,38 @@ def effect_of(value: Value) -> Effect:
     return Effect.READS if reads else Effect.NONE
 
 
-def blocks(step: Step) -> list[Steps]:
-    return [getattr(step, name) for name in _BLOCKS.get(type(step), ())]
+def blocks(stmt: Stmt) -> list[Block]:
+    return [getattr(stmt, name) for name in _BLOCKS.get(type(stmt), ())]
 
 
-def map_blocks(step: Step, change: Callable[[Steps], Steps]) -> Step:
-    changed: dict[str, Any] = {name: change(getattr(step, name)) for name in _BLOCKS.get(type(step), ())}
-    return replace(step, **changed) if changed else step
+def map_blocks(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    changed: dict[str, Any] = {name: change(getattr(stmt, name)) for name in _BLOCKS.get(type(stmt), ())}
+    return replace(stmt, **changed) if changed else stmt
 
 
-def walk(body: Iterable[Step]) -> Iterator[Step]:
-    """Every step, parents first."""
-    for step in body:
-        yield step
-        for block in blocks(step):
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, parents first."""
+    for stmt in body:
+        yield stmt
+        for block in blocks(stmt):
             yield from walk(block)
 
 
-def assigned(body: Iterable[Step]) -> list[Symbol]:
+def assigned(body: Iterable[Stmt]) -> list[Symbol]:
     """The target of every assignment and loop, once for each."""
-    steps = (step for step in walk(body) if isinstance(step, Assign | Loop))
-    return [step.target if isinstance(step, Assign) else step.index for step in steps]
+    stmts = (stmt for stmt in walk(body) if isinstance(stmt, Assign | Loop))
+    return [stmt.target if isinstance(stmt, Assign) else stmt.index for stmt in stmts]
 
 
-def operands(step: Step) -> list[Value]:
-    """A step's own values; not those of the blocks inside it."""
-    options = [value for _, value in step.options] if isinstance(step, Loop) else []
-    return [getattr(step, name) for name in _OPERANDS[type(step)]] + options
+def operands(stmt: Stmt) -> list[Value]:
+    """A statement's own values; not those of the blocks inside it."""
+    options = [value for _, value in stmt.options] if isinstance(stmt, Loop) else []
+    return [getattr(stmt, name) for name in _OPERANDS[type(stmt)]] + options
 
 
-def map_operands(step: Step, change: Callable[[Any], Value]) -> Step:
-    changed: dict[str, Any] = {name: change(getattr(step, name)) for name in _OPERANDS[type(step)]}
-    return replace(step, **changed)
+def map_operands(stmt: Stmt, change: Callable[[Any], Value]) -> Stmt:
+    changed: dict[str, Any] = {name: change(getattr(stmt, name)) for name in _OPERANDS[type(stmt)]}
+    return replace(stmt, **changed)
 
 
 def values_in(roots: Iterable[Value]) -> Iterator[Value]:
@@ -133,11 +133,11 @@ def with_parts(value: Value, new: Sequence[Value]) -> Value:
     return replace(value, value=new[0]) if new else value  # type: ignore[type-var]
 
 
-def traits_in(body: Steps) -> Trait:
+def traits_in(body: Block) -> Trait:
     """The traits of all the operations in a body."""
     maths = {path for row in FUNCTIONS.values() for path in (row.precise, row.fast)}
     traits = Trait(0)
-    for value in values_in(value for step in walk(body) for value in operands(step)):
+    for value in values_in(value for stmt in walk(body) for value in operands(stmt)):
         if isinstance(value, UserFunction) or (isinstance(value, Global) and value.path in maths):
             traits |= Trait.MATHS
         elif isinstance(value, Global) and value.path == "tl.device_assert":

@@ -1,4 +1,4 @@
-"""Where the vectoriser stands: the axes and masks in force, the values in scope, and the steps written so far."""
+"""Where emission stands: the axes and masks in force, the values in scope, and the statements written so far."""
 
 from __future__ import annotations
 
@@ -9,37 +9,37 @@ from dataclasses import dataclass, replace
 
 from tl2triton import limits
 from tl2triton.backends.emit.scalars import reduction
-from tl2triton.backends.emit.tensor import Axis, Tensor, conjunction, constant, lanes, real_lanes
+from tl2triton.backends.emit.tensor import Axis, Tensor, conjunction, constant, indices, padding_masks
 from tl2triton.backends.tile.plan import Plan
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.ir import build
 from tl2triton.ir.algebra import Scope, conjuncts, padded
 from tl2triton.ir.expr import Buffer, Expr, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.lir.nodes import Argument, Assign, Do, Literal, Step, Symbol, Value, call
+from tl2triton.lir.nodes import Argument, Assign, Do, Literal, Stmt, Symbol, Value, call
 from tl2triton.passes.canonicalize.threads import is_static, threads_where
 from tl2triton.passes.context import Context
 
 
 @dataclass(frozen=True)
 class Mask:
-    """One condition that the running lanes meet. `condition` is TRUE where no expression describes it."""
+    """One condition that the running elements meet. `condition` is TRUE where no expression describes it."""
 
     condition: Expr
     tensor: Tensor
 
 
-class Site(abc.ABC):
+class Builder(abc.ABC):
     def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
         self.kernel, self.context, self.plan = kernel, context, plan
         self.scope = context.scope(kernel)
         self.unmasked_scope = self.scope
-        """What holds even if no lane is running."""
+        """What holds even if no element is running."""
         self.values: dict[Var, Tensor] = {}
         self.axes: dict[Var, Axis] = {}
         self.masks: tuple[Mask, ...] = ()
-        self.preamble: list[Step] = []
-        self.steps: list[Step] = []
+        self.preamble: list[Stmt] = []
+        self.stmts: list[Stmt] = []
         self.loc: Location | None = kernel.loc
         self.arguments: dict[object, Argument] = {}
         self.tiles: dict[Buffer, Symbol] = {}
@@ -64,7 +64,7 @@ class Site(abc.ABC):
                 self._aranges[key] = Symbol(var.name)
                 self.preamble.append(Assign(self._aranges[key], call("tl.arange", 0, key[1])))
             axes[var] = Axis(key[1], extent, self._aranges[key])
-            self.values[var] = lanes(axes[var])
+            self.values[var] = indices(axes[var])
         return axes
 
     def varies(self, node: Expr) -> frozenset[Var]:
@@ -72,10 +72,10 @@ class Site(abc.ABC):
         return frozenset(var for var, axis in self.axes.items() if axis in used)
 
     def do(self, value: Value) -> None:
-        self.steps.append(Do(value, loc=self.loc))
+        self.stmts.append(Do(value, loc=self.loc))
 
     def assign(self, symbol: Symbol, tensor: Tensor, effect: bool = False) -> Tensor:
-        self.steps.append(Assign(symbol, tensor.value, effect, loc=self.loc))
+        self.stmts.append(Assign(symbol, tensor.value, effect, loc=self.loc))
         return replace(tensor, value=symbol)
 
     def named(self, hint: str, tensor: Tensor) -> Tensor:
@@ -89,9 +89,9 @@ class Site(abc.ABC):
         self.scope, self.unmasked_scope, self.axes, self.masks = saved
 
     @contextmanager
-    def nested(self, is_loop: bool = False) -> Iterator[list[Step]]:
-        """Collects the steps of a loop or a branch."""
-        outer, self.steps = self.steps, []
+    def nested(self, is_loop: bool = False) -> Iterator[list[Stmt]]:
+        """Collects the statements of a loop or a branch."""
+        outer, self.stmts = self.stmts, []
         self._around.append(is_loop)
         if sum(self._around) > limits.MAX_LOOP_DEPTH:
             raise UnsupportedError(f"serial loops are nested more than {limits.MAX_LOOP_DEPTH} deep", self.loc)
@@ -99,9 +99,9 @@ class Site(abc.ABC):
             message = f"branches are nested more than {limits.MAX_BRANCH_DEPTH} deep"
             raise UnsupportedError(message, self.loc, "all that follows an early exit is one level deeper")
         with self.restoring():
-            yield self.steps
+            yield self.stmts
         self._around.pop()
-        self.steps = outer
+        self.stmts = outer
 
     def enter_axes(self, axes: dict[Var, Axis]) -> None:
         self.axes = axes
@@ -144,6 +144,6 @@ class Site(abc.ABC):
         return [mask.tensor for mask in self.masks]
 
     def any_of(self, masks: list[Tensor], keep: Collection[Axis] = ()) -> Tensor:
-        """Whether any real lane meets all the masks, for each point of the axes in `keep`."""
+        """Whether any real element meets all the masks, for each point of the axes in `keep`."""
         over = [axis for axis in conjunction(masks).axes if axis not in keep]
-        return reduction("max", conjunction([*masks, *real_lanes(over)]), over)
+        return reduction("max", conjunction([*masks, *padding_masks(over)]), over)

@@ -40,7 +40,8 @@ from tl2triton.ir.stmt import (
     TileCall,
     While,
 )
-from tl2triton.lir.nodes import Branch, Literal, Loop, Repeat, ScratchArg, Step, Symbol, call
+from tl2triton.lir import nodes as lir
+from tl2triton.lir.nodes import Literal, ScratchArg, Symbol, call
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.analysis.uniformity import axes_inside
 
@@ -67,7 +68,7 @@ class Statements(Elements):
 
     @contextmanager
     def once(self) -> Iterator[None]:
-        """Runs something once for the block, if any lane is running."""
+        """Runs something once for the block, if any element is running."""
         masks = self.running(())
         with self.branching(self.any_of(masks)) if masks else self.restoring():
             self.masks, self.axes, self.unmasked_scope = (), {}, self.scope
@@ -79,7 +80,7 @@ class Statements(Elements):
         with self.nested() as body:
             yield
         self.zero_padded = self.zero_padded & before
-        self.steps.append(Branch(condition.value, tuple(body), loc=loc))
+        self.stmts.append(lir.If(condition.value, tuple(body), loc=loc))
 
     def bind(self, var: Var, value: Tensor) -> None:
         self.values[var] = self.named(var.name, value)
@@ -123,7 +124,7 @@ class Statements(Elements):
     def _assert(self, stmt: Assert) -> None:
         holds = self.evaluate(stmt.condition)
         masks = self.running(holds.axes)
-        masks += tn.real_lanes(tn.axes_of(holds, *masks))
+        masks += tn.padding_masks(tn.axes_of(holds, *masks))
         holds = tn.infix("|", holds, tn.negated(tn.conjunction(masks))) if masks else tn.typed(holds)
         self.do(call("tl.device_assert", holds.value, _printable(stmt.message or "assertion failed")))
 
@@ -134,10 +135,10 @@ class Statements(Elements):
         axes = tn.axes_of(*values)
         masks = self.running(axes)
         with self.branching(self.any_of(masks)) if masks else self.restoring():
-            # Triton prints whole tiles, so lanes that are not running show as zero.
+            # Triton prints whole tiles, so elements that are not running show as zero.
             shown = [
                 tn.where(
-                    [m for m in masks if set(m.axes) <= set(v.axes)] + tn.real_lanes(v.axes),
+                    [m for m in masks if set(m.axes) <= set(v.axes)] + tn.padding_masks(v.axes),
                     v,
                     scalars.identity("add", v.dtype),
                 )
@@ -164,28 +165,28 @@ class Statements(Elements):
                     self.block(arm)
             return
         condition, loc, before = self.evaluate(stmt.condition), self.loc, self.zero_padded
-        arms: list[tuple[Step, ...]] = []
+        arms: list[tuple[lir.Stmt, ...]] = []
         padded_after = []
         for arm, holds in ((stmt.body, stmt.condition), (stmt.orelse, opposite)):
-            with self.nested() as steps:
+            with self.nested() as stmts:
                 self.zero_padded, self.unmasked_scope = before, self.unmasked_scope.assuming(holds)
                 self.scope = self.scope.assuming(holds)
                 self.block(arm)
-            arms.append(tuple(steps))
+            arms.append(tuple(stmts))
             padded_after.append(self.zero_padded)
         self.zero_padded = padded_after[0] & padded_after[1]
-        self.steps.append(Branch(condition.value, *arms, loc=loc))
+        self.stmts.append(lir.If(condition.value, *arms, loc=loc))
 
     @contextmanager
-    def repeating(self, body: Block) -> Iterator[list[Step]]:
+    def repeating(self, body: Block) -> Iterator[list[lir.Stmt]]:
         before = self.zero_padded = self.zero_padded - visit.written(body) if self.zero_padded else set()
-        with self.nested(is_loop=True) as steps:
-            yield steps
+        with self.nested(is_loop=True) as stmts:
+            yield stmts
         self.zero_padded = before
 
     @statement.register
     def _for(self, stmt: For) -> None:
-        """A bound that the kernel computes may be anything where no lane is running, so the loop is then skipped."""
+        """A bound that the kernel computes may be anything where no element is running, so the loop is then skipped."""
         bounds, program = (stmt.start, stmt.stop), self.context.program
         given = all(not x.loads and x.variables <= {*program.params, *program.sizes} for x in bounds)
         short = max(map(abs, self.unmasked_scope.bounds(build.sub(*bounds)))) <= _SHORT_LOOP
@@ -207,13 +208,13 @@ class Statements(Elements):
             )
             count = self.named(f"{var.name}_trips", self.evaluate(trip_count(stmt)))
             masks = self.running(count.axes)
-            longest = tn.where(masks + tn.real_lanes(tn.axes_of(count, *masks)), count, tn.constant(0, var.dtype))
+            longest = tn.where(masks + tn.padding_masks(tn.axes_of(count, *masks)), count, tn.constant(0, var.dtype))
             start, stop, step = (
                 tn.constant(0, INT32),
                 scalars.reduction("max", longest, longest.axes),
                 tn.constant(1, INT32),
             )
-        with self.repeating(stmt.body) as steps:
+        with self.repeating(stmt.body) as stmts:
             self.values[var] = trip = Tensor(index, var.dtype)
             if not plain:
                 self.bind(var, scalars.combine("add", first, scalars.combine("mul", trip, stride)))
@@ -221,7 +222,7 @@ class Statements(Elements):
                     self.restrict([Mask(build.TRUE, self.named("mask", tn.infix("<", trip, count, BOOL)))])
             self.block(stmt.body)
         options = tuple((name, Literal(value)) for name, value in self.plan.loop_options.get(var, {}).items())
-        self.steps.append(Loop(index, start.value, stop.value, tn.bare(step), tuple(steps), options, loc=loc))
+        self.stmts.append(lir.Loop(index, start.value, stop.value, tn.bare(step), tuple(stmts), options, loc=loc))
 
     @statement.register
     def _while(self, stmt: While) -> None:
@@ -234,17 +235,17 @@ class Statements(Elements):
         masks = self.running([self.axes[var] for var in varying])
         if not varying and not masks:
             condition = test()
-            with self.repeating(stmt.body) as steps:
+            with self.repeating(stmt.body) as stmts:
                 self.block(stmt.body)
         else:
             live = self.assign(active, test(*masks))
             condition = self.any_of([live])
-            with self.repeating(stmt.body) as steps:
+            with self.repeating(stmt.body) as stmts:
                 self.restrict([Mask(build.TRUE, live)])
                 self.block(stmt.body)
                 self.loc = loc
                 self.assign(active, test(live))
-        self.steps.append(Repeat(condition.value, tuple(steps), loc=loc))
+        self.stmts.append(lir.While(condition.value, tuple(stmts), loc=loc))
 
 
 def _printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Evaluates expressions over the running axes, and sends each access to its buffer's home."""
+"""Evaluates expressions over the running axes, and sends each access to its buffer's storage."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.builder import Mask, Site
+from tl2triton.backends.emit.builder import Builder, Mask
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.backends.tile import block_access, registers
 from tl2triton.ir import build
@@ -23,7 +23,7 @@ def _nodes(node: Expr) -> Iterator[Expr]:
         yield from _nodes(operand) if operand.loads else ()
 
 
-class Elements(Site):
+class Elements(Builder):
     def evaluate(self, node: Expr) -> Tensor:
         if isinstance(node, Const):
             return tn.constant(node.value, node.dtype)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.builder import Site
+from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, dtypes
@@ -27,11 +27,11 @@ def stored_type(buffer: Buffer) -> DType:
     return UINT8 if buffer.dtype in _NO_TRITON_TYPE else buffer.dtype
 
 
-def base_pointer(site: Site, buffer: Buffer) -> Value:
+def base_pointer(builder: Builder, buffer: Buffer) -> Value:
     if buffer.on_chip:
-        return site.scratch_bases[buffer]
+        return builder.scratch_bases[buffer]
     dtype = stored_type(buffer)
-    argument = site.arguments.setdefault(buffer.root, PointerArg(Symbol(buffer.root.name), buffer.root, dtype))
+    argument = builder.arguments.setdefault(buffer.root, PointerArg(Symbol(buffer.root.name), buffer.root, dtype))
     assert isinstance(argument, PointerArg)
     return argument.symbol if argument.dtype is dtype else _pointing_to(Tensor(argument.symbol, INT64), dtype).value
 
@@ -40,31 +40,33 @@ def _pointing_to(address: Tensor, dtype: DType) -> Tensor:
     return replace(address, value=method(address.value, "to", call("tl.pointer_type", dtype)))
 
 
-def may_overflow(site: Site, buffer: Buffer) -> bool:
+def may_overflow(builder: Builder, buffer: Buffer) -> bool:
     """Whether an offset into the buffer may need more than 32 bits."""
     extents, strides = ([build.as_int(n) for n in part] for part in (buffer.shape, build.strides_of(buffer)))
     if None in extents or None in strides:
-        return site.context.facts.wide
+        return builder.context.facts.wide
     return sum((n or 0) * abs(stride or 0) for n, stride in zip(extents, strides, strict=True)) > INT32.highest
 
 
-def wide_strides(site: Site, buffer: Buffer) -> tuple[Expr, ...]:
+def wide_strides(builder: Builder, buffer: Buffer) -> tuple[Expr, ...]:
     """The buffer's strides, in int64 where offsets need it."""
-    if not may_overflow(site, buffer):
+    if not may_overflow(builder, buffer):
         return build.strides_of(buffer)
     strides = buffer.strides or build.row_major([build.cast(extent, INT64) for extent in buffer.shape])
     return tuple(stride if build.as_int(stride) == 1 else build.cast(stride, INT64) for stride in strides)
 
 
-def address(site: Site, load: Load) -> Tensor:
+def address(builder: Builder, load: Load) -> Tensor:
     """The pointers to an access's elements."""
     buffer = load.buffer
     if buffer.space is Space.POINTER:
-        start = _pointing_to(tn.converted(tn.typed(site.evaluate(load.indices[0])), INT64), stored_type(buffer))
-        return tn.infix("+", start, site.evaluate(_signed(load.indices[1])))
-    terms = (build.mul(_signed(i), stride) for i, stride in zip(load.indices, wide_strides(site, buffer), strict=True))
-    offsets = sorted((site.evaluate(t) for t in terms if build.as_int(t) != 0), key=lambda offset: bool(offset.axes))
-    pointer, axes = Tensor(base_pointer(site, buffer), INT64), tn.axes_of(*offsets)
+        start = _pointing_to(tn.converted(tn.typed(builder.evaluate(load.indices[0])), INT64), stored_type(buffer))
+        return tn.infix("+", start, builder.evaluate(_signed(load.indices[1])))
+    terms = (
+        build.mul(_signed(i), stride) for i, stride in zip(load.indices, wide_strides(builder, buffer), strict=True)
+    )
+    offsets = sorted((builder.evaluate(t) for t in terms if build.as_int(t) != 0), key=lambda offset: bool(offset.axes))
+    pointer, axes = Tensor(base_pointer(builder, buffer), INT64), tn.axes_of(*offsets)
     for offset in offsets:
         pointer = tn.infix("+", pointer, Tensor(tn.aligned(offset, axes), INT64, axes if offset.axes else ()))
     return pointer
@@ -83,8 +85,8 @@ def unproven_bounds(load: Load, scope: Scope) -> list[list[Expr]]:
     return [[test for test in pair if not scope.proves(test)] for pair in tests]
 
 
-def _in_bounds(site: Site, load: Load, scope: Scope) -> list[Tensor]:
-    return [site.evaluate(test) for tests in unproven_bounds(load, scope) for test in tests]
+def _in_bounds(builder: Builder, load: Load, scope: Scope) -> list[Tensor]:
+    return [builder.evaluate(test) for tests in unproven_bounds(load, scope) for test in tests]
 
 
 def _mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
@@ -98,58 +100,58 @@ def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Value:
     return call("tl.broadcast_to", tn.aligned(pointer, axes), tn.shape_of(axes))
 
 
-def eviction_policy(site: Site, buffer: Buffer) -> str | None:
-    ratio = site.kernel.l2_hit_ratios.get(buffer, site.kernel.l2_hit_ratios.get(buffer.root))
+def eviction_policy(builder: Builder, buffer: Buffer) -> str | None:
+    ratio = builder.kernel.l2_hit_ratios.get(buffer, builder.kernel.l2_hit_ratios.get(buffer.root))
     return None if ratio is None else "evict_last" if ratio >= 0.5 else "evict_first"
 
 
-def load(site: Site, element: Load) -> Tensor:
-    buffer, pointer = element.buffer, address(site, element)
-    guards, scope = site.masks_within(pointer.axes)
+def load(builder: Builder, element: Load) -> Tensor:
+    buffer, pointer = element.buffer, address(builder, element)
+    guards, scope = builder.masks_within(pointer.axes)
     masks = [guard.tensor for guard in guards]
-    if buffer.space is Space.POINTER and len(guards) < len(site.masks):
-        masks = [site.any_of([mask.tensor for mask in site.masks], keep=pointer.axes)]
-    masks += _in_bounds(site, element, scope)
+    if buffer.space is Space.POINTER and len(guards) < len(builder.masks):
+        masks = [builder.any_of([mask.tensor for mask in builder.masks], keep=pointer.axes)]
+    masks += _in_bounds(builder, element, scope)
     # An index whose stride is zero moves no pointer, but is checked all the same.
     axes = tn.axes_of(pointer, *masks)
-    pointer, masks = Tensor(_spread(pointer, axes), INT64, axes), masks + tn.real_lanes(axes)
-    dtype, safe = stored_type(buffer), site.kernel.safe_value(buffer)
+    pointer, masks = Tensor(_spread(pointer, axes), INT64, axes), masks + tn.padding_masks(axes)
+    dtype, safe = stored_type(buffer), builder.kernel.safe_value(buffer)
     other: Value = Literal(0.0 if dtype.is_float else 0)
     if safe is not None:
-        other = tn.bare(site.evaluate(build.cast(safe, dtype)))
+        other = tn.bare(builder.evaluate(build.cast(safe, dtype)))
     value = call(
         "tl.load",
         pointer.value,
         mask=_mask(masks, pointer.axes),
         other=other if masks else None,
-        eviction_policy=eviction_policy(site, buffer),
+        eviction_policy=eviction_policy(builder, buffer),
     )
     return tn.converted(Tensor(value, dtype, pointer.axes, zero_padded=safe is None), buffer.dtype)
 
 
 def _operands(
-    site: Site, element: Load, value: Tensor, counted: Sequence[Axis] = ()
+    builder: Builder, element: Load, value: Tensor, counted: Sequence[Axis] = ()
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The pointers, values and masks of a write."""
-    pointer, value = address(site, element), tn.converted(value, stored_type(element.buffer))
-    masks = site.running(tn.axes_of(pointer, value, also=counted)) + _in_bounds(site, element, site.scope)
+    pointer, value = address(builder, element), tn.converted(value, stored_type(element.buffer))
+    masks = builder.running(tn.axes_of(pointer, value, also=counted)) + _in_bounds(builder, element, builder.scope)
     axes = tn.axes_of(pointer, value, *masks, also=counted)
-    return Tensor(_spread(pointer, axes), INT64, axes), value, masks + tn.real_lanes(axes)
+    return Tensor(_spread(pointer, axes), INT64, axes), value, masks + tn.padding_masks(axes)
 
 
-def store(site: Site, element: Load, value: Tensor) -> None:
-    pointer, value, masks = _operands(site, element, value)
-    site.do(call("tl.store", pointer.value, tn.aligned(value, pointer.axes), mask=_mask(masks, pointer.axes)))
+def store(builder: Builder, element: Load, value: Tensor) -> None:
+    pointer, value, masks = _operands(builder, element, value)
+    builder.do(call("tl.store", pointer.value, tn.aligned(value, pointer.axes), mask=_mask(masks, pointer.axes)))
 
 
-def atomic(site: Site, stmt: Atomic) -> Tensor:
+def atomic(builder: Builder, stmt: Atomic) -> Tensor:
     """Performs an atomic and gives the old values."""
     repeats = stmt.result is not None or stmt.op in ("add", "xor")
-    value = site.evaluate(stmt.value)
-    pointer, value, masks = _operands(site, stmt.target, value, list(site.axes.values()) if repeats else ())
+    value = builder.evaluate(stmt.value)
+    pointer, value, masks = _operands(builder, stmt.target, value, list(builder.axes.values()) if repeats else ())
     axes, dtype = pointer.axes, value.dtype
     if stmt.op in ("load", "store") and dtype.bits < 32:
-        return _narrow_atomic(site, stmt, pointer, value, masks)
+        return _narrow_atomic(builder, stmt, pointer, value, masks)
     if stmt.op in ("load", "store", "exchange") and dtype.bits >= 32:
         word = dtypes.integer(dtype.bits)
         pointer = pointer if dtype is word else _pointing_to(pointer, word)
@@ -164,27 +166,27 @@ def atomic(site: Site, stmt: Atomic) -> Tensor:
     else:
         raise UnsupportedError(f"Triton has no atomic {stmt.op} on {dtype}", hint="use a 32-bit buffer")
     if not stmt.result:
-        site.do(operation)
+        builder.do(operation)
         return value
-    old = tn.reinterpreted(site.assign(Symbol("old"), Tensor(operation, value.dtype, axes), effect=True), dtype)
+    old = tn.reinterpreted(builder.assign(Symbol("old"), Tensor(operation, value.dtype, axes), effect=True), dtype)
     zero = tn.constant(0.0 if dtype is FLOAT32 else 0, dtype)
-    return tn.converted(tn.where(_in_bounds(site, stmt.target, site.scope), old, zero), stmt.target.dtype)
+    return tn.converted(tn.where(_in_bounds(builder, stmt.target, builder.scope), old, zero), stmt.target.dtype)
 
 
-def _narrow_atomic(site: Site, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
+def _narrow_atomic(builder: Builder, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
     """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
     axes, mask = pointer.axes, _mask(masks, pointer.axes)
     address = Tensor(call("tl.cast", pointer.value, INT64), INT64, axes)
     around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
     touch = call("tl.atomic_or", around.value, 0, mask=mask, sem=stmt.order)
-    word = site.assign(Symbol("word"), Tensor(touch, INT32, axes), effect=True)
+    word = builder.assign(Symbol("word"), Tensor(touch, INT32, axes), effect=True)
     if stmt.op == "store":
         if stmt.order != "relaxed":
-            site.do(call("tl.debug_barrier"))
-        site.do(call("tl.store", pointer.value, tn.aligned(value, axes), mask=mask))
+            builder.do(call("tl.debug_barrier"))
+        builder.do(call("tl.store", pointer.value, tn.aligned(value, axes), mask=mask))
         return value
     shift = tn.converted(tn.infix("*", tn.infix("&", address, tn.constant(3, INT32)), tn.constant(8, INT32)), INT32)
-    word = tn.where(_in_bounds(site, stmt.target, site.scope), tn.infix(">>", word, shift), tn.constant(0, INT32))
+    word = tn.where(_in_bounds(builder, stmt.target, builder.scope), tn.infix(">>", word, shift), tn.constant(0, INT32))
     bits = tn.converted(word, dtypes.integer(value.dtype.bits))
     return tn.converted(tn.reinterpreted(bits, value.dtype), stmt.target.dtype)
 

@@ -18,11 +18,11 @@ _ranks = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """An axis of `size` lanes, of which the first `extent` are real. A tensor's axes are in order of creation."""
+    """An axis of `size` elements, of which the first `extent` are real. A tensor's axes are in order of creation."""
 
     size: int
     extent: int
-    lanes: Value
+    indices: Value
     rank: tuple[int, ...] = field(default_factory=lambda: (next(_ranks),))
 
     @staticmethod
@@ -42,7 +42,7 @@ class Tensor:
     dtype: DType
     axes: tuple[Axis, ...] = ()
     zero_padded: bool = False
-    """Whether every lane past an axis's extent is known to hold zero."""
+    """Whether every element past an axis's extent is known to hold zero."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,13 +57,13 @@ def axes_of(*tensors: Tensor, also: Iterable[Axis] = ()) -> tuple[Axis, ...]:
     return tuple(sorted({axis for tensor in tensors for axis in tensor.axes}.union(also), key=lambda axis: axis.rank))
 
 
-def lanes(axis: Axis) -> Tensor:
-    return Tensor(axis.lanes, INT32, (axis,))
+def indices(axis: Axis) -> Tensor:
+    return Tensor(axis.indices, INT32, (axis,))
 
 
-def real_lanes(axes: Iterable[Axis]) -> list[Tensor]:
+def padding_masks(axes: Iterable[Axis]) -> list[Tensor]:
     """A mask for each axis that has padding."""
-    return [Tensor(operator("<", a.lanes, a.extent), BOOL, (a,)) for a in axes if a.extent < a.size]
+    return [Tensor(operator("<", a.indices, a.extent), BOOL, (a,)) for a in axes if a.extent < a.size]
 
 
 def constant(value: bool | int | float, dtype: DType) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.builder import Site
+from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.dtypes import BOOL, INT32, UINT32
@@ -16,14 +16,14 @@ from tl2triton.lir.nodes import call
 _WARP = 32
 
 
-def collective(site: Site, stmt: Collective) -> Tensor:
-    value, threads = site.evaluate(stmt.value), site.axes.get(site.kernel.thread)
+def collective(builder: Builder, stmt: Collective) -> Tensor:
+    value, threads = builder.evaluate(stmt.value), builder.axes.get(builder.kernel.thread)
     if threads is None:
         return tn.constant(1, UINT32) if stmt.op == "match" else value
     if stmt.op == "shuffle":
         assert stmt.lane is not None
-        return _shuffle(value, tn.converted(site.evaluate(stmt.lane), INT32), threads) if value.axes else value
-    masks = site.running([threads]) + tn.real_lanes([threads])
+        return _shuffle(value, tn.converted(builder.evaluate(stmt.lane), INT32), threads) if value.axes else value
+    masks = builder.running([threads]) + tn.padding_masks([threads])
     if stmt.op == "match":
         return _match(value, masks, threads)
     value = tn.broadcast(tn.where(masks, value, scalars.identity(stmt.op, value.dtype)), [threads])
@@ -59,7 +59,7 @@ def _match(value: Tensor, masks: list[Tensor], threads: Axis) -> Tensor:
 
     bits = tn.as_bits(value)
     equal = tn.infix("==", tn.split(tn.broadcast(bits, [threads]), digits), of_other(bits), BOOL)
-    bit = scalars.combine("shl", tn.constant(1, UINT32), tn.converted(tn.lanes(other), UINT32))
+    bit = scalars.combine("shl", tn.constant(1, UINT32), tn.converted(tn.indices(other), UINT32))
     chosen = tn.where([equal, *map(of_other, masks)], bit, tn.constant(0, UINT32))
     return tn.merged(scalars.reduction("add", chosen, [other]), digits)
 
@@ -69,7 +69,7 @@ def _reduce_by_pairs(stmt: Collective, value: Tensor, threads: Axis) -> Tensor:
     other = Axis.plain(threads.size)
 
     def agree(spelling: str, n: int) -> Tensor:
-        mine, theirs = (tn.infix(spelling, tn.lanes(axis), tn.constant(n, INT32)) for axis in (threads, other))
+        mine, theirs = (tn.infix(spelling, tn.indices(axis), tn.constant(n, INT32)) for axis in (threads, other))
         return tn.infix("==", mine, theirs, BOOL)
 
     same_group = [agree("%", stmt.stride), agree("//", stmt.stride * stmt.group)]

@@ -17,10 +17,10 @@ _WIDTHS = (2, 4, 8)
 _MAX_NODES = 400
 
 
-def unpack(site: Elements, loop: Parallel) -> bool:
+def unpack(builder: Elements, loop: Parallel) -> bool:
     """Lowers the body of a loop whose axes are entered; gives False if it unpacks nothing."""
     *lets, store = loop.body
-    if not isinstance(store, Store) or site.masks or not all(isinstance(stmt, Let) for stmt in lets):
+    if not isinstance(store, Store) or builder.masks or not all(isinstance(stmt, Let) for stmt in lets):
         return False
     value = store.value
     for let in reversed(lets):
@@ -28,39 +28,41 @@ def unpack(site: Elements, loop: Parallel) -> bool:
         value = visit.substitute(value, {let.var: let.value})
     if not store.target.variables.isdisjoint(var for let in lets for var in visit.bound_by(let)):
         return False
-    found = next(((var, n) for var in loop.axes for n in _WIDTHS if _unpacks(site, value, var, n)), None)
+    found = next(((var, n) for var in loop.axes for n in _WIDTHS if _unpacks(builder, value, var, n)), None)
     if found is None:
         return False
     var, width = found
-    axis, word = site.axes[var], Var(f"{var.name}_word", var.dtype)
-    site.scope.bind_range(word, 0, axis.extent // width)
-    with site.restoring():
-        others = {other: held for other, held in site.axes.items() if other is not var}
-        site.enter_axes({**others, **site.new_axes({word: axis.extent // width})})
+    axis, word = builder.axes[var], Var(f"{var.name}_word", var.dtype)
+    builder.scope.bind_range(word, 0, axis.extent // width)
+    with builder.restoring():
+        others = {other: held for other, held in builder.axes.items() if other is not var}
+        builder.enter_axes({**others, **builder.new_axes({word: axis.extent // width})})
         places = ({var: build.add(build.mul(word, width), n)} for n in range(width))
-        parts = [site.evaluate(site.scope.simplify(visit.substitute(value, place))) for place in places]
-        outer = [held for held in tn.axes_of(*parts) if held is not site.axes[word]]
-        values = [site.named(f"part{n}", tn.broadcast(x, [*outer, site.axes[word]])).value for n, x in enumerate(parts)]
+        parts = [builder.evaluate(builder.scope.simplify(visit.substitute(value, place))) for place in places]
+        outer = [held for held in tn.axes_of(*parts) if held is not builder.axes[word]]
+        values = [
+            builder.named(f"part{n}", tn.broadcast(x, [*outer, builder.axes[word]])).value for n, x in enumerate(parts)
+        ]
     while half := len(values) // 2:
         values = [call("tl.interleave", a, b) for a, b in zip(values[:half], values[half:], strict=True)]
     whole = Tensor(values[0], value.dtype, (*outer, axis))
-    site.store(store.target, tn.broadcast(whole, tn.axes_of(whole)))
+    builder.store(store.target, tn.broadcast(whole, tn.axes_of(whole)))
     return True
 
 
-def _unpacks(site: Elements, value: Expr, var: Var, width: int) -> bool:
+def _unpacks(builder: Elements, value: Expr, var: Var, width: int) -> bool:
     """Whether every load that uses the axis takes `var // width`, and the value depends on the place in the word."""
-    axis = site.axes.get(var)
+    axis = builder.axes.get(var)
     if axis is None or axis.extent != axis.size or axis.size < 2 * width or value.size * width > _MAX_NODES:
         return False
     word = build.binary("floordiv", var, width)
     loads = [load for load in value.loads if var in load.variables]
-    if not any(word in site.scope.linear(index).terms for load in loads for index in load.indices):
+    if not any(word in builder.scope.linear(index).terms for load in loads for index in load.indices):
         return False
 
     def without_words(node: Expr) -> Expr:
         divides = isinstance(node, Op) and node.name == "floordiv" and not (build.as_int(node.args[1]) or 1) % width
-        whole = divides and site.scope.linear(node.operands[0]).terms.get(var) == 1
+        whole = divides and builder.scope.linear(node.operands[0]).terms.get(var) == 1
         return Var("word", node.dtype) if whole else node
 
     erase = visit.bottom_up(without_words)

@@ -24,7 +24,7 @@ from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context, Facts, Options
 
 PLAN_STEPS = 3
-"""Each step down asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
+"""Each fallback asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
 
 _RESERVED_SHARED_BYTES = 1024
 _BYTES_IN_HALF_THE_REGISTERS = 64 << 10
@@ -42,8 +42,8 @@ class Plan:
     ordered: Collection[Buffer] = ()
     """Buffers whose accesses need barriers, which do not order TMA."""
     loop_options: dict[Var, dict[str, int | bool]] = field(default_factory=dict)
-    product_traffic: Collection[Load] = ()
-    """Global accesses that fill a product's operands or take its results."""
+    matmul_traffic: Collection[Load] = ()
+    """Global accesses that fill a matmul's operands or take its results."""
     through_tma: Collection[Load] = ()
     never_tma: Collection[Load] = ()
     """Accesses for which even `access="descriptor"` gives way, since the result would be wrong."""
@@ -105,7 +105,7 @@ class _Planner:
 
     def choose_accesses(self, tma_in_loops: bool) -> None:
         plan = self.plan
-        plan.product_traffic = set(self.use.product_traffic())
+        plan.matmul_traffic = set(self.use.product_traffic())
         if not tma_in_loops:
             loops = [stmt for stmt in self.stmts if isinstance(stmt, For | While)]
             plan.never_tma = {load for stmt in visit.walk(loops) for load in own_loads(stmt)}
@@ -113,7 +113,7 @@ class _Planner:
             # Triton gives an accumulator that TMA stores unconverted its own shared memory, beside the stages.
             widest = max((gemm.c.element.dtype.bits for gemm in self.gemms), default=0)
             unconverted = [target for target in self.use.final_stores() if target.dtype.bits >= widest]
-            plan.through_tma = set(plan.product_traffic).difference(plan.never_tma, unconverted)
+            plan.through_tma = set(plan.matmul_traffic).difference(plan.never_tma, unconverted)
         orders = self.kernel.orders
         copies = (stmt for stmt in self.stmts if isinstance(stmt, Store) and stmt.target.buffer in orders)
         plan.orders = {stmt.value: orders[stmt.target.buffer] for stmt in copies if isinstance(stmt.value, Load)}
@@ -122,14 +122,14 @@ class _Planner:
         """Which blocks run together, and whether a program runs more than one."""
         plan = self.plan
         waits = any(isinstance(s, While | Sync) or (isinstance(s, Atomic) and s.result) for s in self.stmts)
-        one_product = self.free and len(self.gemms) == 1 and not waits and self.target.backend != "portable"
+        one_matmul = self.free and len(self.gemms) == 1 and not waits and self.target.backend != "portable"
         along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
-        sweeps = one_product and along > 2 * _PANEL and across > 2
+        sweeps = one_matmul and along > 2 * _PANEL and across > 2
         plan.swizzle = self.kernel.swizzle or (Swizzle(_PANEL) if sweeps else None)
         wanted = self.options.persistent
         if wanted is None:
-            wanted = one_product and self.target.has_wgmma and self._gains_by_persisting()
-        # Triton cannot flatten a chain of products into the loop over blocks.
+            wanted = one_matmul and self.target.has_wgmma and self._gains_by_persisting()
+        # Triton cannot flatten a chain of matmuls into the loop over blocks.
         can_flatten = len(self.gemms) <= 1 and not plan.cooperative and not plan.ordered
         plan.persistent = wanted and can_flatten and not self.options.step_down
         plan.programs_per_sm = 1 if plan.persistent else max(1, min(8, 32 // plan.num_warps))
@@ -141,8 +141,8 @@ class _Planner:
             return False
         stores = [stmt for stmt in visit.walk(loops) if isinstance(stmt, Store)]
         moved = [x for _, x in self.use.lanes if not x.buffer.on_chip]
-        boxes = all(x in self.plan.through_tma and not x.loads[:-1] for x in moved)
-        plain = boxes and all(isinstance(s.value, Load) and len(s.value.indices) <= 3 for s in stores)
+        by_tma = all(x in self.plan.through_tma and not x.loads[:-1] for x in moved)
+        plain = by_tma and all(isinstance(s.value, Load) and len(s.value.indices) <= 3 for s in stores)
         needed = _STAGES * self.use.staged_bytes(loops[0].body) + sum(self.use.final_stores().values())
         fits = needed <= self.target.shared_bytes - _RESERVED_SHARED_BYTES
         return plain and fits and self.plan.num_warps == 8 and blocks_per_sm(self.kernel, self.context) > 1

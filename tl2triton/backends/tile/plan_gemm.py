@@ -1,4 +1,4 @@
-"""Chooses the tile, stages, threads and plan of a matrix product from its shape, without running anything."""
+"""Chooses the tile, stages, threads and plan of a matmul from its shape, without running anything."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ LINE_BYTES = 128
 class Speeds:
     """The constants of the cost model, in bytes, operations and microseconds."""
 
-    product: float
+    matmul: float
     """16-bit operations of one multiprocessor."""
     memory: float
     """Bytes from device memory, in a short kernel that starts with a cold L2."""
@@ -40,24 +40,24 @@ class Speeds:
     """Bytes from L2 into one multiprocessor."""
     latency: float = 1.0
     step: float = 0.05
-    """What a block spends on each step beside its product; other resident blocks can fill this time."""
+    """What a block spends on each step beside its matmul; other resident blocks can fill this time."""
     launch: float = 4.4
     without_wgmma: float = 0.3
-    """The share of `product` that is left to a tile too short for wgmma."""
+    """The share of `matmul` that is left to a tile too short for wgmma."""
     chain: float = 0.02
     """What such a tile waits for each 32 bytes along K, since each instruction needs the one before."""
 
 
 SPEEDS = {
-    80: Speeds(product=2.6e6, memory=1.0e6, l2=5.0e6, feed=8.0e4),
-    90: Speeds(product=6.3e6, memory=1.8e6, l2=1.1e7, feed=1.5e5),
+    80: Speeds(matmul=2.6e6, memory=1.0e6, l2=5.0e6, feed=8.0e4),
+    90: Speeds(matmul=6.3e6, memory=1.8e6, l2=1.1e7, feed=1.5e5),
 }
 """By capability; a device takes the nearest row. The row for 90 is fitted to an H100, the other scaled from it."""
 
 
 @dataclass(frozen=True)
 class GemmPlan:
-    """One way to compute an (M, K) by (K, N) product of row-major matrices."""
+    """One way to compute an (M, K) by (K, N) matmul of row-major matrices."""
 
     block_M: int
     block_N: int
@@ -89,8 +89,8 @@ def gemm_plans(M: int, N: int, K: int, dtype: Any = "float16", arch: str | Targe
     """Every legal plan, the fastest first."""
     target = current_target() if arch is None else target_named(arch)
     speeds = SPEEDS[min(SPEEDS, key=lambda capability: abs(capability - target.capability))]
-    product = _Product(_size("M", M), _size("N", N), _size("K", K), _element_bytes(dtype), target, speeds)
-    return sorted(itertools.starmap(product.plan, product.tiles()), key=lambda plan: plan.microseconds)
+    matmul = _Matmul(_size("M", M), _size("N", N), _size("K", K), _element_bytes(dtype), target, speeds)
+    return sorted(itertools.starmap(matmul.plan, matmul.tiles()), key=lambda plan: plan.microseconds)
 
 
 def _size(name: str, value: Any) -> int:
@@ -118,7 +118,7 @@ def _slowest(*times: float) -> float:
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Matmul:
     M: int
     N: int
     K: int
@@ -164,13 +164,13 @@ class _Product:
         registers = rows * columns + threads * OTHER_REGISTERS
         resident = max(1, min(target.shared_bytes // (stages * step_bytes + 1024), target.registers // registers))
 
-        product, idle = rows * columns * depth * self.element_bytes / speeds.product, speeds.step
+        matmul, idle = rows * columns * depth * self.element_bytes / speeds.matmul, speeds.step
         if target.has_wgmma and rows < 64:
-            product /= speeds.without_wgmma
+            matmul /= speeds.without_wgmma
             idle += depth * self.element_bytes / 32 * speeds.chain
-        elif target.has_wgmma and columns < 64:  # reading the left operand then takes longer than the product
-            product *= 64 / columns
-        alone = product + idle
+        elif target.has_wgmma and columns < 64:  # reading the left operand then takes longer than the matmul
+            matmul *= 64 / columns
+        alone = matmul + idle
         fetched = max(columns, LINE_BYTES // self.element_bytes)
         loaded = self.step_bytes(min(rows, self.M), fetched, depth)
         feed = self.step_bytes(rows, fetched, depth) / speeds.feed
@@ -179,7 +179,7 @@ class _Product:
 
         def limits(together: int) -> dict[str, float]:
             """What a step of `together` blocks on one multiprocessor takes at least."""
-            return {"the tensor cores": max(together * product, alone), "its loads": together * feed, "latency": wait}
+            return {"the tensor cores": max(together * matmul, alone), "its loads": together * feed, "latency": wait}
 
         def wave(together: int) -> float:
             return steps * _slowest(*limits(together).values()) + ends if together else 0.0

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.builder import Site
+from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.ir import build
 from tl2triton.ir.algebra import padded
@@ -29,29 +29,29 @@ def _own_axes(buffer: Buffer) -> tuple[Axis, ...]:
 class _Access:
     """An access, with the buffer's dimensions and the loop's axes cut into digits that they have in common."""
 
-    def __init__(self, site: Site, load: Load) -> None:
-        self.site, self.load = site, load
-        extents = {var: axis.extent for var, axis in site.axes.items()}
-        self.placement = place(load, extents, site.scope, site.varies)
+    def __init__(self, builder: Builder, load: Load) -> None:
+        self.builder, self.load = builder, load
+        extents = {var: axis.extent for var, axis in builder.axes.items()}
+        self.placement = place(load, extents, builder.scope, builder.varies)
         self.digits: dict[Axis, list[Axis]] = {}
         self.label: dict[int, Axis] = {}
-        for var, axis in site.axes.items():
+        for var, axis in builder.axes.items():
             fields = [field for field in self.placement.fields if field.axis is var]
             cuts = sorted({1, axis.size, *(f.low for f in fields), *(f.low * f.size for f in fields)}, reverse=True)
             self.digits[axis] = axis.digits([high // low for high, low in zip(cuts, cuts[1:], strict=False)])
             self.label.update({id(f): self.digits[axis][cuts.index(f.low) - 1] for f in fields})
         self.label.update({id(gap): Axis.plain(gap.size) for gap in self.placement.gaps})
-        self.tile = Tensor(site.tiles[load.buffer], load.dtype, _own_axes(load.buffer))
+        self.tile = Tensor(builder.tiles[load.buffer], load.dtype, _own_axes(load.buffer))
         dims = [dim for dim in self.placement.dims if dim]
         self.dims = {own: [self.label[id(d)] for d in dim] for own, dim in zip(self.tile.axes, dims, strict=True)}
         self.order = [digit for digits in self.dims.values() for digit in digits]
 
     def one_hot(self, gap: Gap) -> Tensor:
-        position = tn.split(tn.converted(self.site.evaluate(gap.value), INT32), self.digits)
-        return tn.infix("==", tn.lanes(self.label[id(gap)]), position, BOOL)
+        position = tn.split(tn.converted(self.builder.evaluate(gap.value), INT32), self.digits)
+        return tn.infix("==", tn.indices(self.label[id(gap)]), position, BOOL)
 
     def spills_past(self, axis: Axis) -> bool:
-        """Whether the axis's padding lanes all land in the buffer's own padding."""
+        """Whether the axis's padding elements all land in the buffer's own padding."""
         for dim, extent in zip(self.placement.dims, self.load.buffer.dims, strict=True):
             if dim and isinstance(dim[0], Field) and self.label[id(dim[0])] is axis:
                 return axis.extent * math.prod(digit.size for digit in dim[1:]) >= extent
@@ -65,15 +65,15 @@ class _Access:
         ] and not self.placement.gaps
 
 
-def read(site: Site, load: Load) -> Tensor:
-    access = _Access(site, load)
+def read(builder: Builder, load: Load) -> Tensor:
+    access = _Access(builder, load)
     if access.placement.kind == "gather":
-        return _gather(site, load, access.tile)
+        return _gather(builder, load, access.tile)
     tile = tn.split(access.tile, access.dims)
     for gap in sorted(access.placement.gaps, key=lambda gap: build.as_int(gap.value) is None):
         axis, index = access.label[id(gap)], build.as_int(gap.value)
         tile = _picked(tile, access.one_hot(gap), axis) if index is None else _taken(tile, index % gap.size, axis)
-    zero_padded = load.buffer in site.zero_padded and access.is_whole()
+    zero_padded = load.buffer in builder.zero_padded and access.is_whole()
     return replace(tn.merged(tile, access.digits), zero_padded=zero_padded)
 
 
@@ -89,25 +89,25 @@ def _picked(tile: Tensor, one_hot: Tensor, axis: Axis) -> Tensor:
     return tn.reinterpreted(Tensor(value, source.dtype, kept), tile.dtype)
 
 
-def _gather(site: Site, load: Load, tile: Tensor) -> Tensor:
+def _gather(builder: Builder, load: Load, tile: Tensor) -> Tensor:
     count = math.prod(tile.shape)
     flat = build.flatten(load.indices, build.row_major([padded(extent) for extent in load.buffer.dims]))
-    # Lanes that are masked off may hold any index.
-    index = scalars.combine("and", tn.converted(site.evaluate(flat), INT32), tn.constant(count - 1, INT32))
+    # Elements that are masked off may hold any index.
+    index = scalars.combine("and", tn.converted(builder.evaluate(flat), INT32), tn.constant(count - 1, INT32))
     line = Axis.plain(math.prod(index.shape))
     source = tn.as_bits(tile) if tile.dtype.bits == 8 else tile
     picked = call("tl.gather", tn.reshaped(source, [Axis.plain(count)]).value, tn.reshaped(index, [line]).value, 0)
     return tn.reinterpreted(tn.reshaped(Tensor(picked, source.dtype, (line,)), index.axes), load.dtype)
 
 
-def write(site: Site, load: Load, value: Tensor, combiner: str | None = None) -> None:
-    """Stores `value`, or with a combiner, combines in the value of every running lane."""
-    access = _Access(site, load)
-    indexed = {site.axes[var] for index in load.indices for var in site.varies(index)}
-    counted = list(site.axes.values()) if combiner in ("add", "xor") else []
-    masks = site.running(indexed.union(value.axes, counted))
+def write(builder: Builder, load: Load, value: Tensor, combiner: str | None = None) -> None:
+    """Stores `value`, or with a combiner, combines in the value of every running element."""
+    access = _Access(builder, load)
+    indexed = {builder.axes[var] for index in load.indices for var in builder.varies(index)}
+    counted = list(builder.axes.values()) if combiner in ("add", "xor") else []
+    masks = builder.running(indexed.union(value.axes, counted))
     axes = tn.axes_of(value, *masks, also=indexed.union(counted))
-    masks += tn.real_lanes(axis for axis in axes if not access.spills_past(axis))
+    masks += tn.padding_masks(axis for axis in axes if not access.spills_past(axis))
     masks = [tn.split(mask, access.digits) for mask in masks] + [access.one_hot(g) for g in access.placement.gaps]
     padding_is_zero = value.zero_padded and all(axis in value.axes or axis.extent == axis.size for axis in axes)
     zero_padded = padding_is_zero and not masks and not combiner and access.is_whole()
@@ -118,14 +118,14 @@ def write(site: Site, load: Load, value: Tensor, combiner: str | None = None) ->
     value, masks = tn.merged(value, access.dims), [tn.merged(mask, access.dims) for mask in masks]
     if combiner:
         value = scalars.combine(combiner, access.tile, value)
-    site.assign(site.tiles[load.buffer], tn.broadcast(tn.where(masks, value, access.tile), access.tile.axes))
-    site.zero_padded = (site.zero_padded - {load.buffer}) | ({load.buffer} if zero_padded else set())
+    builder.assign(builder.tiles[load.buffer], tn.broadcast(tn.where(masks, value, access.tile), access.tile.axes))
+    builder.zero_padded = (builder.zero_padded - {load.buffer}) | ({load.buffer} if zero_padded else set())
 
 
 def _collapsed(
     value: Tensor, masks: Iterable[Tensor], dropped: Sequence[Axis], combiner: str | None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Reduces over the digits that the index leaves out: their lanes all write the same element."""
+    """Reduces over the digits that the index leaves out: their elements all write the same element."""
     across = [mask for mask in masks if any(axis in dropped for axis in mask.axes)]
     others = [mask for mask in masks if mask not in across]
     if combiner:

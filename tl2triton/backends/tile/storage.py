@@ -1,4 +1,4 @@
-"""Chooses each on-chip buffer's home: one Triton tile, or global scratch, which fits any access."""
+"""Chooses each on-chip buffer's storage: one Triton tile, or global scratch, which fits any access."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.uniformity import Uniformity, sites
 from tl2triton.passes.context import Context
 
-_MAX_ONE_HOT_LANES = 8192
+_MAX_ONE_HOT_ELEMENTS = 8192
 _MAX_GATHERED_BYTES = 32 << 10
 """`tl.gather` stages its whole source in shared memory."""
 _MAX_PICKED_ELEMENTS = 8192
@@ -53,7 +53,7 @@ def _needs_memory(stmt: Stmt, load: Load, placement: Placement) -> str | None:
     if load is visit.target_of(stmt):
         if isinstance(stmt, Atomic) and (stmt.result or stmt.op not in ops.COMBINERS):
             return f"the atomic on {show(load)} needs an order among its updates"
-        if placement.kind == "gather" and placement.lanes > _MAX_ONE_HOT_LANES:
+        if placement.kind == "gather" and placement.lanes > _MAX_ONE_HOT_ELEMENTS:
             return f"the write to {show(load)} scatters"
     elif placement.kind == "gather" and elements * max(load.buffer.dtype.bits, 8) // 8 > _MAX_GATHERED_BYTES:
         return f"{show(load)} gathers from a large tile"

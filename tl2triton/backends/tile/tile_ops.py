@@ -1,4 +1,4 @@
-"""Products, reductions, scans and calls on whole tiles."""
+"""Matmuls, reductions, scans and calls on whole tiles."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from tl2triton.ir.stmt import Gemm, Reduce, Scan, Tile, TileCall
 from tl2triton.lir.nodes import Global, UserFunction, Value, call
 
 
-def _enter(site: Elements, tile: Tile) -> dict[int, Axis]:
+def _enter(builder: Elements, tile: Tile) -> dict[int, Axis]:
     """Runs over a tile; gives its axes by position, leaving out those of extent 1."""
-    site.enter_axes(site.new_axes(dict(zip(tile.axes, tile.extents, strict=True))))
-    return {position: site.axes[var] for position, var in enumerate(tile.axes) if var in site.axes}
+    builder.enter_axes(builder.new_axes(dict(zip(tile.axes, tile.extents, strict=True))))
+    return {position: builder.axes[var] for position, var in enumerate(tile.axes) if var in builder.axes}
 
 
-def _read(site: Elements, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
+def _read(builder: Elements, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
     """A tile's value, with an axis for each of its own; `like` gives the axes to use."""
-    axes = _enter(site, tile)
-    value = tn.broadcast(site.evaluate(tile.element), list(axes.values()))
+    axes = _enter(builder, tile)
+    value = tn.broadcast(builder.evaluate(tile.element), list(axes.values()))
     # Operations put axes in order of creation, so all are made anew beside the unit ones.
     own = (axes.get(position) or Axis.plain(1) for position in range(len(tile.axes)))
-    return _with_axes(value, like or [Axis(axis.size, axis.extent, axis.lanes) for axis in own])
+    return _with_axes(value, like or [Axis(axis.size, axis.extent, axis.indices) for axis in own])
 
 
 def _with_axes(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -38,26 +38,26 @@ def _with_axes(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
     return tn.broadcast(tensor, axes) if axes else scalars.reduction("max", tensor, tensor.axes)
 
 
-def _write(site: Elements, tile: Tile, value: Tensor) -> None:
-    site.store(tile.target, _with_axes(value, list(_enter(site, tile).values())))
+def _write(builder: Elements, tile: Tile, value: Tensor) -> None:
+    builder.store(tile.target, _with_axes(value, list(_enter(builder, tile).values())))
 
 
 def _neutral(tensor: Tensor, axis: Axis, combiner: str) -> Tensor:
     """The tensor with the combiner's identity in the padding of one axis."""
     if tensor.zero_padded and combiner in ("add", "or", "xor"):
         return tensor
-    return tn.where(tn.real_lanes([axis]), tensor, scalars.identity(combiner, tensor.dtype))
+    return tn.where(tn.padding_masks([axis]), tensor, scalars.identity(combiner, tensor.dtype))
 
 
-def reduce(site: Elements, stmt: Reduce) -> None:
-    source = _read(site, stmt.source)
+def reduce(builder: Elements, stmt: Reduce) -> None:
+    source = _read(builder, stmt.source)
     axis, dtype = source.axes[stmt.axis], source.dtype
     propagate = stmt.propagate_nan and dtype.is_float
     source = tn.converted(source, scalars.working_type(dtype)) if dtype.is_float else source
     result = scalars.reduction(stmt.op, _neutral(source, axis, stmt.op), [axis], propagate)
-    result = _with_axes(tn.converted(result, dtype), list(_enter(site, stmt.target).values()))
+    result = _with_axes(tn.converted(result, dtype), list(_enter(builder, stmt.target).values()))
     if not stmt.clear:
-        old = site.evaluate(stmt.target.target)
+        old = builder.evaluate(stmt.target.target)
         result = (
             tn.apply(f"helpers.combine_{stmt.op}_nan", dtype, old, result)
             if propagate
@@ -66,11 +66,11 @@ def reduce(site: Elements, stmt: Reduce) -> None:
     elif stmt.op in ("max", "min") and dtype.is_float and not propagate:
         # A row of nothing but NaN gives the starting value.
         result = scalars.combine(stmt.op, result, scalars.identity(stmt.op, dtype))
-    site.store(stmt.target.target, result)
+    builder.store(stmt.target.target, result)
 
 
-def scan(site: Elements, stmt: Scan) -> None:
-    source = _read(site, stmt.source)
+def scan(builder: Elements, stmt: Scan) -> None:
+    source = _read(builder, stmt.source)
     wide = tn.converted(source, scalars.working_type(source.dtype))
     wide = _neutral(wide, wide.axes[stmt.axis], stmt.op) if stmt.reverse else wide
     if stmt.op == "add":
@@ -78,22 +78,22 @@ def scan(site: Elements, stmt: Scan) -> None:
     else:
         combiner = Global(f"helpers.combine_{stmt.op}")
         value = call("tl.associative_scan", wide.value, stmt.axis, combiner, reverse=stmt.reverse or None)
-    _write(site, stmt.target, tn.converted(Tensor(value, wide.dtype, wide.axes), source.dtype))
+    _write(builder, stmt.target, tn.converted(Tensor(value, wide.dtype, wide.axes), source.dtype))
 
 
-def tile_call(site: Elements, stmt: TileCall) -> None:
+def tile_call(builder: Elements, stmt: TileCall) -> None:
     args: list[Value] = []
     for arg in stmt.args:
         if isinstance(arg, Tile):
-            tile = _read(site, arg)
-            args.append(tn.where(tn.real_lanes(tile.axes), tile, scalars.identity("add", tile.dtype)).value)
+            tile = _read(builder, arg)
+            args.append(tn.where(tn.padding_masks(tile.axes), tile, scalars.identity("add", tile.dtype)).value)
         else:
-            args.append(site.evaluate(arg).value)
-    axes = _enter(site, stmt.target)
+            args.append(builder.evaluate(arg).value)
+    axes = _enter(builder, stmt.target)
     full = tuple(axes.get(position) or Axis.plain(1) for position in range(len(stmt.target.axes)))
     dtype = stmt.target.element.dtype
     result = call("tl.cast", call(UserFunction(stmt.function), *args), dtype)
-    site.store(stmt.target.target, _with_axes(Tensor(result, dtype, full), list(axes.values())))
+    builder.store(stmt.target.target, _with_axes(Tensor(result, dtype, full), list(axes.values())))
 
 
 def _operand_type(a: DType, b: DType) -> DType:
@@ -115,7 +115,7 @@ def _deepened(operand: Tensor, inner: Axis, deep: Axis) -> Tensor:
     if deep is inner:
         return operand
     copies = Axis.plain(deep.size // inner.size)
-    first = tn.infix("==", tn.lanes(copies), tn.constant(0, INT32), BOOL)
+    first = tn.infix("==", tn.indices(copies), tn.constant(0, INT32), BOOL)
     longer = tn.where([first], operand, scalars.identity("add", operand.dtype))
     return tn.merged(
         longer,
@@ -123,10 +123,10 @@ def _deepened(operand: Tensor, inner: Axis, deep: Axis) -> Tensor:
     )
 
 
-def gemm(site: Elements, stmt: Gemm) -> None:
-    a = _read(site, stmt.a)
+def gemm(builder: Elements, stmt: Gemm) -> None:
+    a = _read(builder, stmt.a)
     rows, inner = a.axes
-    b = _read(site, stmt.b)
+    b = _read(builder, stmt.b)
     columns = b.axes[1]
     b = replace(b, axes=(inner, columns))
     dtype = _operand_type(a.dtype, b.dtype)
@@ -136,13 +136,13 @@ def gemm(site: Elements, stmt: Gemm) -> None:
     result = stmt.c.element.dtype
     half = result is FLOAT16 and (dtype is FLOAT16 or dtype.bits == 8)
     total = INT32 if dtype.is_integer else FLOAT64 if dtype is FLOAT64 else FLOAT16 if half else FLOAT32
-    old = None if stmt.clear is build.TRUE else _read(site, stmt.c, like=(rows, columns))
+    old = None if stmt.clear is build.TRUE else _read(builder, stmt.c, like=(rows, columns))
     if old and stmt.clear is not build.FALSE:
-        old = tn.where([site.evaluate(stmt.clear)], scalars.identity("add", result), old)
+        old = tn.where([builder.evaluate(stmt.clear)], scalars.identity("add", result), old)
     inside = old is not None and (result is total or (result.is_float and total.is_float and result.bits < total.bits))
     product = _dot(a, b, tn.converted(old, total) if old and inside else None, total)
     product = tn.converted(product, result)
-    _write(site, stmt.c, scalars.combine("add", old, product) if old and not inside else product)
+    _write(builder, stmt.c, scalars.combine("add", old, product) if old and not inside else product)
 
 
 def _dot(a: Tensor, b: Tensor, old: Tensor | None, total: DType) -> Tensor:

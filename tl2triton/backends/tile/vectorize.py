@@ -17,6 +17,7 @@ from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.lir.nodes import (
     Argument,
+    Block,
     DescriptorArg,
     Literal,
     Loop,
@@ -24,7 +25,6 @@ from tl2triton.lir.nodes import (
     PointerArg,
     ScalarArg,
     ScratchArg,
-    Steps,
     Symbol,
     call,
 )
@@ -32,30 +32,33 @@ from tl2triton.passes.context import Context
 
 
 def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) -> LoweredKernel:
-    site = Statements(kernel, context, plan)
+    builder = Statements(kernel, context, plan)
     ids = [Tensor(call("tl.program_id", axis), INT32) for axis in range(3)]
-    _find_scratch(site, ids[0])
+    _find_scratch(builder, ids[0])
     for var, extent in zip(blocks.programs, blocks.grid, strict=True):
-        site.scope.bind_range(var, 0, extent)
+        builder.scope.bind_range(var, 0, extent)
     if blocks.programs_per_sm is None:
         for var, program_id in zip(blocks.programs, ids, strict=False):
-            site.bind(var, program_id)
-        _run_block(site, blocks)
+            builder.bind(var, program_id)
+        _run_block(builder, blocks)
     else:
         index = Symbol(blocks.programs[0].name)
-        with site.nested() as steps:
-            site.values[blocks.programs[0]] = Tensor(index, INT32)
-            _run_block(site, blocks)
+        with builder.nested() as stmts:
+            builder.values[blocks.programs[0]] = Tensor(index, INT32)
+            _run_block(builder, blocks)
             if plan.scratch:
-                site.do(call("tl.debug_barrier"))
-        count, options = site.evaluate(blocks.grid[0]).value, (("flatten", Literal(True)),) if plan.persistent else ()
-        site.steps.append(
-            Loop(index, ids[0].value, count, call("tl.num_programs", 0), tuple(steps), options, loc=kernel.loc)
+                builder.do(call("tl.debug_barrier"))
+        count, options = (
+            builder.evaluate(blocks.grid[0]).value,
+            (("flatten", Literal(True)),) if plan.persistent else (),
+        )
+        builder.stmts.append(
+            Loop(index, ids[0].value, count, call("tl.num_programs", 0), tuple(stmts), options, loc=kernel.loc)
         )
     return LoweredKernel(
         kernel,
-        tuple(sorted(site.arguments.values(), key=lambda argument: _position(argument, context))),
-        (*site.preamble, *site.steps),
+        tuple(sorted(builder.arguments.values(), key=lambda argument: _position(argument, context))),
+        (*builder.preamble, *builder.stmts),
         blocks.grid,
         plan.num_warps,
         plan.num_stages,
@@ -67,46 +70,46 @@ def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) ->
 
 def vectorize_function(
     kernel: Kernel, context: Context, plan: Plan, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
-) -> tuple[list[Symbol], Steps, list[Symbol]]:
-    """A kernel's body as a device function's: its parameters, its steps and its results."""
-    site = Statements(kernel, context, plan)
+) -> tuple[list[Symbol], Block, list[Symbol]]:
+    """A kernel's body as a device function's: its parameters, its statements and its results."""
+    builder = Statements(kernel, context, plan)
     symbols = {item: Symbol(item.name) for item in inputs}
     for item, symbol in symbols.items():
         if isinstance(item, Buffer):
-            site.tiles[item] = symbol
+            builder.tiles[item] = symbol
         else:
-            site.values[item] = Tensor(symbol, item.dtype)
-    _declare_tiles(site, [*visit.buffers(kernel.body), *outputs])
-    site.block(kernel.body)
-    return list(symbols.values()), (*site.preamble, *site.steps), [site.tiles[buffer] for buffer in outputs]
+            builder.values[item] = Tensor(symbol, item.dtype)
+    _declare_tiles(builder, [*visit.buffers(kernel.body), *outputs])
+    builder.block(kernel.body)
+    return list(symbols.values()), (*builder.preamble, *builder.stmts), [builder.tiles[buffer] for buffer in outputs]
 
 
-def _find_scratch(site: Statements, program: Tensor) -> None:
-    for buffer in site.plan.scratch:
+def _find_scratch(builder: Statements, program: Tensor) -> None:
+    for buffer in builder.plan.scratch:
         count = pointers.scratch_count(buffer)
         argument = ScratchArg(Symbol(f"{buffer.name}_scratch"), pointers.stored_type(buffer), count)
-        site.arguments[buffer] = argument
+        builder.arguments[buffer] = argument
         offset = scalars.combine("mul", tn.converted(program, INT64), tn.constant(count, INT32))
-        site.scratch_bases[buffer] = Symbol(buffer.name)
-        site.assign(site.scratch_bases[buffer], tn.infix("+", Tensor(argument.symbol, INT64), offset))
+        builder.scratch_bases[buffer] = Symbol(buffer.name)
+        builder.assign(builder.scratch_bases[buffer], tn.infix("+", Tensor(argument.symbol, INT64), offset))
 
 
-def _declare_tiles(site: Statements, buffers: Sequence[Buffer]) -> None:
-    """Triton needs a variable defined before a loop or a branch that changes it; unused zeros are tidied away."""
+def _declare_tiles(builder: Statements, buffers: Sequence[Buffer]) -> None:
+    """Triton needs a variable defined before a loop or a branch that changes it; cleanup removes unused zeros."""
     for buffer in buffers:
-        if buffer.on_chip and buffer not in site.plan.scratch and buffer not in site.tiles:
-            site.tiles[buffer] = Symbol(buffer.name)
-            site.loc = buffer.loc or site.kernel.loc
-            site.assign(site.tiles[buffer], registers.zeros(buffer))
+        if buffer.on_chip and buffer not in builder.plan.scratch and buffer not in builder.tiles:
+            builder.tiles[buffer] = Symbol(buffer.name)
+            builder.loc = buffer.loc or builder.kernel.loc
+            builder.assign(builder.tiles[buffer], registers.zeros(buffer))
 
 
-def _run_block(site: Statements, blocks: BlockMap) -> None:
+def _run_block(builder: Statements, blocks: BlockMap) -> None:
     for var, value in blocks.bindings.items():
-        if var not in site.kernel.blocks:
-            site.scope.bind_range(var, 0, build.const(INT32.highest))
-        site.bind(var, site.evaluate(value))
-    _declare_tiles(site, visit.buffers(site.kernel.body))
-    site.block(site.kernel.body)
+        if var not in builder.kernel.blocks:
+            builder.scope.bind_range(var, 0, build.const(INT32.highest))
+        builder.bind(var, builder.evaluate(value))
+    _declare_tiles(builder, visit.buffers(builder.kernel.body))
+    builder.block(builder.kernel.body)
 
 
 def _position(argument: Argument, context: Context) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tl2triton.errors import Location
 from tl2triton.lir.cleanup.name_hints import Roles
 from tl2triton.lir.cleanup.value_numbering import CONSTANT_TILES, Node, plain
-from tl2triton.lir.nodes import Assign, Call, Operator, Repeat, Step, Steps, Symbol, Value
+from tl2triton.lir.nodes import Assign, Block, Call, Operator, Stmt, Symbol, Value, While
 from tl2triton.lir.visit import (
     COMPARISONS,
     Effect,
@@ -32,14 +32,14 @@ _LONG_OPERATION = 48
 _LONG_ARGUMENT = 10
 
 Path = tuple[int, ...]
-"""A step's position in the top block, then for each level inwards the block's number and the position in it."""
+"""A statement's position in the top block, then for each level inwards the block's number and the position in it."""
 
 
 @dataclass
 class _Uses:
     count: int
     first: Path
-    """The step that holds the first use, in the innermost block that holds them all."""
+    """The statement that holds the first use, in the innermost block that holds them all."""
 
     def add(self, count: int, place: Path) -> None:
         self.count += count
@@ -49,13 +49,13 @@ class _Uses:
         self.first = min(place[:depth], self.first[:depth])
 
 
-def name_repeats(body: Steps, pointers: Collection[Symbol]) -> Steps:
-    """Plain steps from numbered ones."""
+def name_repeats(body: Block, pointers: Collection[Symbol]) -> Block:
+    """Plain statements from numbered ones."""
     return _Naming(body, pointers).block(body, ())
 
 
 class _Naming:
-    def __init__(self, body: Steps, pointers: Collection[Symbol]) -> None:
+    def __init__(self, body: Block, pointers: Collection[Symbol]) -> None:
         self._roles = Roles(pointers)
         self._uses: dict[Node, _Uses] = {}
         self._queue: list[tuple[int, Node]] = []
@@ -65,16 +65,16 @@ class _Naming:
         self._count(body, ())
         self._choose()
 
-    def _count(self, body: Steps, prefix: Path) -> None:
-        for position, step in enumerate(body):
+    def _count(self, body: Block, prefix: Path) -> None:
+        for position, stmt in enumerate(body):
             # A while loop's condition runs again and again, so it stays whole.
-            for node in () if isinstance(step, Repeat) else operands(step):
+            for node in () if isinstance(stmt, While) else operands(stmt):
                 if isinstance(node, Node):
                     self._use(node, 1, (*prefix, position))
-                    if isinstance(step, Assign):
-                        self._roles.assign(step.target, node)
-                        self._given.setdefault(node, step.target.hint)
-            for number, block in enumerate(blocks(step)):
+                    if isinstance(stmt, Assign):
+                        self._roles.assign(stmt.target, node)
+                        self._given.setdefault(node, stmt.target.hint)
+            for number, block in enumerate(blocks(stmt)):
                 self._count(block, (*prefix, position, number))
 
     def _use(self, node: Node, count: int, place: Path) -> None:
@@ -98,35 +98,35 @@ class _Naming:
             for child in node.children:
                 self._use(child, 1 if named else uses.count, uses.first)
 
-    def block(self, body: Steps, prefix: Path) -> Steps:
-        out: list[Step] = []
-        for position, step in enumerate(body):
-            self._step(step, (*prefix, position), out)
+    def block(self, body: Block, prefix: Path) -> Block:
+        out: list[Stmt] = []
+        for position, stmt in enumerate(body):
+            self._stmt(stmt, (*prefix, position), out)
         return tuple(out)
 
-    def _step(self, step: Step, place: Path, out: list[Step]) -> None:
+    def _stmt(self, stmt: Stmt, place: Path, out: list[Stmt]) -> None:
         for node in reversed(self._before.get(place, ())):
-            value, size = self._spell(node, out, step.loc)
+            value, size = self._spell(node, out, stmt.loc)
             if size > _SHORT or not isinstance(value, Operator) or _is_comparison(node):
-                value, size = self._assigned(node, value, out, step.loc)
+                value, size = self._assigned(node, value, out, stmt.loc)
             self._spelled[node] = value, size
-        if isinstance(step, Repeat):
-            step = map_operands(step, plain)
+        if isinstance(stmt, While):
+            stmt = map_operands(stmt, plain)
         else:
-            loc = step.loc
-            step = map_operands(step, lambda node: self._refer(node, out, loc)[0])
+            loc = stmt.loc
+            stmt = map_operands(stmt, lambda node: self._refer(node, out, loc)[0])
         numbers = iter(range(2))
-        out.append(map_blocks(step, lambda block: self.block(block, (*place, next(numbers)))))
+        out.append(map_blocks(stmt, lambda block: self.block(block, (*place, next(numbers)))))
 
-    def _refer(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+    def _refer(self, node: Node, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
         return self._spelled.get(node) or self._spell(node, out, loc)
 
-    def _assigned(self, node: Node, value: Value, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+    def _assigned(self, node: Node, value: Value, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
         symbol = Symbol(self._given.get(node) or self._roles.hint(node))
         out.append(Assign(symbol, value, loc=loc))
         return symbol, 1
 
-    def _spell(self, node: Node, out: list[Step], loc: Location | None) -> tuple[Value, int]:
+    def _spell(self, node: Node, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
         """A node as a value, and that value's size. A long one's long operands are assigned in `out`."""
         spelled = [self._refer(child, out, loc) for child in node.children]
         if _is_long(node, sum(size for _, size in spelled)):

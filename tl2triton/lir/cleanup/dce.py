@@ -1,4 +1,4 @@
-"""Removes the steps of lowered code that nothing depends on.
+"""Removes the statements of lowered code that nothing depends on.
 
 A read depends on every assignment that may reach it. A loop may run no times and a branch may be skipped, so the
 assignment before either stays whenever the variable is read afterwards, which is also what Triton needs.
@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tl2triton.lir.nodes import Assign, Branch, Do, Loop, Operator, Repeat, Step, Steps, Symbol, Value, operator
+from tl2triton.lir.nodes import Assign, Block, Do, If, Loop, Operator, Stmt, Symbol, Value, While, operator
 from tl2triton.lir.visit import COMPARISONS, Effect, assigned, blocks, effect_of, operands, values_in
 
 
 @dataclass(eq=False)
 class _Need:
-    """A step, a variable's value, or a meeting of such values; and what it needs in turn."""
+    """A statement, a variable's value, or a meeting of such values; and what it needs in turn."""
 
     needs: list[_Need | None] = field(default_factory=list)
     live: bool = False
@@ -22,7 +22,7 @@ class _Need:
 
 @dataclass
 class _Entry:
-    step: Step
+    stmt: Stmt
     run: _Need
     result: _Need
     blocks: list[list[_Entry]]
@@ -33,32 +33,32 @@ class _Graph:
         self.roots: list[_Need | None] = []
         self._reaching: dict[Symbol, _Need | None] = {}
 
-    def block(self, body: Steps, parent: _Need | None) -> list[_Entry]:
-        return [self._step(step, parent) for step in body]
+    def block(self, body: Block, parent: _Need | None) -> list[_Entry]:
+        return [self._stmt(stmt, parent) for stmt in body]
 
-    def _step(self, step: Step, parent: _Need | None) -> _Entry:
+    def _stmt(self, stmt: Stmt, parent: _Need | None) -> _Entry:
         run = _Need([parent])
-        entry = _Entry(step, run, _Need([run]), [])
-        if not isinstance(step, Repeat):
-            self._read(step, run)
+        entry = _Entry(stmt, run, _Need([run]), [])
+        if not isinstance(stmt, While):
+            self._read(stmt, run)
         # A while loop may be waiting for another program, so it always stays.
-        if isinstance(step, Do | Repeat) or (isinstance(step, Assign) and step.effect):
+        if isinstance(stmt, Do | While) or (isinstance(stmt, Assign) and stmt.effect):
             self.roots.append(run)
-        if isinstance(step, Assign):
-            self._reaching[step.target] = entry.result
-        elif isinstance(step, Loop | Repeat):
-            heads = {symbol: _Need([self._reaching.get(symbol)]) for symbol in assigned(step.body)}
+        if isinstance(stmt, Assign):
+            self._reaching[stmt.target] = entry.result
+        elif isinstance(stmt, Loop | While):
+            heads = {symbol: _Need([self._reaching.get(symbol)]) for symbol in assigned(stmt.body)}
             self._reaching.update(heads)
-            if isinstance(step, Repeat):
-                self._read(step, run)
-            entry.blocks.append(self.block(step.body, run))
+            if isinstance(stmt, While):
+                self._read(stmt, run)
+            entry.blocks.append(self.block(stmt.body, run))
             for symbol, head in heads.items():
                 head.needs.append(self._reaching.get(symbol))
             self._reaching.update(heads)
-        elif isinstance(step, Branch):
-            before = {symbol: self._reaching.get(symbol) for symbol in assigned([step])}
+        elif isinstance(stmt, If):
+            before = {symbol: self._reaching.get(symbol) for symbol in assigned([stmt])}
             after = {symbol: _Need() for symbol in before}
-            for block in blocks(step):
+            for block in blocks(stmt):
                 self._reaching.update(before)
                 entry.blocks.append(self.block(block, run))
                 for symbol, meeting in after.items():
@@ -66,15 +66,15 @@ class _Graph:
             self._reaching.update(after)
         return entry
 
-    def _read(self, step: Step, run: _Need) -> None:
-        for value in values_in(operands(step)):
+    def _read(self, stmt: Stmt, run: _Need) -> None:
+        for value in values_in(operands(stmt)):
             if isinstance(value, Symbol):
                 run.needs.append(self._reaching.get(value))
             elif effect_of(value) is Effect.ACTS:
                 self.roots.append(run)
 
 
-def drop_dead(body: Steps) -> Steps:
+def drop_dead(body: Block) -> Block:
     graph = _Graph()
     entries = graph.block(body, None)
     pending = graph.roots
@@ -86,21 +86,21 @@ def drop_dead(body: Steps) -> Steps:
     return _kept(entries)
 
 
-def _kept(entries: list[_Entry]) -> Steps:
+def _kept(entries: list[_Entry]) -> Block:
     return tuple(_trimmed(entry) for entry in entries if entry.run.live)
 
 
-def _trimmed(entry: _Entry) -> Step:
-    step = entry.step
+def _trimmed(entry: _Entry) -> Stmt:
+    stmt = entry.stmt
     inner = [_kept(block) for block in entry.blocks]
-    if isinstance(step, Assign) and not entry.result.live:
-        return Do(step.value, loc=step.loc)
-    if isinstance(step, Branch):
+    if isinstance(stmt, Assign) and not entry.result.live:
+        return Do(stmt.value, loc=stmt.loc)
+    if isinstance(stmt, If):
         body, orelse = inner
         if orelse and not body:
-            return Branch(_negated(step.condition), orelse, loc=step.loc)
-        return replace(step, body=body, orelse=orelse)
-    return replace(step, body=inner[0]) if isinstance(step, Loop | Repeat) else step
+            return If(_negated(stmt.condition), orelse, loc=stmt.loc)
+        return replace(stmt, body=body, orelse=orelse)
+    return replace(stmt, body=inner[0]) if isinstance(stmt, Loop | While) else stmt
 
 
 def _negated(condition: Value) -> Value:

@@ -14,20 +14,20 @@ from typing import Any
 from tl2triton.lir.nodes import (
     Assign,
     Attribute,
-    Branch,
+    Block,
     Call,
     Do,
     Expand,
+    If,
     Item,
     Items,
     Literal,
     Loop,
     Operator,
-    Repeat,
-    Step,
-    Steps,
+    Stmt,
     Symbol,
     Value,
+    While,
     parts,
 )
 from tl2triton.lir.visit import (
@@ -65,14 +65,14 @@ class Node(Value):
     """For a variable, what was assigned to it."""
 
 
-def number(body: Steps, params: Collection[Symbol]) -> Steps:
-    """The same steps with a `Node` for each of their operands."""
+def number(body: Block, params: Collection[Symbol]) -> Block:
+    """The same statements with a `Node` for each of their operands."""
     return _Numbering(body, params).block(body)
 
 
-def restore(body: Steps) -> Steps:
-    """Numbered steps as plain ones."""
-    return tuple(map_blocks(map_operands(step, plain), restore) for step in body)
+def restore(body: Block) -> Block:
+    """Numbered statements as plain ones."""
+    return tuple(map_blocks(map_operands(stmt, plain), restore) for stmt in body)
 
 
 def plain(node: Node) -> Value:
@@ -80,9 +80,9 @@ def plain(node: Node) -> Value:
 
 
 class _Numbering:
-    def __init__(self, body: Steps, params: Collection[Symbol]) -> None:
+    def __init__(self, body: Block, params: Collection[Symbol]) -> None:
         self._writes = Counter([*params, *assigned(body)])
-        self._numbers = {*params, *(step.index for step in walk(body) if isinstance(step, Loop))}
+        self._numbers = {*params, *(stmt.index for stmt in walk(body) if isinstance(stmt, Loop))}
         """What the interpreter may keep as a Python number, where an assignment would make it a tensor."""
         self._current: dict[Symbol, Node] = {}
         self._table: dict[Any, Node] = {}
@@ -93,56 +93,56 @@ class _Numbering:
         self._acted = False
         self._open = [True]
 
-    def block(self, body: Steps) -> Steps:
+    def block(self, body: Block) -> Block:
         outer, self._open = self._open, [True]
-        steps = tuple(numbered for step in body if (numbered := self._step(step)))
+        stmts = tuple(numbered for stmt in body if (numbered := self._stmt(stmt)))
         self._open[0], self._open = False, outer
-        return steps
+        return stmts
 
-    def _step(self, step: Step) -> Step | None:
-        if isinstance(step, Assign):
-            return self._assign(step)
-        if isinstance(step, Do):
-            step = self._operands(step)
+    def _stmt(self, stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Assign):
+            return self._assign(stmt)
+        if isinstance(stmt, Do):
+            stmt = self._operands(stmt)
             self._memory += 1
-            return step
-        changed = assigned([step])
-        if isinstance(step, Branch):
+            return stmt
+        changed = assigned([stmt])
+        if isinstance(stmt, If):
             before = {symbol: self._variable(symbol) for symbol in changed}
 
-            def arm(block: Steps) -> Steps:
+            def arm(block: Block) -> Block:
                 self._current.update(before)
                 return self.block(block)
 
-            step = map_blocks(self._operands(step), arm)
+            stmt = map_blocks(self._operands(stmt), arm)
         else:
-            if isinstance(step, Loop):
-                step = self._operands(step)
+            if isinstance(stmt, Loop):
+                stmt = self._operands(stmt)
             self._forget(changed)
             self._memory += 1
-            if isinstance(step, Repeat):
-                step = self._operands(step, acted=True)
-            step = map_blocks(step, self.block)
+            if isinstance(stmt, While):
+                stmt = self._operands(stmt, acted=True)
+            stmt = map_blocks(stmt, self.block)
             self._memory += 1
         self._forget(changed)
-        return step
+        return stmt
 
-    def _assign(self, step: Assign) -> Step | None:
+    def _assign(self, stmt: Assign) -> Stmt | None:
         self._memo, self._acted = {}, False
-        node = self._node(step.value, acts=step.effect)
-        if node is self._current.get(step.target):
+        node = self._node(stmt.value, acts=stmt.effect)
+        if node is self._current.get(stmt.target):
             return None
-        self._forget([step.target])
-        variable = self._variable(step.target)
+        self._forget([stmt.target])
+        variable = self._variable(stmt.target)
         variable.source = node
         holds = node.is_tensor and not node.pinned and callee(node.value) not in CONSTANT_TILES
-        if holds and node.children and self._writes[step.target] == 1:
+        if holds and node.children and self._writes[stmt.target] == 1:
             self._holders[node] = variable
-        return replace(step, value=node)
+        return replace(stmt, value=node)
 
-    def _operands(self, step: Step, acted: bool = False) -> Step:
+    def _operands(self, stmt: Stmt, acted: bool = False) -> Stmt:
         self._memo, self._acted = {}, acted
-        return map_operands(step, self._node)
+        return map_operands(stmt, self._node)
 
     def _forget(self, symbols: Iterable[Symbol]) -> None:
         for symbol in symbols:
