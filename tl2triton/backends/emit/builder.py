@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from tl2triton import limits
 from tl2triton.backends.emit.scalars import reduction
 from tl2triton.backends.emit.tensor import Axis, Tensor, conjunction, constant, indices, padding_masks
-from tl2triton.backends.tile.plan import Plan
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.ir import build
 from tl2triton.ir.algebra import Scope, conjuncts, padded
-from tl2triton.ir.expr import Buffer, Expr, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.lir.nodes import Argument, Assign, Do, Literal, Stmt, Symbol, Value, call
 from tl2triton.passes.canonicalize.threads import is_static, threads_where
@@ -30,8 +29,10 @@ class Mask:
 
 
 class Builder(abc.ABC):
-    def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
-        self.kernel, self.context, self.plan = kernel, context, plan
+    """Writes one function. A back end derives from `control_flow.Statements`, and supplies what is abstract there."""
+
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.kernel, self.context = kernel, context
         self.scope = context.scope(kernel)
         self.unmasked_scope = self.scope
         """What holds even if no element is running."""
@@ -43,14 +44,25 @@ class Builder(abc.ABC):
         self.loc: Location | None = kernel.loc
         self.arguments: dict[object, Argument] = {}
         self.tiles: dict[Buffer, Symbol] = {}
+        """The buffers that are held in variables, not in memory."""
         self.zero_padded: set[Buffer] = set()
+        """Those of `tiles` whose padding is known to hold zero here."""
         self.scratch_bases: dict[Buffer, Symbol] = {}
         self._around: list[bool] = []
         self._aranges: dict[tuple[str, int], Symbol] = {}
         self.axes = self.new_axes({kernel.thread: kernel.threads})
 
     @abc.abstractmethod
-    def evaluate(self, node: Expr) -> Tensor: ...
+    def evaluate(self, node: Expr) -> Tensor:
+        """An expression's value over the running axes."""
+
+    @abc.abstractmethod
+    def load(self, element: Load) -> Tensor:
+        """Reads a buffer, wherever it is stored."""
+
+    @abc.abstractmethod
+    def store(self, target: Load, value: Tensor) -> None:
+        """Writes a buffer, for the elements that are running."""
 
     def new_axes(self, extents: Mapping[Var, int]) -> dict[Var, Axis]:
         """Binds loop variables to new axes; one of extent 1 is just zero."""

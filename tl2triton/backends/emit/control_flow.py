@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import abc
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import singledispatchmethod
-from typing import Any
 
 from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Mask
 from tl2triton.backends.emit.elements import Elements
 from tl2triton.backends.emit.tensor import Tensor
-from tl2triton.backends.tile import tile_ops
-from tl2triton.backends.tile.collectives import collective
-from tl2triton.backends.tile.interleave import unpack
-from tl2triton.errors import UnsupportedError, located
+from tl2triton.errors import located
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Var
@@ -27,17 +24,13 @@ from tl2triton.ir.stmt import (
     Collective,
     Fence,
     For,
-    Gemm,
     If,
     Let,
     Parallel,
     Print,
-    Reduce,
-    Scan,
     Stmt,
     Store,
     Sync,
-    TileCall,
     While,
 )
 from tl2triton.lir import nodes as lir
@@ -46,15 +39,29 @@ from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.analysis.uniformity import axes_inside
 
 _SHORT_LOOP = 1024
-_TILE_OPERATIONS: dict[type, Callable[[Elements, Any], None]] = {
-    Gemm: tile_ops.gemm,
-    Reduce: tile_ops.reduce,
-    Scan: tile_ops.scan,
-    TileCall: tile_ops.tile_call,
-}
 
 
 class Statements(Elements):
+    @abc.abstractmethod
+    def atomic(self, stmt: Atomic) -> None:
+        """Performs an atomic, and binds its result if it has one."""
+
+    @abc.abstractmethod
+    def collective(self, stmt: Collective) -> Tensor:
+        """The result of a shuffle, a vote or a reduction across threads."""
+
+    @abc.abstractmethod
+    def other_statement(self, stmt: Stmt) -> None:
+        """Writes a statement that has no form common to the back ends, such as a matmul, or refuses it."""
+
+    def parallel_body(self, loop: Parallel) -> None:
+        """Writes the body of a loop whose axes are entered."""
+        self.block(loop.body)
+
+    @abc.abstractmethod
+    def loop_options(self, loop: For) -> Mapping[str, int | bool]:
+        """The keywords of a serial loop's `range`."""
+
     def block(self, body: Block) -> None:
         for stmt in body:
             self.loc = stmt.loc or self.loc
@@ -87,9 +94,7 @@ class Statements(Elements):
 
     @singledispatchmethod
     def statement(self, stmt: Stmt) -> None:
-        if type(stmt) not in _TILE_OPERATIONS:
-            raise UnsupportedError(f"{type(stmt).__name__} cannot be used here")
-        _TILE_OPERATIONS[type(stmt)](self, stmt)
+        self.other_statement(stmt)
 
     @statement.register
     def _let(self, stmt: Let) -> None:
@@ -105,7 +110,7 @@ class Statements(Elements):
 
     @statement.register
     def _collective(self, stmt: Collective) -> None:
-        self.bind(stmt.result, collective(self, stmt))
+        self.bind(stmt.result, self.collective(stmt))
 
     @statement.register
     def _assume(self, stmt: Assume) -> None:
@@ -150,8 +155,7 @@ class Statements(Elements):
     def _parallel(self, stmt: Parallel) -> None:
         with self.restoring():
             self.enter_axes({**self.axes, **self.new_axes(axes_inside(stmt, {}))})
-            if not (stmt.body and unpack(self, stmt)):
-                self.block(stmt.body)
+            self.parallel_body(stmt)
 
     @statement.register
     def _if(self, stmt: If) -> None:
@@ -221,7 +225,7 @@ class Statements(Elements):
                 if count.axes:
                     self.restrict([Mask(build.TRUE, self.named("mask", tn.infix("<", trip, count, BOOL)))])
             self.block(stmt.body)
-        options = tuple((name, Literal(value)) for name, value in self.plan.loop_options.get(var, {}).items())
+        options = tuple((name, Literal(value)) for name, value in self.loop_options(stmt).items())
         self.stmts.append(lir.Loop(index, start.value, stop.value, tn.bare(step), tuple(stmts), options, loc=loc))
 
     @statement.register

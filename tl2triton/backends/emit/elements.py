@@ -1,4 +1,4 @@
-"""Evaluates expressions over the running axes, and sends each access to its buffer's storage."""
+"""Evaluates expressions over the running axes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder, Mask
 from tl2triton.backends.emit.tensor import Tensor
-from tl2triton.backends.tile import block_access, registers
 from tl2triton.ir import build
-from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
+from tl2triton.ir.dtypes import BOOL, INT32, INT64
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
-from tl2triton.ir.stmt import Atomic
 from tl2triton.lir.nodes import ScalarArg, Symbol, UserFunction, call
 from tl2triton.passes.optimize.overlap import LAUNCHED
 
@@ -30,9 +28,7 @@ class Elements(Builder):
         if isinstance(node, Var):
             return self._variable(node)
         if isinstance(node, Load):
-            if node.buffer in self.tiles:
-                return registers.read(self, node)
-            return block_access.load(self, node) or pointers.load(self, node)
+            return self.load(node)
         if isinstance(node, Apply):
             args = [tn.typed(self.evaluate(arg)) for arg in node.args]
             axes, function = tn.axes_of(*args), UserFunction(node.function)
@@ -72,22 +68,3 @@ class Elements(Builder):
                     self.restrict([Mask(holds, mask)])
                 arms.append(self.evaluate(arm))
         return tn.where([chosen], arms[0], arms[1])
-
-    def store(self, target: Load, value: Tensor) -> None:
-        if target.buffer in self.tiles:
-            registers.write(self, target, value)
-        elif not block_access.store(self, target, value):
-            pointers.store(self, target, value)
-
-    def atomic(self, stmt: Atomic) -> None:
-        if stmt.target.buffer in self.tiles:
-            registers.write(self, stmt.target, self.evaluate(stmt.value), stmt.op)
-        elif stmt.result:
-            self.values[stmt.result] = self.named(stmt.result.name, pointers.atomic(self, stmt))
-        else:
-            plain_sum = (
-                stmt.op == "add" and stmt.order == "relaxed" and stmt.target.dtype in (FLOAT32, FLOAT16, BFLOAT16)
-            )
-            by_tma = plain_sum and stmt.target in self.plan.through_tma
-            if not (by_tma and block_access.store(self, stmt.target, self.evaluate(stmt.value), add=True)):
-                pointers.atomic(self, stmt)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
+from typing import Protocol
 
-from tl2triton.backends.tile.plan import Plan
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32
-from tl2triton.ir.expr import Expr, Var
+from tl2triton.ir.expr import Buffer, Expr, Var
 from tl2triton.ir.program import Kernel, Swizzle
 from tl2triton.passes.context import Context
 
 MAX_GRID_YZ = 65535
+
+
+class GridPlan(Protocol):
+    """The part of a back end's plan that decides which program runs which blocks."""
+
+    swizzle: Swizzle | None
+    scratch: Collection[Buffer]
+    persistent: bool
+    cooperative: bool
+    programs_per_sm: int
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class BlockMap:
     programs_per_sm: int | None = None
 
 
-def map_blocks(kernel: Kernel, context: Context, plan: Plan) -> BlockMap:
+def map_blocks(kernel: Kernel, context: Context, plan: GridPlan) -> BlockMap:
     grid = tuple(build.cast(extent, INT32) for extent in kernel.grid)
     sizes = [build.as_int(extent) for extent in grid]
     large = any(context.facts.large_grid if size is None else size > MAX_GRID_YZ for size in sizes[1:])

@@ -9,6 +9,7 @@ from tl2triton.backends.emit import pointers
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
+from tl2triton.backends.tile.plan import Plan
 from tl2triton.errors import UnsupportedError
 from tl2triton.hardware import triton_version
 from tl2triton.ir import build
@@ -72,12 +73,12 @@ def _axes(sides: list[_Side]) -> tuple[Axis, ...]:
     return tuple(side.axis for side in sides if side.axis)
 
 
-def _why_no_descriptor(builder: Builder, element: Load, sides: list[_Side], storing: bool) -> str | None:
+def _why_no_descriptor(builder: Builder, plan: Plan, element: Load, sides: list[_Side], storing: bool) -> str | None:
     buffer, scope, last = element.buffer, builder.scope, sides[-1]
     step = _TMA_ALIGNMENT * 8 // buffer.dtype.bits
-    if element in builder.plan.never_tma:
+    if element in plan.never_tma:
         return "the loop would be miscompiled"
-    if buffer.root in builder.plan.ordered:
+    if buffer.root in plan.ordered:
         return "the kernel needs its accesses to this tensor in order"
     if buffer.root.name in builder.context.facts.unaligned or builder.context.facts.wide:
         return "the tensor is empty, unaligned or too large"
@@ -91,13 +92,13 @@ def _why_no_descriptor(builder: Builder, element: Load, sides: list[_Side], stor
     return None
 
 
-def _descriptor(builder: Builder, element: Load, sides: list[_Side], storing: bool) -> Value | None:
+def _descriptor(builder: Builder, plan: Plan, element: Load, sides: list[_Side], storing: bool) -> Value | None:
     buffer, forced = element.buffer, builder.context.options.access
     least = _MIN_TMA_BYTES if storing or buffer.dtype.bits >= 32 else _SMALLEST_TMA_BYTES
     large = math.prod(tn.shape_of(_axes(sides))) * buffer.dtype.bits // 8 >= least
-    if forced != "descriptor" and not (forced is None and element in builder.plan.through_tma and large):
+    if forced != "descriptor" and not (forced is None and element in plan.through_tma and large):
         return None
-    if reason := _why_no_descriptor(builder, element, sides, storing):
+    if reason := _why_no_descriptor(builder, plan, element, sides, storing):
         builder.context.note("access", buffer.name, "no tensor descriptor", reason, builder.loc)
         return None
     sides = [side for side in sides if side.axis or side.checked or build.as_int(side.extent) != 1]
@@ -108,14 +109,16 @@ def _descriptor(builder: Builder, element: Load, sides: list[_Side], storing: bo
     return builder.arguments.setdefault((buffer, shape, strides, block), new).symbol
 
 
-def _block_pointer(builder: Builder, element: Load, sides: list[_Side]) -> tuple[Value, tuple[int, ...] | None] | None:
+def _block_pointer(
+    builder: Builder, plan: Plan, element: Load, sides: list[_Side]
+) -> tuple[Value, tuple[int, ...] | None] | None:
     """A block pointer and the dimensions that it must check."""
     forced, portable = builder.context.options.access, builder.context.facts.target.backend == "portable"
     if forced == "block_ptr" and not triton_version.has_block_pointers():
         message = f"access='block_ptr' needs Triton 3.8 or older, not {triton_version.full_version()}"
         raise UnsupportedError(message, hint="use access='pointers' or 'descriptor'")
     by_default = not portable and not triton_version.block_pointers_deprecated() and len(_axes(sides)) == 2
-    if forced != "block_ptr" and not (forced is None and by_default and element in builder.plan.matmul_traffic):
+    if forced != "block_ptr" and not (forced is None and by_default and element in plan.matmul_traffic):
         return None
     if any(side.checked for side in sides if not side.axis):
         return None
@@ -130,7 +133,7 @@ def _block_pointer(builder: Builder, element: Load, sides: list[_Side]) -> tuple
     shape, strides, origin = (
         tuple(tn.bare(builder.evaluate(getattr(s, n))) for s in tiled) for n in ("extent", "stride", "origin")
     )
-    order = builder.plan.orders.get(element, ())
+    order = plan.orders.get(element, ())
     if len(order) != len(tiled):
         order = tuple(sorted(range(len(tiled)), key=lambda n: (build.as_int(tiled[n].stride) != 1, -n)))
     builder.context.note("access", element.buffer.name, "block pointer", "rectangular", builder.loc)
@@ -144,15 +147,15 @@ def _origin(builder: Builder, sides: list[_Side]) -> tuple[list[Value], list[Axi
     return [builder.evaluate(side.origin).value for side in sides], [side.axis or Axis.plain(1) for side in sides]
 
 
-def load(builder: Builder, element: Load) -> Tensor | None:
+def load(builder: Builder, plan: Plan, element: Load) -> Tensor | None:
     """Loads a block, or gives None where the access is left to plain pointers."""
     sides = _block_sides(builder, element)
     if sides is None:
         return None
-    if descriptor := _descriptor(builder, element, sides, storing=False):
+    if descriptor := _descriptor(builder, plan, element, sides, storing=False):
         origin, block = _origin(builder, sides)
         value = tn.reshaped(Tensor(method(descriptor, "load", origin), element.dtype, tuple(block)), _axes(sides)).value
-    elif found := _block_pointer(builder, element, sides):
+    elif found := _block_pointer(builder, plan, element, sides):
         pointer, checked = found
         policy = pointers.eviction_policy(builder, element.buffer)
         value = call(
@@ -164,16 +167,16 @@ def load(builder: Builder, element: Load) -> Tensor | None:
     return tn.broadcast(tile, tn.axes_of(tile))
 
 
-def store(builder: Builder, element: Load, value: Tensor, add: bool = False) -> bool:
+def store(builder: Builder, plan: Plan, element: Load, value: Tensor, add: bool = False) -> bool:
     """Stores a block, or adds to it atomically; gives False where the access is left to plain pointers."""
     sides = _block_sides(builder, element)
     if sides is None or not set(builder.axes.values() if add else value.axes) <= set(_axes(sides)):
         return False
     tile = tn.broadcast(value, _axes(sides))
-    if descriptor := _descriptor(builder, element, sides, storing=True):
+    if descriptor := _descriptor(builder, plan, element, sides, storing=True):
         origin, block = _origin(builder, sides)
         builder.do(method(descriptor, "atomic_add" if add else "store", origin, tn.reshaped(tile, block).value))
-    elif not add and (found := _block_pointer(builder, element, sides)):
+    elif not add and (found := _block_pointer(builder, plan, element, sides)):
         builder.do(call("tl.store", found[0], tile.value, boundary_check=found[1]))
     else:
         return False

@@ -6,7 +6,7 @@ Triton then keeps each packed word in the thread that needs its parts; a broadca
 from __future__ import annotations
 
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.elements import Elements
+from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Op, Var
@@ -17,7 +17,7 @@ _WIDTHS = (2, 4, 8)
 _MAX_NODES = 400
 
 
-def unpack(builder: Elements, loop: Parallel) -> bool:
+def unpack(builder: Builder, loop: Parallel) -> bool:
     """Lowers the body of a loop whose axes are entered; gives False if it unpacks nothing."""
     *lets, store = loop.body
     if not isinstance(store, Store) or builder.masks or not all(isinstance(stmt, Let) for stmt in lets):
@@ -50,7 +50,7 @@ def unpack(builder: Elements, loop: Parallel) -> bool:
     return True
 
 
-def _unpacks(builder: Elements, value: Expr, var: Var, width: int) -> bool:
+def _unpacks(builder: Builder, value: Expr, var: Var, width: int) -> bool:
     """Whether every load that uses the axis takes `var // width`, and the value depends on the place in the word."""
     axis = builder.axes.get(var)
     if axis is None or axis.extent != axis.size or axis.size < 2 * width or value.size * width > _MAX_NODES:

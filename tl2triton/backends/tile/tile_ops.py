@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.elements import Elements
+from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, dtypes
@@ -16,13 +16,13 @@ from tl2triton.ir.stmt import Gemm, Reduce, Scan, Tile, TileCall
 from tl2triton.lir.nodes import Global, UserFunction, Value, call
 
 
-def _enter(builder: Elements, tile: Tile) -> dict[int, Axis]:
+def _enter(builder: Builder, tile: Tile) -> dict[int, Axis]:
     """Runs over a tile; gives its axes by position, leaving out those of extent 1."""
     builder.enter_axes(builder.new_axes(dict(zip(tile.axes, tile.extents, strict=True))))
     return {position: builder.axes[var] for position, var in enumerate(tile.axes) if var in builder.axes}
 
 
-def _read(builder: Elements, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
+def _read(builder: Builder, tile: Tile, like: Sequence[Axis] = ()) -> Tensor:
     """A tile's value, with an axis for each of its own; `like` gives the axes to use."""
     axes = _enter(builder, tile)
     value = tn.broadcast(builder.evaluate(tile.element), list(axes.values()))
@@ -38,7 +38,7 @@ def _with_axes(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
     return tn.broadcast(tensor, axes) if axes else scalars.reduction("max", tensor, tensor.axes)
 
 
-def _write(builder: Elements, tile: Tile, value: Tensor) -> None:
+def _write(builder: Builder, tile: Tile, value: Tensor) -> None:
     builder.store(tile.target, _with_axes(value, list(_enter(builder, tile).values())))
 
 
@@ -49,7 +49,7 @@ def _neutral(tensor: Tensor, axis: Axis, combiner: str) -> Tensor:
     return tn.where(tn.padding_masks([axis]), tensor, scalars.identity(combiner, tensor.dtype))
 
 
-def reduce(builder: Elements, stmt: Reduce) -> None:
+def reduce(builder: Builder, stmt: Reduce) -> None:
     source = _read(builder, stmt.source)
     axis, dtype = source.axes[stmt.axis], source.dtype
     propagate = stmt.propagate_nan and dtype.is_float
@@ -69,7 +69,7 @@ def reduce(builder: Elements, stmt: Reduce) -> None:
     builder.store(stmt.target.target, result)
 
 
-def scan(builder: Elements, stmt: Scan) -> None:
+def scan(builder: Builder, stmt: Scan) -> None:
     source = _read(builder, stmt.source)
     wide = tn.converted(source, scalars.working_type(source.dtype))
     wide = _neutral(wide, wide.axes[stmt.axis], stmt.op) if stmt.reverse else wide
@@ -81,7 +81,7 @@ def scan(builder: Elements, stmt: Scan) -> None:
     _write(builder, stmt.target, tn.converted(Tensor(value, wide.dtype, wide.axes), source.dtype))
 
 
-def tile_call(builder: Elements, stmt: TileCall) -> None:
+def tile_call(builder: Builder, stmt: TileCall) -> None:
     args: list[Value] = []
     for arg in stmt.args:
         if isinstance(arg, Tile):
@@ -123,7 +123,7 @@ def _deepened(operand: Tensor, inner: Axis, deep: Axis) -> Tensor:
     )
 
 
-def gemm(builder: Elements, stmt: Gemm) -> None:
+def gemm(builder: Builder, stmt: Gemm) -> None:
     a = _read(builder, stmt.a)
     rows, inner = a.axes
     b = _read(builder, stmt.b)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.control_flow import Statements
 from tl2triton.backends.emit.grid import BlockMap
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.backends.tile import registers
+from tl2triton.backends.tile.builder import TileBuilder
 from tl2triton.backends.tile.plan import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32, INT64
@@ -32,7 +32,7 @@ from tl2triton.passes.context import Context
 
 
 def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) -> LoweredKernel:
-    builder = Statements(kernel, context, plan)
+    builder = TileBuilder(kernel, context, plan)
     ids = [Tensor(call("tl.program_id", axis), INT32) for axis in range(3)]
     _find_scratch(builder, ids[0])
     for var, extent in zip(blocks.programs, blocks.grid, strict=True):
@@ -72,7 +72,7 @@ def vectorize_function(
     kernel: Kernel, context: Context, plan: Plan, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
 ) -> tuple[list[Symbol], Block, list[Symbol]]:
     """A kernel's body as a device function's: its parameters, its statements and its results."""
-    builder = Statements(kernel, context, plan)
+    builder = TileBuilder(kernel, context, plan)
     symbols = {item: Symbol(item.name) for item in inputs}
     for item, symbol in symbols.items():
         if isinstance(item, Buffer):
@@ -84,7 +84,7 @@ def vectorize_function(
     return list(symbols.values()), (*builder.preamble, *builder.stmts), [builder.tiles[buffer] for buffer in outputs]
 
 
-def _find_scratch(builder: Statements, program: Tensor) -> None:
+def _find_scratch(builder: TileBuilder, program: Tensor) -> None:
     for buffer in builder.plan.scratch:
         count = pointers.scratch_count(buffer)
         argument = ScratchArg(Symbol(f"{buffer.name}_scratch"), pointers.stored_type(buffer), count)
@@ -94,7 +94,7 @@ def _find_scratch(builder: Statements, program: Tensor) -> None:
         builder.assign(builder.scratch_bases[buffer], tn.infix("+", Tensor(argument.symbol, INT64), offset))
 
 
-def _declare_tiles(builder: Statements, buffers: Sequence[Buffer]) -> None:
+def _declare_tiles(builder: TileBuilder, buffers: Sequence[Buffer]) -> None:
     """Triton needs a variable defined before a loop or a branch that changes it; cleanup removes unused zeros."""
     for buffer in buffers:
         if buffer.on_chip and buffer not in builder.plan.scratch and buffer not in builder.tiles:
@@ -103,7 +103,7 @@ def _declare_tiles(builder: Statements, buffers: Sequence[Buffer]) -> None:
             builder.assign(builder.tiles[buffer], registers.zeros(buffer))
 
 
-def _run_block(builder: Statements, blocks: BlockMap) -> None:
+def _run_block(builder: TileBuilder, blocks: BlockMap) -> None:
     for var, value in blocks.bindings.items():
         if var not in builder.kernel.blocks:
             builder.scope.bind_range(var, 0, build.const(INT32.highest))
