@@ -5,9 +5,10 @@ import pytest
 import tl2triton
 import tl2triton.language as T
 from tl2triton.lir.nodes import DescriptorArg, Loop
-from tl2triton.lir.visit import callee, operands, values_in, walk
+from tl2triton.lir.visit import op_of, operands, values_in, walk
 
-EVENTS = {"load": "load", "store": "store", "debug_barrier": "barrier", "grid_sync": "barrier"}
+EVENTS = {"load": "load", "store": "store", "barrier": "barrier", "grid_sync": "barrier"}
+EVENTS |= {"descriptor_load": "load", "descriptor_store": "store", "atomic_add": "atomic", "atomic_or": "atomic"}
 
 
 def lowered(program, **options):
@@ -16,8 +17,8 @@ def lowered(program, **options):
 
 def events(steps):
     """The memory operations and barriers, in order."""
-    names = [callee(value) for step in walk(steps) for value in reversed(list(values_in(operands(step))))]
-    return [EVENTS.get(name, "atomic") for name in names if name in EVENTS or name.startswith("atomic")]
+    names = [op_of(value) for step in walk(steps) for value in reversed(list(values_in(operands(step))))]
+    return [EVENTS[name] for name in names if name in EVENTS]
 
 
 def loop_of(kernel):

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra.libdevice import tanh
 
+from tests.lir.programs import op, pointers, symbol
 from tl2triton.codegen import helpers
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
@@ -20,7 +21,9 @@ from tl2triton.codegen.printer import Comment, to_source
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.interpreter.triton import interpret
 from tl2triton.ir import dtypes
-from tl2triton.lir.nodes import Assign, Do, Symbol, UserFunction, call, lift, operator
+from tl2triton.lir.nodes import Assign, Do, Return, UserFunction, lift
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import UNKNOWN, Type
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HOSTILE = [
@@ -107,8 +110,8 @@ def test_what_astor_cannot_print_is_still_right():
 def test_literals_and_source_comments():
     values = [-2, -0.0, math.inf, -math.inf, math.nan, dtypes.E4M3, dtypes.BOOL, True]
     loc = Location("/some/where/norm.py", 14, "T.clear(x)")
-    body = (Assign(Symbol("x"), lift(values), loc=loc), Do(call("tl.debug_barrier"), loc=loc))
-    assert to_source([DeviceCode(Names()).function("f", {Symbol("n"): dtypes.INT64}, body)]).splitlines()[1:] == [
+    body = (Assign(symbol("x"), lift(values), loc=loc), Do(op("barrier"), loc=loc))
+    assert to_source([DeviceCode(Names()).function("f", {symbol("n"): dtypes.INT64}, body)]).splitlines()[1:] == [
         "def f(n: tl.int64):",
         "    # norm.py:14  T.clear(x)",
         '    x = [-2, -0.0, float("inf"), float("-inf"), float("nan"), tl.float8e4nv, tl.int1, True]',
@@ -117,10 +120,10 @@ def test_literals_and_source_comments():
 
 
 def test_operators_are_spelled_as_a_person_would():
-    x = Symbol("x")
-    values = [operator("==", operator("&", x, 4), 0), operator("<", 3, x), operator("+", x, -1.5)]
-    function = DeviceCode(Names()).function("f", {x: None}, (), lift(values))
-    assert to_source([function]).endswith("return [(x & 4) == 0, x > 3, x - 1.5]\n")
+    x = symbol("x")
+    values = [op("==", op("&", x, 4), 0), op("<", 3, x), op("+", symbol("y", dtypes.FLOAT32), -1.5)]
+    function = DeviceCode(Names()).function("f", {x: None}, (Return(lift(values)),))
+    assert to_source([function]).endswith("return [(x & 4) == 0, x > 3, y - 1.5]\n")
 
 
 SCALE = tl.constexpr(3.0)
@@ -143,10 +146,11 @@ def uses_a_list(x):
 
 
 def test_a_users_function_is_carried_with_all_that_it_uses(tmp_path):
-    pointer, value = Symbol("X"), Symbol("SCALE")
-    result = operator("+", call(UserFunction(outer), value), call("helpers.floordiv", 9, 2))
+    pointer, value = pointers("X", dtypes.FLOAT32), symbol("SCALE", dtypes.FLOAT32)
+    theirs = call("user_function", Type(UNKNOWN), UserFunction(outer), value)
+    result = op("+", op("cast", theirs, dtypes.FLOAT32), op("cast", op("floordiv", 9, 2), dtypes.FLOAT32))
     code = DeviceCode(Names())
-    body = (Assign(value, call("tl.load", pointer)), Do(call("tl.store", pointer, result)))
+    body = (Assign(value, op("load", pointer)), Do(op("store", pointer, result)))
     function = code.function("outer", {pointer: None}, body)
     path = tmp_path / "carried.py"
     path.write_text(to_source([*code.imports(), *code.definitions, function]))
@@ -160,7 +164,7 @@ def test_a_users_function_is_carried_with_all_that_it_uses(tmp_path):
 
 
 def test_a_global_that_cannot_be_carried_is_refused_at_the_call():
-    step = Do(call(UserFunction(uses_a_list), 1), loc=Location("k.py", 3))
+    step = Do(call("user_function", Type(UNKNOWN), UserFunction(uses_a_list), 1), loc=Location("k.py", 3))
     with pytest.raises(UnsupportedError, match="k.py:3.*UNMARKED"):
         DeviceCode(Names()).function("f", {}, (step,))
 

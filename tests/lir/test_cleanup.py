@@ -1,42 +1,48 @@
-"""The tidying pass keeps what lowered code computes, and removes what a person would not write."""
+"""Cleanup keeps what lowered code computes, and removes what a person would not write."""
 
 import random
 import time
 from types import SimpleNamespace
 
+from tests.lir.programs import SOURCE, function, op, pointers, symbol
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
-from tl2triton.lir.cleanup.pipeline import tidy, tidy_steps
-from tl2triton.lir.nodes import (
-    Assign,
-    Do,
-    If,
-    Loop,
-    LoweredKernel,
-    PointerArg,
-    Symbol,
-    While,
-    call,
-    lift,
-    operator,
-)
+from tl2triton.ir.dtypes import INT32
+from tl2triton.ir.expr import Var
+from tl2triton.lir.cleanup.pipeline import CLEANUP
+from tl2triton.lir.nodes import Assign, Do, If, Loop, LoweredKernel, PointerArg, ScalarArg, While, lift
+from tl2triton.lir.verify import verify
 
-P, N, X, Y, K = map(Symbol, "PnxyK")
+P = pointers("P")
+N, X, Y, K = map(symbol, "nxyK")
+SOME = op("<", N, 3)
 
 
 def source(body):
-    function = DeviceCode(Names()).function("f", {P: None, N: None}, body)
-    function.decorator_list = []
-    return to_source([function])
+    node = DeviceCode(Names()).function("f", {P: None, N: None}, body)
+    node.decorator_list = []
+    return to_source([node])
 
 
-def tidied(*body):
-    return [line[4:] for line in source(tidy_steps(body, [P, N], [P])).splitlines()[1:]]
+def clean_up(lowered):
+    verify(lowered)
+    for step in CLEANUP:
+        lowered = step(lowered)
+        verify(lowered)
+    return lowered
+
+
+def cleaned(body):
+    return clean_up(function([P, N], *body)).body[:-1]
+
+
+def lines(*body):
+    return [line[4:] for line in source(cleaned(body)).splitlines()[1:]]
 
 
 def store(value, at=0):
-    return Do(call("tl.store", operator("+", P, at), value))
+    return Do(op("store", op("+", P, at), value))
 
 
 def loop(*body, index=K):
@@ -44,32 +50,32 @@ def loop(*body, index=K):
 
 
 def test_dead_values_loops_and_arguments_go():
-    body = (Assign(X, lift(0)), loop(Assign(X, operator("+", X, 1))), If(N, (Assign(Y, X),)), store(1))
-    args = (PointerArg(P, None, None), PointerArg(N, None, None))
-    kernel = tidy(LoweredKernel(None, args, body, (), 4, 1))
+    body = (Assign(X, lift(0)), loop(Assign(X, op("+", X, 1))), If(SOME, (Assign(Y, X),)), store(1))
+    args = (PointerArg(P, None, INT32), ScalarArg(N, Var("n")))
+    kernel = clean_up(LoweredKernel(SOURCE, args, body, (), 4, 1))
     assert [arg.symbol for arg in kernel.args] == [P]
     assert [type(stmt) for stmt in kernel.body] == [Do]
 
 
 def test_a_value_from_a_loop_or_one_branch_stays_defined():
     start = Assign(X, lift(0))
-    assert tidied(start, loop(Assign(X, K)), store(X))[0] == "x = 0"
-    assert tidied(start, If(N, (Assign(X, N),)), store(X))[0] == "x = 0"
-    assert tidied(start, If(N, (Assign(X, N),), (Assign(X, lift(2)),)), store(X))[0] == "if n:"
-    assert tidied(start, loop(Assign(X, K), store(X)))[0] == "for K in range(n):"
+    assert lines(start, loop(Assign(X, K)), store(X))[0] == "x = 0"
+    assert lines(start, If(SOME, (Assign(X, N),)), store(X))[0] == "x = 0"
+    assert lines(start, If(SOME, (Assign(X, N),), (Assign(X, lift(2)),)), store(X))[0] == "if n < 3:"
+    assert lines(start, loop(Assign(X, K), store(X)))[0] == "for K in range(n):"
 
 
 def test_an_unread_atomic_and_a_waiting_loop_stay():
-    atomic = Assign(X, call("tl.atomic_add", P, 1), effect=True)
-    assert tidied(atomic) == ["tl.atomic_add(P, 1)"]
-    assert tidied(While(call("tl.load", P), ())) == ["while tl.load(P):", "    pass"]
+    atomic = Assign(X, op("atomic_add", P, 1))
+    assert lines(atomic) == ["tl.atomic_add(P, 1)"]
+    assert lines(While(op("==", op("load", P), 0), ())) == ["while tl.load(P) == 0:", "    pass"]
 
 
 def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
-    first, second = Symbol("i"), Symbol("j")
-    ranges = [Assign(axis, call("tl.arange", 0, 8)) for axis in (first, second)]
-    rows = [operator("+", operator("*", N, 8), axis) for axis in (first, second)]
-    assert tidied(*ranges, loop(store(K, rows[0])), store(1, rows[1])) == [
+    first, second = symbol("i", INT32, 8), symbol("j", INT32, 8)
+    ranges = [Assign(axis, op("arange", 0, 8)) for axis in (first, second)]
+    rows = [op("+", op("*", N, 8), axis) for axis in (first, second)]
+    assert lines(*ranges, loop(store(K, rows[0])), store(1, rows[1])) == [
         "i = tl.arange(0, 8)",
         "P_ptrs = P + (n * 8 + i)",
         "for K in range(n):",
@@ -79,30 +85,30 @@ def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
 
 
 def test_offsets_and_masks_are_named_for_their_block_and_short_values_stay_inline():
-    block, axis = Symbol("by"), Symbol("i")
-    rows = operator("+", operator("*", block, 8), axis)
-    stores = [Do(call("tl.store", operator("+", P, n), operator("*", rows, 4), operator("<", rows, N))) for n in (1, 2)]
-    assert tidied(Assign(block, call("tl.program_id", 0)), Assign(axis, call("tl.arange", 0, 8)), *stores)[2:5] == [
+    block, axis = symbol("by"), symbol("i", INT32, 8)
+    rows = op("+", op("*", block, 8), axis)
+    stores = [Do(op("store", op("+", P, axis), op("*", rows, n), op("<", rows, N))) for n in (1, 2)]
+    assert lines(Assign(block, op("program_id", 0)), Assign(axis, op("arange", 0, 8)), *stores)[2:5] == [
         "offs_by = by * 8 + i",
         "mask_by = offs_by < n",
-        "tl.store(P + 1, offs_by * 4, mask_by)",
+        "tl.store(P + i, offs_by * 1, mask_by)",
     ]
 
 
 def test_loads_merge_only_where_nothing_is_written_between():
-    load = call("tl.load", P)
-    assert "".join(tidied(store(operator("*", load, load)))).count("tl.load") == 1
-    assert "".join(tidied(store(load, 1), store(load, 2))).count("tl.load") == 2
-    assert "".join(tidied(Assign(X, load), loop(store(operator("+", X, load))))).count("tl.load") == 2
+    load = op("load", P)
+    assert "".join(lines(store(op("*", load, load)))).count("tl.load") == 1
+    assert "".join(lines(store(load, 1), store(load, 2))).count("tl.load") == 2
+    assert "".join(lines(Assign(X, load), loop(store(op("+", X, load))))).count("tl.load") == 2
 
 
 def test_a_division_stays_behind_its_guard():
-    quotient = operator("+", operator("//", 100, N), 1)
-    assert tidied(If(N, (store(quotient),)), If(N, (store(quotient, 1),)))[0] == "if n:"
+    quotient = op("+", op("//", 100, N), 1)
+    assert lines(If(SOME, (store(quotient),)), If(SOME, (store(quotient, 1),)))[0] == "if n < 3:"
 
 
 def random_program(rng):
-    variables = [Symbol(name) for name in "abc"]
+    variables = [symbol(name) for name in "abc"]
     seen = []
 
     def value(scope, depth=3):
@@ -113,9 +119,10 @@ def random_program(rng):
             return rng.choice([*scope, lift(rng.randrange(5))])
         kind = rng.random()
         if kind < 0.25:
-            made = call("tl.load" if kind < 0.22 else "tl.atomic_add", operator("+", P, value(scope, depth - 1)))
+            at = op("+", P, value(scope, depth - 1))
+            made = op("load", at) if kind < 0.22 else op("atomic_add", at, 1)
         else:
-            made = operator(rng.choice("+-^&"), value(scope, depth - 1), value(scope, depth - 1))
+            made = op(rng.choice("+-^&"), value(scope, depth - 1), value(scope, depth - 1))
         seen.append((made, set(scope)))
         return made
 
@@ -126,20 +133,20 @@ def random_program(rng):
             if kind < 2:
                 stmts.append(Assign(rng.choice(variables), value(scope)))
             elif kind == 2:
-                stmts.append(Assign(Symbol("t"), value(scope)))
+                stmts.append(Assign(symbol("t"), value(scope)))
                 scope.append(stmts[-1].target)
             elif kind == 3:
                 stmts.append(store(value(scope), value(scope)))
             elif kind == 4:
-                index, stop = Symbol("k"), operator("&", value(scope), 3)
+                index, stop = symbol("k"), op("&", value(scope), 3)
                 stmts.append(Loop(index, lift(0), stop, lift(1), block([*scope, index], depth - 1)))
             elif kind == 5:
-                condition = operator("<", value(scope), value(scope))
+                condition = op("<", value(scope), value(scope))
                 stmts.append(If(condition, block(scope, depth - 1), block(scope, depth - 1)))
             else:
-                turn = Symbol("turn")
-                condition = operator("<", turn, operator("&", value(scope), 3))
-                body = (*block(scope, depth - 1), Assign(turn, operator("+", turn, 1)))
+                turn = symbol("turn")
+                condition = op("<", turn, op("&", value(scope), 3))
+                body = (*block(scope, depth - 1), Assign(turn, op("+", turn, 1)))
                 stmts += [Assign(turn, lift(0)), While(condition, body)]
         return tuple(stmts)
 
@@ -156,7 +163,7 @@ def trace(body):
         memory[at % 4] = value
         return value
 
-    tl = SimpleNamespace(load=lambda at: memory[at % 4], store=write, atomic_add=lambda at: write(at, len(writes)))
+    tl = SimpleNamespace(load=lambda at: memory[at % 4], store=write, atomic_add=lambda at, _: write(at, len(writes)))
     scope = {"tl": tl}
     exec(source(body), scope)
     scope["f"](0, 6)
@@ -166,14 +173,14 @@ def trace(body):
 def test_random_programs_write_the_same_values():
     for seed in range(100):
         body = random_program(random.Random(seed))
-        assert trace(tidy_steps(body, [P, N], [P])) == trace(body), seed
+        assert trace(cleaned(body)) == trace(body), seed
 
 
 def test_shared_values_and_long_bodies_take_linear_time():
     value = N
     for _ in range(60):
-        value = operator("+", value, value)
-    chain = [Assign(X, value)] + [Assign(X, operator("+", X, stmt)) for stmt in range(3000)]
+        value = op("+", value, value)
+    chain = [Assign(X, value)] + [Assign(X, op("+", X, stmt)) for stmt in range(3000)]
     start = time.process_time()
-    assert len(tidied(*chain, store(X))) < 3100
+    assert len(lines(*chain, store(X))) < 3100
     assert time.process_time() - start < 10

@@ -15,22 +15,21 @@ from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import Comment, verbatim
 from tl2triton.errors import Location, UnsupportedError, located
 from tl2triton.ir import dtypes
-from tl2triton.lir import nodes
+from tl2triton.lir import nodes, ops
 from tl2triton.lir.nodes import (
     Assign,
-    Attribute,
     Block,
     Call,
+    Combiner,
     Do,
     Expand,
-    Global,
     If,
     Item,
     Items,
     Literal,
     Loop,
     LoweredKernel,
-    Operator,
+    Return,
     ScalarArg,
     Stmt,
     Symbol,
@@ -38,7 +37,8 @@ from tl2triton.lir.nodes import (
     Value,
     While,
 )
-from tl2triton.lir.visit import operands, walk
+from tl2triton.lir.ops import Form
+from tl2triton.lir.visit import form_of, operands, walk
 
 _TYPE_NAMES = {
     dtypes.BOOL: "int1",
@@ -47,14 +47,13 @@ _TYPE_NAMES = {
     dtypes.E4M3FNUZ: "float8e4b8",
     dtypes.E5M2FNUZ: "float8e5b16",
 }
-_UNARY: dict[str, Any] = {"-": ast.USub, "+": ast.UAdd, "~": ast.Invert, "not": ast.Not}
+_UNARY: dict[str, Any] = {"-": ast.USub, "~": ast.Invert, "not": ast.Not}
 _BINARY: dict[str, Any] = {
     **{"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod},
     **{"&": ast.BitAnd, "|": ast.BitOr, "^": ast.BitXor, "<<": ast.LShift, ">>": ast.RShift},
 }
 _COMPARISONS: dict[str, Any] = {"<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE, "==": ast.Eq, "!=": ast.NotEq}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
-_BOOLEAN: dict[str, Any] = {"and": ast.And, "or": ast.Or}
 _STAND_INS = {
     "libdevice.exp": "tl.exp",
     **{f"libdevice.fast_{name}f": f"tl.{name}" for name in ("log", "log2", "sin", "cos")},
@@ -82,7 +81,7 @@ class DeviceCode(Carrier):
         self._stood_in: set[str] = set()
 
     def resolve(self, path: str) -> str:
-        """The expression for a `Global`."""
+        """The expression for a function, given its spelling in the table of operations."""
         module, _, name = path.partition(".")
         if module == "helpers":
             return self.refer(getattr(helpers, name))
@@ -103,12 +102,13 @@ class DeviceCode(Carrier):
         self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, result: Value | None = None
     ) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
-        writer = _Writer(self, (*body, Do(result)) if result else body)
+        body = (*body, Return(result)) if result else body
+        writer = _Writer(self, body)
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
         node = syntax.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
         node.args.args = args
-        node.body = [*writer.stmts(body), *([ast.Return(writer.value(result))] if result else [])] or [ast.Pass()]
+        node.body = writer.block(body)
         return node
 
 
@@ -118,7 +118,8 @@ class _Writer:
     def __init__(self, code: DeviceCode, body: Block) -> None:
         self._code = code
         self._read: set[Symbol] = set()
-        self._outer: dict[Value, str] = {}
+        self._outer: dict[str | UserFunction, str] = {}
+        """The expression for each function that is called, by its operation's name if it has one."""
         self._symbols: dict[Symbol, str] = {}
         self._tag: str | None = None
         # What the body calls is named first, so that no variable hides it.
@@ -132,15 +133,15 @@ class _Writer:
                 value = pending.pop()
                 if isinstance(value, Symbol):
                     self._read.add(value)
-                elif isinstance(value, Global | UserFunction) and value not in self._outer:
+                elif (function := _function_of(value)) and function not in self._outer:
                     with located(stmt.loc):
-                        self._outer[value] = self._resolve(value)
+                        self._outer[function] = self._resolve(function)
                 pending += reversed(nodes.parts(value))
 
-    def _resolve(self, value: Global | UserFunction) -> str:
+    def _resolve(self, value: str | UserFunction) -> str:
         if isinstance(value, UserFunction):
             return self._code.refer(value.function, getattr(value.function, "__name__", "function"))
-        return self._code.resolve(value.path)
+        return self._code.resolve(ops.row(value).spelling)
 
     def name(self, symbol: Symbol, prefix: str = "") -> str:
         if symbol not in self._symbols:
@@ -162,26 +163,27 @@ class _Writer:
                 statement = self._stmt(stmt)
             yield statement
 
-    def _block(self, body: Block) -> list[ast.stmt]:
+    def block(self, body: Block) -> list[ast.stmt]:
         return list(self.stmts(body)) or [ast.Pass()]
 
     def _stmt(self, stmt: Stmt) -> ast.stmt:
         if isinstance(stmt, Assign):
             value = stmt.value
             target = ast.Name(self.name(stmt.target), ast.Store())
-            updates = isinstance(value, Operator) and value.args[0] is stmt.target and len(value.args) == 2
-            if updates and isinstance(value, Operator) and value.spelling in _BINARY:
-                return ast.AugAssign(target, _BINARY[value.spelling](), self.value(value.args[1]))
+            if isinstance(value, Call) and value.op in _BINARY and value.args[0] is stmt.target:
+                return ast.AugAssign(target, _BINARY[value.op](), self.value(value.args[1]))
             return ast.Assign([target], self.value(value))
         if isinstance(stmt, Do):
             return ast.Expr(self.value(stmt.value))
+        if isinstance(stmt, Return):
+            return ast.Return(self.value(stmt.value))
         if isinstance(stmt, Loop):
             index = ast.Name(self.name(stmt.index), ast.Store())
-            return ast.For(index, self._range(stmt), self._block(stmt.body), [])
+            return ast.For(index, self._range(stmt), self.block(stmt.body), [])
         if isinstance(stmt, While):
-            return ast.While(self.value(stmt.condition), self._block(stmt.body), [])
+            return ast.While(self.value(stmt.condition), self.block(stmt.body), [])
         assert isinstance(stmt, If)
-        return ast.If(self.value(stmt.condition), self._block(stmt.body), list(self.stmts(stmt.orelse)))
+        return ast.If(self.value(stmt.condition), self.block(stmt.body), list(self.stmts(stmt.orelse)))
 
     def _range(self, loop: Loop) -> ast.expr:
         bounds = [loop.start, loop.stop, loop.step]
@@ -200,16 +202,10 @@ class _Writer:
                 return ast.Name(self.name(value), ast.Load())
             case Literal(constant):
                 return self.literal(constant)
-            case Operator(spelling, (Literal() as left, right)) if spelling in _MIRRORED:
-                return _operator(_MIRRORED[spelling], [self.value(right), self.value(left)])
-            case Operator("+", (left, Literal(float() as number))) if -math.inf < number < 0:
-                return _operator("-", [self.value(left), self.literal(-number)])
-            case Operator(spelling, args):
-                return _operator(spelling, [self.value(arg) for arg in args])
-            case Call(function, args, keywords):
-                return self._call(self.value(function), args, keywords)
-            case Attribute(owner, name):
-                return ast.Attribute(self.value(owner), name, ast.Load())
+            case Call():
+                return self._operation(value)
+            case Combiner(name):
+                return _dotted(self._outer[name])
             case Expand(tile, kept):
                 axes: list[ast.expr] = [ast.Slice() if keep else ast.Constant(None) for keep in kept]
                 index = axes[0] if len(axes) == 1 else ast.Tuple(axes, ast.Load())
@@ -218,7 +214,26 @@ class _Writer:
                 return (ast.List if brackets else ast.Tuple)([self.value(item) for item in items], ast.Load())
             case Item(items, position):
                 return ast.Subscript(self.value(items), self.literal(position), ast.Load())
+        assert isinstance(value, UserFunction)
         return _dotted(self._outer[value])
+
+    def _operation(self, call: Call) -> ast.expr:
+        row = ops.row(call.op)
+        if row.form is Form.FUNCTION:
+            return self._call(_dotted(self._outer[call.op]), call.args, call.keywords)
+        if row.form is Form.OPERATOR:
+            return self._operator(row.spelling, call.args)
+        first = self.value(call.args[0])
+        head = first if row.form is Form.INDIRECT else ast.Attribute(first, row.spelling, ast.Load())
+        return head if row.form is Form.ATTRIBUTE else self._call(head, call.args[1:], call.keywords)
+
+    def _operator(self, spelling: str, args: tuple[Value, ...]) -> ast.expr:
+        match args:
+            case (Literal() as left, right) if spelling in _MIRRORED:
+                return _operator(_MIRRORED[spelling], [self.value(right), self.value(left)])
+            case (left, Literal(float() as number)) if spelling == "+" and -math.inf < number < 0:
+                return _operator("-", [self.value(left), self.literal(-number)])
+        return _operator(spelling, [self.value(arg) for arg in args])
 
     def literal(self, value: Any) -> ast.expr:
         if isinstance(value, dtypes.DType):
@@ -228,6 +243,13 @@ class _Writer:
         if isinstance(value, int | float) and (value < 0 or str(value) == "-0.0"):
             return ast.UnaryOp(ast.USub(), self.literal(-value))
         return ast.Constant(float(value) if isinstance(value, float) else value)
+
+
+def _function_of(value: Value) -> str | UserFunction | None:
+    """What a value needs the module to import or define."""
+    if isinstance(value, Combiner) or (isinstance(value, Call) and form_of(value) is Form.FUNCTION):
+        return value.op
+    return value if isinstance(value, UserFunction) else None
 
 
 def _dotted(path: str) -> ast.expr:
@@ -241,6 +263,4 @@ def _operator(spelling: str, args: list[ast.expr]) -> ast.expr:
     left, right = args
     if spelling in _COMPARISONS:
         return ast.Compare(left, [_COMPARISONS[spelling]()], [right])
-    if spelling in _BOOLEAN:
-        return ast.BoolOp(_BOOLEAN[spelling](), args)
     return ast.BinOp(left, _BINARY[spelling](), right)

@@ -1,26 +1,33 @@
-"""The lowered IR: whole-tile values, masks, structured loops, loads, stores and dots.
+"""The lowered IR: typed whole-tile values, masks, structured loops, loads, stores and dots.
 
-Its operations have Triton's meaning. A `Symbol` is a mutable variable that keeps one type and shape; codegen names it.
+Its operations, listed in `ops.py`, have Triton's meaning. A `Symbol` is a mutable variable that keeps one type.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from tl2triton.errors import Location
-from tl2triton.ir.dtypes import DType
+from tl2triton.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from tl2triton.ir.expr import Buffer, Expr
 from tl2triton.ir.program import Kernel, Note, Program
+from tl2triton.lir.types import STATIC, UNKNOWN, Compound, Type
 
 
 class Value:
     """An expression of the lowered IR."""
 
+    type: Type
+
 
 @dataclass(frozen=True, eq=False)
 class Symbol(Value):
+    """`hint` suggests its name."""
+
     hint: str
+    type: Type
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,40 +42,43 @@ class Literal(Value):
     def __hash__(self) -> int:
         return hash(repr(self.value))
 
-
-@dataclass(frozen=True)
-class Global(Value):
-    """A dotted name under `tl` or `libdevice`, or `helpers.<name>` for a function of `codegen/helpers.py`."""
-
-    path: str
-
-
-@dataclass(frozen=True)
-class UserFunction(Value):
-    """A user's `@triton.jit` or libdevice function."""
-
-    function: Any
-
-
-@dataclass(frozen=True)
-class Attribute(Value):
-    value: Value
-    name: str
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        """The type that Triton gives it when it stands alone."""
+        value = self.value
+        if isinstance(value, bool):
+            return Type(BOOL)
+        if isinstance(value, int):
+            return Type(next((t for t in (INT32, UINT32, INT64) if t.lowest <= value <= t.highest), UINT64))
+        if isinstance(value, float):
+            return Type(FLOAT64 if 0 < abs(value) < 2.0**-126 or FLOAT32.highest < abs(value) < math.inf else FLOAT32)
+        return STATIC
 
 
 @dataclass(frozen=True)
 class Call(Value):
-    function: Value
+    """The operation named `op`. Make one with `ops.call`; the verifier checks `type` against the operation's row."""
+
+    op: str
+    type: Type
     args: tuple[Value, ...] = ()
     keywords: tuple[tuple[str, Value], ...] = ()
 
 
 @dataclass(frozen=True)
-class Operator(Value):
-    """A Python operator, by its spelling, on one or two operands."""
+class Combiner(Value):
+    """An operation as the argument of a reduction or a scan."""
 
-    spelling: str
-    args: tuple[Value, ...]
+    op: str
+    type = STATIC
+
+
+@dataclass(frozen=True)
+class UserFunction(Value):
+    """A user's `@triton.jit` or libdevice function, as the first argument of "user_function"."""
+
+    function: Any
+    type = STATIC
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,11 @@ class Expand(Value):
     value: Value
     kept: tuple[bool, ...]
 
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        sizes = iter(self.value.type.shape)
+        return replace(self.value.type, shape=tuple(next(sizes) if keep else 1 for keep in self.kept))
+
 
 @dataclass(frozen=True)
 class Items(Value):
@@ -85,12 +100,21 @@ class Items(Value):
 
     items: tuple[Value, ...]
     brackets: bool = False
+    type = STATIC
 
 
 @dataclass(frozen=True)
 class Item(Value):
+    """One of the tiles that an operation returns together."""
+
     value: Value
     index: int
+
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        dtype = self.value.type.dtype
+        assert isinstance(dtype, Compound)
+        return replace(self.value.type, dtype=dtype.element)
 
 
 def lift(value: Any) -> Value:
@@ -102,29 +126,24 @@ def lift(value: Any) -> Value:
     return Literal(value)
 
 
-def call(function: str | Value, *args: Any, **keywords: Any) -> Call:
-    """A call; keywords that are None are left out."""
-    named = tuple((name, lift(value)) for name, value in keywords.items() if value is not None)
-    return Call(Global(function) if isinstance(function, str) else function, tuple(map(lift, args)), named)
+def call(path: str, *args: Any) -> Call:
+    return Call(path.removeprefix("tl."), Type(UNKNOWN), tuple(map(lift, args)))
 
 
-def method(receiver: Value, name: str, *args: Any, **keywords: Any) -> Call:
-    return call(Attribute(receiver, name), *args, **keywords)
+operator = call
 
 
-def operator(spelling: str, *args: Any) -> Operator:
-    return Operator(spelling, tuple(map(lift, args)))
+def Attribute(value: Value, name: str) -> Call:
+    return call(f"{name}_of", value)
 
 
 def parts(value: Value) -> tuple[Value, ...]:
     """The values directly inside a value."""
     if isinstance(value, Call):
-        return (value.function, *value.args, *(item for _, item in value.keywords))
-    if isinstance(value, Operator):
-        return value.args
+        return (*value.args, *(item for _, item in value.keywords)) if value.keywords else value.args
     if isinstance(value, Items):
         return value.items
-    return (value.value,) if isinstance(value, Attribute | Expand | Item) else ()
+    return (value.value,) if isinstance(value, Expand | Item) else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,20 +154,23 @@ class Stmt:
 
 
 Block = tuple[Stmt, ...]
-Step, Steps = Stmt, Block
+Step = Stmt
+Steps = Block
 
 
 @dataclass(frozen=True, eq=False)
 class Assign(Stmt):
-    """`target = value`. With `effect`, the value must be computed even if nothing reads the target."""
-
     target: Symbol
     value: Value
-    effect: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Do(Stmt):
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Return(Stmt):
     value: Value
 
 
@@ -166,8 +188,6 @@ class Loop(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class While(Stmt):
-    """`while condition`."""
-
     condition: Value
     body: Block
 
@@ -238,6 +258,22 @@ class LoweredKernel:
     programs_per_sm: int | None = None
     cooperative: bool = False
     max_registers: int | None = None
+
+    @property
+    def params(self) -> tuple[Symbol, ...]:
+        return tuple(arg.symbol for arg in self.args)
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredFunction:
+    """A device function. Its body ends in a `Return`."""
+
+    source: Kernel
+    params: tuple[Symbol, ...]
+    body: Block
+
+
+Lowered = TypeVar("Lowered", LoweredKernel, LoweredFunction)
 
 
 @dataclass(frozen=True, eq=False)

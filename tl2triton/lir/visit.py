@@ -1,74 +1,49 @@
-"""Walking and rewriting lowered IR, and what its calls do to memory."""
+"""Walking and rewriting lowered IR, and asking the table of operations about its values."""
 
 from __future__ import annotations
 
-import enum
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tl2triton.ir.ops import FUNCTIONS
-from tl2triton.lir.nodes import (
-    Assign,
-    Attribute,
-    Block,
-    Call,
-    Do,
-    Global,
-    If,
-    Items,
-    Loop,
-    Operator,
-    Stmt,
-    Symbol,
-    UserFunction,
-    Value,
-    While,
-    parts,
-)
-from tl2triton.lir.ops import Trait
+from tl2triton.lir.nodes import Assign, Block, Call, Do, If, Items, Loop, Return, Stmt, Symbol, Value, While, parts
+from tl2triton.lir.ops import Effect, Form, Trait, row
 
 _OPERANDS = {
     Assign: ("value",),
     Do: ("value",),
+    Return: ("value",),
     Loop: ("start", "stop", "step"),
     While: ("condition",),
     If: ("condition",),
 }
 _BLOCKS = {Loop: ("body",), While: ("body",), If: ("body", "orelse")}
 
-COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_ACTING = ("store", "scatter", "atomic_", "debug_barrier", "device_", "assume", "grid_sync", "inline_asm")
-_PURE_HELPERS = ("floordiv", "floormod", "ceildiv", "combine_", "pick", "take", "launched")
+
+def op_of(value: Value) -> str | None:
+    return value.op if isinstance(value, Call) else None
 
 
-class Effect(enum.Enum):
-    NONE = enum.auto()
-    READS = enum.auto()
-    """The result depends on memory."""
-    ACTS = enum.auto()
-    """The call must happen, once and in its place."""
-
-
-def callee(value: Value) -> str:
-    """The last part of the name that a value calls; empty for a user's function and for what is no call."""
-    function = value.function if isinstance(value, Call) else None
-    if isinstance(function, Global):
-        return function.path.rpartition(".")[2]
-    return function.name if isinstance(function, Attribute) else ""
+def form_of(value: Value) -> Form | None:
+    return row(value.op).form if isinstance(value, Call) else None
 
 
 def effect_of(value: Value) -> Effect:
     """What a value itself does, apart from the values inside it."""
-    if not isinstance(value, Call):
-        return Effect.NONE
-    name, function = callee(value), value.function
-    if name.startswith(_ACTING) or any(keyword == "volatile" for keyword, _ in value.keywords):
-        return Effect.ACTS
-    if isinstance(function, Global) and function.path.startswith("helpers."):
-        return Effect.NONE if name.startswith(_PURE_HELPERS) else Effect.READS
-    reads = name.startswith("load") or not name or (name == "gather" and isinstance(function, Attribute))
-    return Effect.READS if reads else Effect.NONE
+    return row(value.op).effect if isinstance(value, Call) else Effect.NONE
+
+
+def has_trait(value: Value, trait: Trait) -> bool:
+    return isinstance(value, Call) and trait in row(value.op).traits
+
+
+def traits_in(body: Block) -> Trait:
+    """The traits of all the operations in a body."""
+    traits = Trait.NONE
+    for name in {value.op for value in all_values(body) if isinstance(value, Call)}:
+        traits |= row(name).traits
+    return traits
 
 
 def blocks(stmt: Stmt) -> list[Block]:
@@ -120,26 +95,33 @@ def symbols_in(roots: Iterable[Value]) -> list[Symbol]:
     return [value for value in values_in(roots) if isinstance(value, Symbol)]
 
 
+def all_values(body: Block) -> Iterator[Value]:
+    return values_in(value for stmt in walk(body) for value in operands(stmt))
+
+
+def reads_in(body: Block) -> Counter[Symbol]:
+    """How many statements read each symbol."""
+    return Counter(symbol for stmt in walk(body) for symbol in symbols_in(operands(stmt)))
+
+
+def post_order(roots: Sequence[Value]) -> Iterator[Value]:
+    """Every value in `roots`, left to right and each after its parts; an object that they share comes once."""
+    pending, seen = [(root, False) for root in reversed(roots)], set()
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready:
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += [(value, True), *((part, False) for part in reversed(parts(value)))]
+
+
 def with_parts(value: Value, new: Sequence[Value]) -> Value:
     """`value` with other values in the places that `parts` lists."""
     if isinstance(value, Call):
-        split = 1 + len(value.args)
+        split = len(value.args)
         keywords = zip((name for name, _ in value.keywords), new[split:], strict=True)
-        return Call(new[0], tuple(new[1:split]), tuple(keywords))
-    if isinstance(value, Operator):
-        return Operator(value.spelling, tuple(new))
+        return Call(value.op, value.type, tuple(new[:split]), tuple(keywords))
     if isinstance(value, Items):
         return Items(tuple(new), value.brackets)
     return replace(value, value=new[0]) if new else value  # type: ignore[type-var]
-
-
-def traits_in(body: Block) -> Trait:
-    """The traits of all the operations in a body."""
-    maths = {path for row in FUNCTIONS.values() for path in (row.precise, row.fast)}
-    traits = Trait(0)
-    for value in values_in(value for stmt in walk(body) for value in operands(stmt)):
-        if isinstance(value, UserFunction) or (isinstance(value, Global) and value.path in maths):
-            traits |= Trait.MATHS
-        elif isinstance(value, Global) and value.path == "tl.device_assert":
-            traits |= Trait.ASSERTS
-    return traits

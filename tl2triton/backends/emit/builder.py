@@ -6,16 +6,19 @@ import abc
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tl2triton import limits
 from tl2triton.backends.emit.scalars import reduction
-from tl2triton.backends.emit.tensor import Axis, Tensor, conjunction, constant, indices, padding_masks
+from tl2triton.backends.emit.tensor import Axis, Tensor, arange, conjunction, constant, indices, padding_masks
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.ir import build
 from tl2triton.ir.algebra import Scope, conjuncts, padded
 from tl2triton.ir.expr import Buffer, Expr, Load, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.lir.nodes import Argument, Assign, Do, Literal, Stmt, Symbol, Value, call
+from tl2triton.lir.nodes import Argument, Assign, Do, Literal, Stmt, Symbol, Value
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import VOID
 from tl2triton.passes.canonicalize.threads import is_static, threads_where
 from tl2triton.passes.context import Context
 
@@ -73,8 +76,9 @@ class Builder(abc.ABC):
                 continue
             key = (var.name, padded(extent))
             if key not in self._aranges:
-                self._aranges[key] = Symbol(var.name)
-                self.preamble.append(Assign(self._aranges[key], call("tl.arange", 0, key[1])))
+                value = arange(key[1])
+                self._aranges[key] = Symbol(var.name, value.type)
+                self.preamble.append(Assign(self._aranges[key], value))
             axes[var] = Axis(key[1], extent, self._aranges[key])
             self.values[var] = indices(axes[var])
         return axes
@@ -84,15 +88,20 @@ class Builder(abc.ABC):
         return frozenset(var for var, axis in self.axes.items() if axis in used)
 
     def do(self, value: Value) -> None:
+        """Computes a value for its effect alone."""
         self.stmts.append(Do(value, loc=self.loc))
 
-    def assign(self, symbol: Symbol, tensor: Tensor, effect: bool = False) -> Tensor:
-        self.stmts.append(Assign(symbol, tensor.value, effect, loc=self.loc))
+    def perform(self, op: str, /, *args: Any, **keywords: Any) -> None:
+        """Writes an operation that has no result."""
+        self.do(call(op, VOID, *args, **keywords))
+
+    def assign(self, symbol: Symbol, tensor: Tensor) -> Tensor:
+        self.stmts.append(Assign(symbol, tensor.value, loc=self.loc))
         return replace(tensor, value=symbol)
 
     def named(self, hint: str, tensor: Tensor) -> Tensor:
         """The tensor's present value, under a name of its own."""
-        return tensor if isinstance(tensor.value, Literal) else self.assign(Symbol(hint), tensor)
+        return tensor if isinstance(tensor.value, Literal) else self.assign(Symbol(hint, tensor.type), tensor)
 
     @contextmanager
     def restoring(self) -> Iterator[None]:

@@ -34,7 +34,8 @@ from tl2triton.ir.stmt import (
     While,
 )
 from tl2triton.lir import nodes as lir
-from tl2triton.lir.nodes import Literal, ScratchArg, Symbol, call
+from tl2triton.lir.nodes import Literal, ScratchArg, Symbol
+from tl2triton.lir.types import Type, pointer
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.analysis.uniformity import axes_inside
 
@@ -118,12 +119,12 @@ class Statements(Elements):
 
     @statement.register
     def _fence(self, stmt: Fence) -> None:
-        self.do(call("tl.debug_barrier"))
+        self.perform("barrier")
 
     @statement.register
     def _grid_sync(self, stmt: Sync) -> None:
-        counter = self.arguments.setdefault(Sync, ScratchArg(Symbol("arrivals"), INT32, 1, zeroed=True))
-        self.do(call("helpers.grid_sync", counter.symbol))
+        counter = ScratchArg(Symbol("arrivals", Type(pointer(INT32))), INT32, 1, zeroed=True)
+        self.perform("grid_sync", self.arguments.setdefault(Sync, counter).symbol)
 
     @statement.register
     def _assert(self, stmt: Assert) -> None:
@@ -131,7 +132,7 @@ class Statements(Elements):
         masks = self.running(holds.axes)
         masks += tn.padding_masks(tn.axes_of(holds, *masks))
         holds = tn.infix("|", holds, tn.negated(tn.conjunction(masks))) if masks else tn.typed(holds)
-        self.do(call("tl.device_assert", holds.value, _printable(stmt.message or "assertion failed")))
+        self.perform("assert", holds.value, _printable(stmt.message or "assertion failed"))
 
     @statement.register
     def _print(self, stmt: Print) -> None:
@@ -149,7 +150,7 @@ class Statements(Elements):
                 )
                 for v in values
             ]
-            self.do(call("tl.device_print", _printable(stmt.message), *(value.value for value in shown)))
+            self.perform("print", _printable(stmt.message), *(value.value for value in shown))
 
     @statement.register
     def _parallel(self, stmt: Parallel) -> None:
@@ -203,7 +204,7 @@ class Statements(Elements):
         bounds = [build.cast(bound, var.dtype) for bound in (stmt.start, stmt.stop, stmt.step)]
         forward = build.as_int(stmt.step) is not None or self.unmasked_scope.bounds(stmt.step)[0] > 0
         plain = forward and not any(map(self.varies, bounds))
-        index = Symbol(var.name if plain else f"{var.name}_trip")
+        index = Symbol(var.name if plain else f"{var.name}_trip", Type(var.dtype))
         if plain:
             start, stop, step = map(self.evaluate, bounds)
         else:
@@ -230,7 +231,7 @@ class Statements(Elements):
 
     @statement.register
     def _while(self, stmt: While) -> None:
-        loc, active = self.loc, Symbol("active")
+        loc = self.loc
 
         def test(*masks: Tensor) -> Tensor:
             return tn.conjunction([*masks, self.evaluate(stmt.condition)])
@@ -242,7 +243,9 @@ class Statements(Elements):
             with self.repeating(stmt.body) as stmts:
                 self.block(stmt.body)
         else:
-            live = self.assign(active, test(*masks))
+            first = test(*masks)
+            active = Symbol("active", first.type)
+            live = self.assign(active, first)
             condition = self.any_of([live])
             with self.repeating(stmt.body) as stmts:
                 self.restrict([Mask(build.TRUE, live)])

@@ -9,9 +9,10 @@ from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder, Mask
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.ir import build
-from tl2triton.ir.dtypes import BOOL, INT32, INT64
+from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
-from tl2triton.lir.nodes import ScalarArg, Symbol, UserFunction, call
+from tl2triton.lir.nodes import ScalarArg, Symbol
+from tl2triton.lir.types import Type
 from tl2triton.passes.optimize.overlap import LAUNCHED
 
 
@@ -31,23 +32,21 @@ class Elements(Builder):
             return self.load(node)
         if isinstance(node, Apply):
             args = [tn.typed(self.evaluate(arg)) for arg in node.args]
-            axes, function = tn.axes_of(*args), UserFunction(node.function)
-            result = call(function, *(tn.broadcast(arg, axes).value for arg in args))
-            return Tensor(call("tl.cast", result, node.dtype), node.dtype, axes)
+            axes = tn.axes_of(*args)
+            return scalars.user_call(node.function, node.dtype, axes, [tn.broadcast(arg, axes).value for arg in args])
         assert isinstance(node, Op)
         if node.name == "select":
             return self._select(*node.args)
         if node.name == "address":
             assert isinstance(node.args[0], Load)
-            pointer = pointers.address(self, node.args[0])
-            return Tensor(call("tl.cast", pointer.value, INT64), INT64, pointer.axes)
+            return pointers.as_integer(pointers.address(self, node.args[0]))
         return scalars.operation(node, [self.evaluate(arg) for arg in node.args], self.scope, self.context)
 
     def _variable(self, var: Var) -> Tensor:
         if var is LAUNCHED:
-            return Tensor(call("helpers.launched"), BOOL)
+            return tn.make("launched", BOOL, ())
         if var not in self.values:
-            self.arguments[var] = argument = ScalarArg(Symbol(var.name), var)
+            self.arguments[var] = argument = ScalarArg(Symbol(var.name, Type(var.dtype)), var)
             self.values[var] = Tensor(argument.symbol, var.dtype)
         value = self.values[var]
         return tn.converted(value, var.dtype) if value.dtype is INT32 else value

@@ -15,7 +15,10 @@ from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.stmt import Atomic
-from tl2triton.lir.nodes import Literal, PointerArg, Symbol, Value, call, method
+from tl2triton.lir import types
+from tl2triton.lir.nodes import Literal, PointerArg, Symbol, Value
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import STATIC, Type
 
 _NO_TRITON_TYPE = (BOOL, dtypes.E8M0, dtypes.E2M1, dtypes.INT4, dtypes.UINT4)
 
@@ -27,17 +30,21 @@ def stored_type(buffer: Buffer) -> DType:
     return UINT8 if buffer.dtype in _NO_TRITON_TYPE else buffer.dtype
 
 
-def base_pointer(builder: Builder, buffer: Buffer) -> Value:
+def base_pointer(builder: Builder, buffer: Buffer) -> Tensor:
     if buffer.on_chip:
-        return builder.scratch_bases[buffer]
+        return tn.scalar(builder.scratch_bases[buffer])
     dtype = stored_type(buffer)
-    argument = builder.arguments.setdefault(buffer.root, PointerArg(Symbol(buffer.root.name), buffer.root, dtype))
-    assert isinstance(argument, PointerArg)
-    return argument.symbol if argument.dtype is dtype else _pointing_to(Tensor(argument.symbol, INT64), dtype).value
+    symbol = Symbol(buffer.root.name, Type(types.pointer(dtype)))
+    base = tn.scalar(builder.arguments.setdefault(buffer.root, PointerArg(symbol, buffer.root, dtype)).symbol)
+    return base if base.type == symbol.type else _pointing_to(base, dtype)
 
 
 def _pointing_to(address: Tensor, dtype: DType) -> Tensor:
-    return replace(address, value=method(address.value, "to", call("tl.pointer_type", dtype)))
+    return tn.make("to", types.pointer(dtype), address.axes, address.value, call("pointer_type", STATIC, dtype))
+
+
+def as_integer(pointer: Tensor) -> Tensor:
+    return tn.make("cast", INT64, pointer.axes, pointer.value, INT64)
 
 
 def may_overflow(builder: Builder, buffer: Buffer) -> bool:
@@ -66,10 +73,11 @@ def address(builder: Builder, load: Load) -> Tensor:
         build.mul(_signed(i), stride) for i, stride in zip(load.indices, wide_strides(builder, buffer), strict=True)
     )
     offsets = sorted((builder.evaluate(t) for t in terms if build.as_int(t) != 0), key=lambda offset: bool(offset.axes))
-    pointer, axes = Tensor(base_pointer(builder, buffer), INT64), tn.axes_of(*offsets)
+    base, axes = base_pointer(builder, buffer), tn.axes_of(*offsets)
+    value = base.value
     for offset in offsets:
-        pointer = tn.infix("+", pointer, Tensor(tn.aligned(offset, axes), INT64, axes if offset.axes else ()))
-    return pointer
+        value = tn.joined("+", base.dtype, value, tn.aligned(offset, axes))
+    return Tensor(value, base.dtype, axes)
 
 
 def _signed(index: Expr) -> Expr:
@@ -93,11 +101,11 @@ def _mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
     return tn.aligned(tn.conjunction(masks), axes) if masks else None
 
 
-def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Value:
+def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The pointers, repeated over axes that the index does not use."""
     if len(pointer.axes) == len(axes):
-        return pointer.value
-    return call("tl.broadcast_to", tn.aligned(pointer, axes), tn.shape_of(axes))
+        return replace(pointer, axes=tuple(axes))
+    return tn.make("broadcast_to", pointer.dtype, axes, tn.aligned(pointer, axes), tn.shape_of(axes))
 
 
 def eviction_policy(builder: Builder, buffer: Buffer) -> str | None:
@@ -114,13 +122,14 @@ def load(builder: Builder, element: Load) -> Tensor:
     masks += _in_bounds(builder, element, scope)
     # An index whose stride is zero moves no pointer, but is checked all the same.
     axes = tn.axes_of(pointer, *masks)
-    pointer, masks = Tensor(_spread(pointer, axes), INT64, axes), masks + tn.padding_masks(axes)
+    pointer, masks = _spread(pointer, axes), masks + tn.padding_masks(axes)
     dtype, safe = stored_type(buffer), builder.kernel.safe_value(buffer)
     other: Value = Literal(0.0 if dtype.is_float else 0)
     if safe is not None:
         other = tn.bare(builder.evaluate(build.cast(safe, dtype)))
     value = call(
-        "tl.load",
+        "load",
+        Type(dtype, pointer.shape),
         pointer.value,
         mask=_mask(masks, pointer.axes),
         other=other if masks else None,
@@ -136,12 +145,12 @@ def _operands(
     pointer, value = address(builder, element), tn.converted(value, stored_type(element.buffer))
     masks = builder.running(tn.axes_of(pointer, value, also=counted)) + _in_bounds(builder, element, builder.scope)
     axes = tn.axes_of(pointer, value, *masks, also=counted)
-    return Tensor(_spread(pointer, axes), INT64, axes), value, masks + tn.padding_masks(axes)
+    return _spread(pointer, axes), value, masks + tn.padding_masks(axes)
 
 
 def store(builder: Builder, element: Load, value: Tensor) -> None:
     pointer, value, masks = _operands(builder, element, value)
-    builder.do(call("tl.store", pointer.value, tn.aligned(value, pointer.axes), mask=_mask(masks, pointer.axes)))
+    builder.perform("store", pointer.value, tn.aligned(value, pointer.axes), mask=_mask(masks, pointer.axes))
 
 
 def atomic(builder: Builder, stmt: Atomic) -> Tensor:
@@ -159,16 +168,16 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
     operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _mask(masks, axes)
     if dtype.bits >= 32 or (stmt.op == "add" and dtype.is_float and dtype.bits == 16):
         name = {"load": "or", "store": "xchg", "exchange": "xchg"}.get(stmt.op, stmt.op)
-        operation = call(f"tl.atomic_{name}", *operands, mask=mask, sem=stmt.order)
+        operation = tn.make(f"atomic_{name}", value.dtype, axes, *operands, mask=mask, sem=stmt.order)
     elif stmt.op in ("max", "min") and dtype.is_float and dtype.bits == 16:
         everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
-        operation = call("helpers.atomic_extreme_16", *operands, everywhere.value, stmt.op == "max")
+        operation = tn.make("atomic_extreme_16", dtype, axes, *operands, everywhere.value, stmt.op == "max")
     else:
         raise UnsupportedError(f"Triton has no atomic {stmt.op} on {dtype}", hint="use a 32-bit buffer")
     if not stmt.result:
-        builder.do(operation)
+        builder.do(operation.value)
         return value
-    old = tn.reinterpreted(builder.assign(Symbol("old"), Tensor(operation, value.dtype, axes), effect=True), dtype)
+    old = tn.reinterpreted(builder.named("old", operation), dtype)
     zero = tn.constant(0.0 if dtype is FLOAT32 else 0, dtype)
     return tn.converted(tn.where(_in_bounds(builder, stmt.target, builder.scope), old, zero), stmt.target.dtype)
 
@@ -176,14 +185,13 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
 def _narrow_atomic(builder: Builder, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
     """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
     axes, mask = pointer.axes, _mask(masks, pointer.axes)
-    address = Tensor(call("tl.cast", pointer.value, INT64), INT64, axes)
+    address = as_integer(pointer)
     around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
-    touch = call("tl.atomic_or", around.value, 0, mask=mask, sem=stmt.order)
-    word = builder.assign(Symbol("word"), Tensor(touch, INT32, axes), effect=True)
+    word = builder.named("word", tn.make("atomic_or", INT32, axes, around.value, 0, mask=mask, sem=stmt.order))
     if stmt.op == "store":
         if stmt.order != "relaxed":
-            builder.do(call("tl.debug_barrier"))
-        builder.do(call("tl.store", pointer.value, tn.aligned(value, axes), mask=mask))
+            builder.perform("barrier")
+        builder.perform("store", pointer.value, tn.aligned(value, axes), mask=mask)
         return value
     shift = tn.converted(tn.infix("*", tn.infix("&", address, tn.constant(3, INT32)), tn.constant(8, INT32)), INT32)
     word = tn.where(_in_bounds(builder, stmt.target, builder.scope), tn.infix(">>", word, shift), tn.constant(0, INT32))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tl2triton.backends.emit.tensor import (
     Axis,
@@ -16,8 +17,8 @@ from tl2triton.backends.emit.tensor import (
     broadcast,
     constant,
     converted,
-    elementwise,
     infix,
+    make,
     negated,
     reinterpreted,
     typed,
@@ -26,7 +27,8 @@ from tl2triton.ir import build, dtypes, ops
 from tl2triton.ir.algebra import Scope, is_power_of_two
 from tl2triton.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 from tl2triton.ir.expr import Const, Op
-from tl2triton.lir.nodes import Global, Item, Literal, call, operator
+from tl2triton.lir.nodes import Combiner, Item, Literal, UserFunction, Value
+from tl2triton.lir.types import UNKNOWN, tuple_of
 from tl2triton.passes.context import Context
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -58,7 +60,7 @@ def combine(name: str, a: Tensor, b: Tensor) -> Tensor:
     if dtype is BOOL:
         return infix({"add": "|", "max": "|", "min": "&"}.get(name) or _OPERATORS[name], a, b)
     if name in ("min", "max"):
-        return _widened(lambda x, y: apply(f"tl.{name}imum", x.dtype, x, y), dtype, a, b)
+        return _widened(lambda x, y: apply(f"{name}imum", x.dtype, x, y), dtype, a, b)
     if dtype.is_float and dtype.bits < 32 and dtype is not FLOAT16:
         return _widened(lambda x, y: infix(_OPERATORS[name], x, y), dtype, a, b)
     if a.axes and dtype is not FLOAT64:
@@ -72,18 +74,22 @@ def reduction(name: str, tensor: Tensor, over: Sequence[Axis], propagate_nan: bo
         return tensor
     dtype, tensor = tensor.dtype, _in_working_type(tensor)
     for axis in reversed([axis for axis in tensor.axes if axis in over]):
-        position = tensor.axes.index(axis)
+        position, kept = tensor.axes.index(axis), [other for other in tensor.axes if other is not axis]
         if name in ("add", "max", "min") and not propagate_nan:
-            value = call("tl.sum" if name == "add" else f"tl.{name}", tensor.value, position)
+            tensor = make(f"reduce_{name}", tensor.dtype, kept, tensor.value, position)
         else:
-            combiner = Global(f"helpers.combine_{name}{'_nan' if propagate_nan else ''}")
-            value = call("tl.reduce", tensor.value, position, combiner)
-        tensor = Tensor(value, tensor.dtype, tuple(other for other in tensor.axes if other is not axis))
+            combiner = Combiner(f"combine_{name}{'_nan' if propagate_nan else ''}")
+            tensor = make("reduce", tensor.dtype, kept, tensor.value, position, combiner)
     return converted(tensor, dtype)
 
 
 def identity(name: str, dtype: DType) -> Tensor:
     return constant(build.identity(name, dtype).value, dtype)
+
+
+def user_call(function: Any, dtype: DType, axes: Sequence[Axis], args: Sequence[Value]) -> Tensor:
+    """The result of a user's Triton function, converted to `dtype`."""
+    return make("cast", dtype, axes, make("user_function", UNKNOWN, axes, UserFunction(function), *args).value, dtype)
 
 
 def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) -> Tensor:
@@ -115,9 +121,9 @@ def _function(name: str, args: Sequence[Tensor], context: Context) -> Tensor:
     if name == "divide" and (fast or dtype is FLOAT64):
         return infix("/", args[0], args[1])
     if dtype is FLOAT64:
-        return apply({"sqrt": "tl.sqrt"}.get(name, row.precise), dtype, *args)
+        return apply("fast_sqrt" if name == "sqrt" else name, dtype, *args)
     available = row.fast and (row.fast.startswith("tl.") or context.facts.target.backend == "cuda")
-    return apply(row.fast if fast and available and row.fast else row.precise, dtype, *args)
+    return apply(f"fast_{name}" if fast and available else name, dtype, *args)
 
 
 def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
@@ -128,7 +134,7 @@ def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
     if name == "ceildiv":
         fits = by is not None and scope.bounds(node.args[0])[1] + by <= max(node.dtype.highest, INT32.highest + by)
         if natural and fits and node.dtype in (INT32, INT64):
-            return apply("tl.cdiv", a.dtype, a, replace(b, value=bare(b)))
+            return apply("cdiv", a.dtype, a, replace(b, value=bare(b)))
     elif natural or name.startswith("trunc"):
         return infix(spelling, a if natural or a.axes else _as_tensor(a), b)
     elif by and is_power_of_two(by):
@@ -137,19 +143,19 @@ def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
             if spelling == "%"
             else combine("shr", a, constant(by.bit_length() - 1, a.dtype))
         )
-    return apply(f"helpers.{name}", a.dtype, a, b)
+    return apply(name, a.dtype, a, b)
 
 
 def _as_tensor(scalar: Tensor) -> Tensor:
     """A scalar that the interpreter cannot take for a Python int, whose `//` would floor."""
-    return Tensor(call("tl.cast", scalar.value, scalar.dtype), scalar.dtype)
+    return make("cast", scalar.dtype, (), scalar.value, scalar.dtype)
 
 
 def _negative(node: Op, x: Tensor) -> Tensor:
     if x.dtype.is_float:
         # Triton's unary minus is 0 - x, which loses the sign of zero.
         return _widened(lambda wide: combine("mul", wide, constant(-1.0, wide.dtype)), x.dtype, x)
-    return elementwise(lambda value: operator("-", value), x.dtype, x)
+    return apply("neg", x.dtype, x)
 
 
 def _copysign(size: Tensor, sign: Tensor) -> Tensor:
@@ -163,7 +169,7 @@ def _bit_count(node: Op, x: Tensor) -> Tensor:
     bits = x.dtype.bits
     unsigned = converted(reinterpreted(x, dtypes.integer(bits, signed=False)), UINT32) if bits < 32 else x
     word = reinterpreted(typed(unsigned), INT64 if bits == 64 else INT32)
-    count = apply("libdevice.popc" if node.name == "popcount" else "libdevice.clz", INT32, word)
+    count = apply(node.name, INT32, word)
     return converted(
         infix("-", count, constant(32 - bits, INT32)) if node.name == "clz" and bits < 32 else count, x.dtype
     )
@@ -173,13 +179,13 @@ def _philox(node: Op, seed: Tensor, *rest: Tensor) -> Tensor:
     axes = axes_of(seed, *rest)
     counters = (broadcast(counter, axes) for counter in rest[:4])
     word = build.as_int(node.args[5]) or 0
-    return elementwise(lambda *values: Item(call("tl.philox", *values), word), UINT32, seed, *counters)
+    return Tensor(Item(apply("philox", tuple_of(UINT32, 4), seed, *counters).value, word), UINT32, axes)
 
 
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "neg": _negative,
-    "abs": lambda node, x: _widened(lambda wide: apply("tl.abs", wide.dtype, wide), x.dtype, x),
-    "not": lambda node, x: negated(x) if x.dtype is BOOL else elementwise(lambda v: operator("~", v), x.dtype, x),
+    "abs": lambda node, x: _widened(lambda wide: apply("abs", wide.dtype, wide), x.dtype, x),
+    "not": lambda node, x: negated(x) if x.dtype is BOOL else apply("~", x.dtype, x),
     "cast": lambda node, x: converted(x, node.dtype),
     "reinterpret": lambda node, x: reinterpreted(x, node.dtype),
     "isnan": lambda node, x: infix("!=", _in_working_type(x), _in_working_type(x), BOOL),

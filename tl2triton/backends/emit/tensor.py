@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tl2triton.ir import dtypes
 from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT8, INT32, DType
-from tl2triton.lir.nodes import Expand, Literal, Value, call, method, operator
+from tl2triton.lir.nodes import Call, Expand, Literal, Value
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import Type
 
 _ranks = itertools.count()
 
@@ -27,7 +30,7 @@ class Axis:
 
     @staticmethod
     def plain(size: int) -> Axis:
-        return Axis(size, size, call("tl.arange", 0, size))
+        return Axis(size, size, arange(size))
 
     def digits(self, sizes: Sequence[int]) -> list[Axis]:
         """The axes that this one reshapes into."""
@@ -38,6 +41,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Tensor:
+    """A value and its axes. `dtype` is the value's own, except that a literal may stand for a number of any type."""
+
     value: Value
     dtype: DType
     axes: tuple[Axis, ...] = ()
@@ -47,6 +52,23 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         return shape_of(self.axes)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+
+def make(op: str, dtype: DType, axes: Sequence[Axis], /, *args: Any, **keywords: Any) -> Tensor:
+    """The result of an operation of `lir/ops.py`, whose arguments are taken as they are."""
+    return Tensor(call(op, Type(dtype, shape_of(axes)), *args, **keywords), dtype, tuple(axes))
+
+
+def scalar(value: Value) -> Tensor:
+    return Tensor(value, value.type.dtype)
+
+
+def arange(size: int) -> Value:
+    return call("arange", Type(INT32, (size,)), 0, size)
 
 
 def shape_of(axes: Iterable[Axis]) -> tuple[int, ...]:
@@ -63,7 +85,7 @@ def indices(axis: Axis) -> Tensor:
 
 def padding_masks(axes: Iterable[Axis]) -> list[Tensor]:
     """A mask for each axis that has padding."""
-    return [Tensor(operator("<", a.indices, a.extent), BOOL, (a,)) for a in axes if a.extent < a.size]
+    return [make("<", BOOL, (a,), a.indices, a.extent) for a in axes if a.extent < a.size]
 
 
 def constant(value: bool | int | float, dtype: DType) -> Tensor:
@@ -78,21 +100,23 @@ def constant(value: bool | int | float, dtype: DType) -> Tensor:
     negative_zero = dtype.is_float and value == 0 and math.copysign(1, value) < 0
     if negative_zero or dtype is BFLOAT16 or (dtype.is_float and dtype.bits == 8):
         return converted(constant(value, FLOAT32), dtype)
-    return Tensor(call("tl.full", (), value, dtype), dtype)
+    return make("full", dtype, (), (), value, dtype)
 
 
 def typed(tensor: Tensor) -> Tensor:
     """The same, never a bare Python literal."""
     if isinstance(tensor.value, Literal):
-        return Tensor(call("tl.full", (), tensor.value, tensor.dtype), tensor.dtype)
+        return make("full", tensor.dtype, (), (), tensor.value, tensor.dtype)
     return tensor
 
 
 def _cast(tensor: Tensor, dtype: DType, bitcast: bool | None = None) -> Tensor:
     # The interpreter holds a loop index as a Python int, which has no `.to`.
     if tensor.axes:
-        return replace(tensor, value=method(tensor.value, "to", dtype, bitcast=bitcast), dtype=dtype)
-    return Tensor(call("tl.cast", tensor.value, dtype, bitcast=bitcast), dtype)
+        return replace(
+            make("to", dtype, tensor.axes, tensor.value, dtype, bitcast=bitcast), zero_padded=tensor.zero_padded
+        )
+    return make("cast", dtype, (), tensor.value, dtype, bitcast=bitcast)
 
 
 def converted(tensor: Tensor, dtype: DType) -> Tensor:
@@ -104,7 +128,7 @@ def converted(tensor: Tensor, dtype: DType) -> Tensor:
         tensor = _cast(tensor, FLOAT32)
     if dtype is BOOL:
         tensor = _cast(tensor, FLOAT32) if tensor.dtype.is_float and tensor.dtype.bits == 8 else tensor
-        return replace(tensor, value=operator("!=", tensor.value, 0), dtype=BOOL)
+        return replace(make("!=", BOOL, tensor.axes, tensor.value, 0), zero_padded=tensor.zero_padded)
     return _cast(tensor, dtype)
 
 
@@ -127,7 +151,8 @@ def aligned(tensor: Tensor, axes: Sequence[Axis]) -> Value:
     assert len(order) == len(tensor.axes)
     value = tensor.value
     if order != tuple(range(len(order))):
-        value = call("tl.trans", value) if len(order) == 2 else call("tl.permute", value, order)
+        result = Type(tensor.dtype, tuple(tensor.shape[position] for position in order))
+        value = call("trans", result, value) if len(order) == 2 else call("permute", result, value, order)
     return value if len(order) == len(axes) else Expand(value, tuple(axis in tensor.axes for axis in axes))
 
 
@@ -137,57 +162,57 @@ def broadcast(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
     if len(tensor.axes) == len(axes):
         return replace(tensor, value=aligned(tensor, axes), axes=axes)
     if tensor.axes:
-        return Tensor(call("tl.broadcast_to", aligned(tensor, axes), shape_of(axes)), tensor.dtype, axes)
+        return make("broadcast_to", tensor.dtype, axes, aligned(tensor, axes), shape_of(axes))
     value = bare(tensor)
     if isinstance(value, Literal) and not value.value:
-        return Tensor(call("tl.zeros", shape_of(axes), tensor.dtype), tensor.dtype, axes, zero_padded=True)
-    return Tensor(call("tl.full", shape_of(axes), value, tensor.dtype), tensor.dtype, axes)
+        return replace(make("zeros", tensor.dtype, axes, shape_of(axes), tensor.dtype), zero_padded=True)
+    return make("full", tensor.dtype, axes, shape_of(axes), value, tensor.dtype)
 
 
 def bare(tensor: Tensor) -> Value:
     """A typed constant as its literal, for places that give it the type anyway."""
     value = tensor.value
-    is_full = getattr(getattr(value, "function", None), "path", None) == "tl.full" and not tensor.axes
-    return value.args[1] if is_full else value  # type: ignore[attr-defined]
+    return value.args[1] if isinstance(value, Call) and value.op == "full" and not tensor.axes else value
 
 
-def elementwise(make: Callable[..., Value], dtype: DType, *tensors: Tensor, over: Sequence[Axis] = ()) -> Tensor:
-    axes = tuple(over) or axes_of(*tensors)
-    return Tensor(make(*(aligned(tensor, axes) for tensor in tensors)), dtype, axes)
+def apply(op: str, dtype: DType, *tensors: Tensor) -> Tensor:
+    """An elementwise operation, over every axis that an operand has."""
+    axes = axes_of(*tensors)
+    return make(op, dtype, axes, *(aligned(tensor, axes) for tensor in tensors))
 
 
-def infix(spelling: str, a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
-    return elementwise(lambda x, y: operator(spelling, x, y), dtype or a.dtype, a, b)
-
-
-def apply(function: str | Value, dtype: DType, *tensors: Tensor) -> Tensor:
-    return elementwise(lambda *values: call(function, *values), dtype, *tensors)
+def infix(op: str, a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
+    return apply(op, dtype or a.dtype, a, b)
 
 
 def negated(mask: Tensor) -> Tensor:
     # In the interpreter a scalar may be a Python bool, where ~ is not a negation.
-    return Tensor(operator("~", mask.value) if mask.axes else operator("==", mask.value, 0), BOOL, mask.axes)
+    return make("~", BOOL, mask.axes, mask.value) if mask.axes else make("==", BOOL, (), mask.value, 0)
 
 
 def conjunction(masks: Sequence[Tensor]) -> Tensor:
     axes = axes_of(*masks)
     value = aligned(masks[0], axes)
     for mask in masks[1:]:
-        value = operator("&", value, aligned(mask, axes))
+        value = joined("&", BOOL, value, aligned(mask, axes))
     return Tensor(value, BOOL, axes)
 
 
-def where(masks: Sequence[Tensor], a: Tensor, b: Tensor, over: Sequence[Axis] = ()) -> Tensor:
+def joined(op: str, dtype: DType, a: Value, b: Value) -> Value:
+    """An operation on two values that are aligned already, and may both have unit axes."""
+    shape = itertools.zip_longest(a.type.shape, b.type.shape, fillvalue=1)
+    return call(op, Type(dtype, tuple(map(max, shape))), a, b)
+
+
+def where(masks: Sequence[Tensor], a: Tensor, b: Tensor) -> Tensor:
     """`a` where all the masks hold, else `b`."""
-    if not masks:
-        return a
-    return elementwise(lambda *values: call("tl.where", *values), a.dtype, conjunction(masks), a, b, over=over)
+    return apply("where", a.dtype, conjunction(masks), a, b) if masks else a
 
 
 def reshaped(tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
-    same = tensor.shape == shape_of(axes)
-    value = tensor.value if same else call("tl.reshape", tensor.value, shape_of(axes))
-    return Tensor(value, tensor.dtype, tuple(axes), tensor.zero_padded and same)
+    if tensor.shape == shape_of(axes):
+        return replace(tensor, axes=tuple(axes))
+    return make("reshape", tensor.dtype, axes, tensor.value, shape_of(axes))
 
 
 def split(tensor: Tensor, digits: Mapping[Axis, Sequence[Axis]]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tl2triton.backends.emit import pointers
 from tl2triton.backends.emit import tensor as tn
@@ -15,7 +15,10 @@ from tl2triton.hardware import triton_version
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, INT32, INT64
 from tl2triton.ir.expr import Expr, Load, Space, Var
-from tl2triton.lir.nodes import DescriptorArg, Symbol, Value, call, method
+from tl2triton.lir import types
+from tl2triton.lir.nodes import DescriptorArg, Symbol, Value
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import Type
 
 _TMA_ALIGNMENT = 16
 _TMA_MAX_RANK = 5
@@ -104,7 +107,8 @@ def _descriptor(builder: Builder, plan: Plan, element: Load, sides: list[_Side],
     sides = [side for side in sides if side.axis or side.checked or build.as_int(side.extent) != 1]
     shape, strides = tuple(side.extent for side in sides), tuple(side.stride for side in sides)
     block = tuple(side.axis.size if side.axis else 1 for side in sides)
-    new = DescriptorArg(Symbol(f"{buffer.name}_desc"), buffer.root, buffer.dtype, shape, strides, block)
+    symbol = Symbol(f"{buffer.name}_desc", Type(types.descriptor(buffer.dtype, block)))
+    new = DescriptorArg(symbol, buffer.root, buffer.dtype, shape, strides, block)
     builder.context.note("access", buffer.name, "tensor descriptor (TMA)", "rectangular and aligned", builder.loc)
     return builder.arguments.setdefault((buffer, shape, strides, block), new).symbol
 
@@ -128,7 +132,7 @@ def _block_pointer(
         if len(tiled) < len(sides)
         else build.const(0)
     )
-    base = Tensor(pointers.base_pointer(builder, element.buffer), INT64)
+    base = pointers.base_pointer(builder, element.buffer)
     base = base if build.as_int(offset) == 0 else tn.infix("+", base, builder.evaluate(offset))
     shape, strides, origin = (
         tuple(tn.bare(builder.evaluate(getattr(s, n))) for s in tiled) for n in ("extent", "stride", "origin")
@@ -137,7 +141,9 @@ def _block_pointer(
     if len(order) != len(tiled):
         order = tuple(sorted(range(len(tiled)), key=lambda n: (build.as_int(tiled[n].stride) != 1, -n)))
     builder.context.note("access", element.buffer.name, "block pointer", "rectangular", builder.loc)
-    pointer = call("tl.make_block_ptr", base.value, shape, strides, origin, tn.shape_of(_axes(sides)), order)
+    block = tn.shape_of(_axes(sides))
+    result = Type(types.block_pointer(pointers.stored_type(element.buffer), block))
+    pointer = call("block_pointer", result, base.value, shape, strides, origin, block, order)
     return pointer, tuple(n for n, side in enumerate(tiled) if side.checked) or None
 
 
@@ -154,17 +160,15 @@ def load(builder: Builder, plan: Plan, element: Load) -> Tensor | None:
         return None
     if descriptor := _descriptor(builder, plan, element, sides, storing=False):
         origin, block = _origin(builder, sides)
-        value = tn.reshaped(Tensor(method(descriptor, "load", origin), element.dtype, tuple(block)), _axes(sides)).value
+        tile = tn.reshaped(tn.make("descriptor_load", element.dtype, block, descriptor, origin), _axes(sides))
     elif found := _block_pointer(builder, plan, element, sides):
         pointer, checked = found
         policy = pointers.eviction_policy(builder, element.buffer)
-        value = call(
-            "tl.load", pointer, boundary_check=checked, padding_option=checked and "zero", eviction_policy=policy
-        )
+        options = {"boundary_check": checked, "padding_option": checked and "zero", "eviction_policy": policy}
+        tile = tn.make("load", element.dtype, _axes(sides), pointer, **options)
     else:
         return None
-    tile = Tensor(value, element.dtype, _axes(sides), zero_padded=True)
-    return tn.broadcast(tile, tn.axes_of(tile))
+    return tn.broadcast(replace(tile, zero_padded=True), tn.axes_of(tile))
 
 
 def store(builder: Builder, plan: Plan, element: Load, value: Tensor, add: bool = False) -> bool:
@@ -175,9 +179,10 @@ def store(builder: Builder, plan: Plan, element: Load, value: Tensor, add: bool 
     tile = tn.broadcast(value, _axes(sides))
     if descriptor := _descriptor(builder, plan, element, sides, storing=True):
         origin, block = _origin(builder, sides)
-        builder.do(method(descriptor, "atomic_add" if add else "store", origin, tn.reshaped(tile, block).value))
+        op = "descriptor_add" if add else "descriptor_store"
+        builder.perform(op, descriptor, origin, tn.reshaped(tile, block).value)
     elif not add and (found := _block_pointer(builder, plan, element, sides)):
-        builder.do(call("tl.store", found[0], tile.value, boundary_check=found[1]))
+        builder.perform("store", found[0], tile.value, boundary_check=found[1])
     else:
         return False
     return True

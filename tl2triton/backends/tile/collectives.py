@@ -11,7 +11,6 @@ from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.dtypes import BOOL, INT32, UINT32
 from tl2triton.ir.stmt import Collective
-from tl2triton.lir.nodes import call
 
 _WARP = 32
 
@@ -45,8 +44,10 @@ def _shuffle(value: Tensor, lane: Tensor, threads: Axis) -> Tensor:
     digits = _by_warp(threads)
     lane = scalars.combine("and", tn.broadcast(lane, [threads]), tn.constant(digits[threads][-1].size - 1, INT32))
     source = tn.split(tn.as_bits(value) if value.dtype.bits == 8 else value, digits)
-    moved = call("tl.gather", source.value, tn.split(lane, digits).value, len(source.axes) - 1)
-    return tn.reinterpreted(tn.merged(Tensor(moved, source.dtype, source.axes), digits), value.dtype)
+    moved = tn.make(
+        "gather", source.dtype, source.axes, source.value, tn.split(lane, digits).value, len(source.axes) - 1
+    )
+    return tn.reinterpreted(tn.merged(moved, digits), value.dtype)
 
 
 def _match(value: Tensor, masks: list[Tensor], threads: Axis) -> Tensor:

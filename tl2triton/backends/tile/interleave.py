@@ -11,7 +11,8 @@ from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Op, Var
 from tl2triton.ir.stmt import Let, Parallel, Store
-from tl2triton.lir.nodes import call
+from tl2triton.lir.ops import call
+from tl2triton.lir.types import Type
 
 _WIDTHS = (2, 4, 8)
 _MAX_NODES = 400
@@ -44,7 +45,8 @@ def unpack(builder: Builder, loop: Parallel) -> bool:
             builder.named(f"part{n}", tn.broadcast(x, [*outer, builder.axes[word]])).value for n, x in enumerate(parts)
         ]
     while half := len(values) // 2:
-        values = [call("tl.interleave", a, b) for a, b in zip(values[:half], values[half:], strict=True)]
+        wider = Type(value.dtype, (*tn.shape_of(outer), axis.size // half))
+        values = [call("interleave", wider, a, b) for a, b in zip(values[:half], values[half:], strict=True)]
     whole = Tensor(values[0], value.dtype, (*outer, axis))
     builder.store(store.target, tn.broadcast(whole, tn.axes_of(whole)))
     return True

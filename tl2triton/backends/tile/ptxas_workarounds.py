@@ -10,48 +10,29 @@ Both concern a left operand in registers; one that comes straight from a load st
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from tl2triton.hardware.target import PORTABLE, Target
-from tl2triton.lir.nodes import (
-    Assign,
-    Attribute,
-    Block,
-    Call,
-    Loop,
-    Stmt,
-    Symbol,
-    UserFunction,
-    Value,
-    While,
-    call,
-    parts,
-)
+from tl2triton.lir.nodes import Assign, Block, Call, Loop, Stmt, Symbol, Value, While, parts
+from tl2triton.lir.ops import Trait, call
 from tl2triton.lir.visit import (
+    all_values,
     assigned,
-    callee,
+    has_trait,
     map_blocks,
     map_operands,
+    op_of,
     operands,
     symbols_in,
+    traits_in,
     values_in,
     walk,
     with_parts,
 )
 
-_MAY_LOOP = ("sin", "cos", "tan", "fmod", "atomic_extreme_16", "grid_sync")
 
-
-def _uses_tma(value: Value) -> bool:
-    is_method = isinstance(value, Call) and isinstance(value.function, Attribute)
-    return is_method and callee(value) in ("load", "store", "atomic_add")
-
-
-def _values(body: Block) -> list[Value]:
-    return list(values_in(value for stmt in walk(body) for value in operands(stmt)))
-
-
-def _matmuls(values: list[Value]) -> list[Call]:
-    return [value for value in values if isinstance(value, Call) and callee(value) == "dot"]
+def _matmuls(values: Iterable[Value]) -> list[Call]:
+    return [value for value in values if isinstance(value, Call) and value.op == "dot"]
 
 
 class Hazards:
@@ -70,15 +51,15 @@ class Hazards:
                 self._examine(loop)
 
     def _examine(self, loop: Loop | While) -> None:
-        inside = _values(loop.body)
-        held = [matmul for matmul in _matmuls(inside) if not self._is_loaded(matmul.args[0])]
+        held = [matmul for matmul in _matmuls(all_values(loop.body)) if not self._is_loaded(matmul.args[0])]
         if not held:
             return
         pinned = [matmul for matmul in self._unchanging(loop) if matmul in held]
         if pinned and self._target.has_wgmma:
-            self.with_tma |= any(map(_uses_tma, inside))
+            traits = traits_in(loop.body)
+            self.with_tma |= Trait.TMA in traits
             nested = any(isinstance(stmt, Loop | While) for stmt in walk(loop.body))
-            if nested or any(isinstance(node, UserFunction) or callee(node) in _MAY_LOOP for node in inside):
+            if nested or Trait.LOOPS in traits:
                 self._with_loops.update(pinned)
         if isinstance(loop, Loop) and loop.options and not _waits(loop):
             self._unawaited.update(matmul for matmul in held if matmul not in pinned)
@@ -89,7 +70,7 @@ class Hazards:
         changing = set(assigned((loop,)))
         found: list[Call] = []
         for stmt in walk(loop.body):
-            matmuls = _matmuls(list(values_in(operands(stmt))))
+            matmuls = _matmuls(values_in(operands(stmt)))
             found += (matmul for matmul in matmuls if changing.isdisjoint(symbols_in(matmul.args[:1])))
             if isinstance(stmt, Assign):
                 (changing.discard if changing.isdisjoint(symbols_in([stmt.value])) else changing.add)(stmt.target)
@@ -103,12 +84,12 @@ class Hazards:
 
     def _is_loaded(self, value: Value) -> bool:
         value = self._source(value)
-        if isinstance(value, Call) and callee(value) == "reshape":
+        if isinstance(value, Call) and value.op == "reshape":
             # Triton folds the dropping of leading unit axes into a descriptor's load, and no other reshape.
-            return _uses_tma(self._source(value.args[0]))
-        if isinstance(value, Call) and callee(value) == "trans":
+            return has_trait(self._source(value.args[0]), Trait.TMA)
+        if isinstance(value, Call) and value.op == "trans":
             return self._is_loaded(value.args[0])
-        return callee(value) == "load"
+        return has_trait(value, Trait.LOADS)
 
     def guarded(self) -> Block:
         """The body, with an operand made anew, or a result waited for, where that is needed."""
@@ -116,9 +97,9 @@ class Hazards:
         def value(node: Value) -> Value:
             new = [value(part) for part in parts(node)]
             if node in self._with_loops:
-                new[1] = call("helpers.afresh", new[1])
+                new[0] = call("afresh", new[0].type, new[0])
             safe = with_parts(node, new)
-            return call("helpers.finished", safe) if node in self._unawaited else safe
+            return call("finished", safe.type, safe) if node in self._unawaited else safe
 
         def stmt(old: Stmt) -> Stmt:
             return map_blocks(map_operands(old, value), lambda block: tuple(map(stmt, block)))
@@ -131,10 +112,9 @@ def _waits(loop: Loop) -> bool:
     results: set[Value] = set()
     for stmt in loop.body:
         for node in values_in(operands(stmt)):
-            forces = callee(node) in ("sum", "max", "min", "to", "where", "exp2", "exp")
-            if forces and not results.isdisjoint(symbols_in([node])):
+            if has_trait(node, Trait.AWAITS) and not results.isdisjoint(symbols_in([node])):
                 return True
         if isinstance(stmt, Assign):
-            derived = callee(stmt.value) == "dot" or not results.isdisjoint(symbols_in([stmt.value]))
+            derived = op_of(stmt.value) == "dot" or not results.isdisjoint(symbols_in([stmt.value]))
             (results.add if derived else results.discard)(stmt.target)
     return False

@@ -14,7 +14,6 @@ from tl2triton.ir import build
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Buffer, Load
-from tl2triton.lir.nodes import call
 from tl2triton.passes.analysis.access_maps import Field, Gap, place, tile_shape
 
 
@@ -79,14 +78,14 @@ def read(builder: Builder, load: Load) -> Tensor:
 
 def _taken(tile: Tensor, index: int, axis: Axis) -> Tensor:
     kept = tuple(other for other in tile.axes if other is not axis)
-    return Tensor(call("helpers.take", tn.aligned(tile, (*kept, axis)), index), tile.dtype, kept)
+    return tn.make("take", tile.dtype, kept, tn.aligned(tile, (*kept, axis)), index)
 
 
 def _picked(tile: Tensor, one_hot: Tensor, axis: Axis) -> Tensor:
     source = tn.as_bits(tile) if tile.dtype.bits == 8 else tile
-    value = call("helpers.pick", source.value, tn.aligned(one_hot, source.axes), source.axes.index(axis))
     kept = tuple(other for other in source.axes if other is not axis)
-    return tn.reinterpreted(Tensor(value, source.dtype, kept), tile.dtype)
+    value = tn.make("pick", source.dtype, kept, source.value, tn.aligned(one_hot, source.axes), source.axes.index(axis))
+    return tn.reinterpreted(value, tile.dtype)
 
 
 def _gather(builder: Builder, load: Load, tile: Tensor) -> Tensor:
@@ -96,8 +95,9 @@ def _gather(builder: Builder, load: Load, tile: Tensor) -> Tensor:
     index = scalars.combine("and", tn.converted(builder.evaluate(flat), INT32), tn.constant(count - 1, INT32))
     line = Axis.plain(math.prod(index.shape))
     source = tn.as_bits(tile) if tile.dtype.bits == 8 else tile
-    picked = call("tl.gather", tn.reshaped(source, [Axis.plain(count)]).value, tn.reshaped(index, [line]).value, 0)
-    return tn.reinterpreted(tn.reshaped(Tensor(picked, source.dtype, (line,)), index.axes), load.dtype)
+    source = tn.reshaped(source, [Axis.plain(count)])
+    picked = tn.make("gather", source.dtype, [line], source.value, tn.reshaped(index, [line]).value, 0)
+    return tn.reinterpreted(tn.reshaped(picked, index.axes), load.dtype)
 
 
 def write(builder: Builder, load: Load, value: Tensor, combiner: str | None = None) -> None:

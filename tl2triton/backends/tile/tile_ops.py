@@ -13,7 +13,7 @@ from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, dtypes
 from tl2triton.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from tl2triton.ir.stmt import Gemm, Reduce, Scan, Tile, TileCall
-from tl2triton.lir.nodes import Global, UserFunction, Value, call
+from tl2triton.lir.nodes import Combiner, Value
 
 
 def _enter(builder: Builder, tile: Tile) -> dict[int, Axis]:
@@ -59,7 +59,7 @@ def reduce(builder: Builder, stmt: Reduce) -> None:
     if not stmt.clear:
         old = builder.evaluate(stmt.target.target)
         result = (
-            tn.apply(f"helpers.combine_{stmt.op}_nan", dtype, old, result)
+            tn.apply(f"combine_{stmt.op}_nan", dtype, old, result)
             if propagate
             else scalars.combine(stmt.op, old, result)
         )
@@ -74,11 +74,11 @@ def scan(builder: Builder, stmt: Scan) -> None:
     wide = tn.converted(source, scalars.working_type(source.dtype))
     wide = _neutral(wide, wide.axes[stmt.axis], stmt.op) if stmt.reverse else wide
     if stmt.op == "add":
-        value = call("tl.cumsum", wide.value, stmt.axis, reverse=stmt.reverse or None)
+        value = tn.make("scan_add", wide.dtype, wide.axes, wide.value, stmt.axis, reverse=stmt.reverse or None)
     else:
-        combiner = Global(f"helpers.combine_{stmt.op}")
-        value = call("tl.associative_scan", wide.value, stmt.axis, combiner, reverse=stmt.reverse or None)
-    _write(builder, stmt.target, tn.converted(Tensor(value, wide.dtype, wide.axes), source.dtype))
+        combiner = Combiner(f"combine_{stmt.op}")
+        value = tn.make("scan", wide.dtype, wide.axes, wide.value, stmt.axis, combiner, reverse=stmt.reverse or None)
+    _write(builder, stmt.target, tn.converted(value, source.dtype))
 
 
 def tile_call(builder: Builder, stmt: TileCall) -> None:
@@ -91,9 +91,8 @@ def tile_call(builder: Builder, stmt: TileCall) -> None:
             args.append(builder.evaluate(arg).value)
     axes = _enter(builder, stmt.target)
     full = tuple(axes.get(position) or Axis.plain(1) for position in range(len(stmt.target.axes)))
-    dtype = stmt.target.element.dtype
-    result = call("tl.cast", call(UserFunction(stmt.function), *args), dtype)
-    builder.store(stmt.target.target, _with_axes(Tensor(result, dtype, full), list(axes.values())))
+    result = scalars.user_call(stmt.function, stmt.target.element.dtype, full, args)
+    builder.store(stmt.target.target, _with_axes(result, list(axes.values())))
 
 
 def _operand_type(a: DType, b: DType) -> DType:
@@ -150,8 +149,8 @@ def _dot(a: Tensor, b: Tensor, old: Tensor | None, total: DType) -> Tensor:
         return _unsigned_dot(a, b, old)
     operands = (a.value, b.value, *([old.value] if old else []))
     precision = "tf32" if a.dtype is FLOAT32 else None
-    value = call("tl.dot", *operands, input_precision=precision, out_dtype=None if total is FLOAT32 else total)
-    return Tensor(value, total, (a.axes[0], b.axes[1]))
+    out_dtype = None if total is FLOAT32 else total
+    return tn.make("dot", total, (a.axes[0], b.axes[1]), *operands, input_precision=precision, out_dtype=out_dtype)
 
 
 def _unsigned_dot(a: Tensor, b: Tensor, old: Tensor | None) -> Tensor:

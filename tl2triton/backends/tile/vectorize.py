@@ -26,14 +26,15 @@ from tl2triton.lir.nodes import (
     ScalarArg,
     ScratchArg,
     Symbol,
-    call,
 )
+from tl2triton.lir.types import Type, pointer
+from tl2triton.passes.analysis.access_maps import tile_shape
 from tl2triton.passes.context import Context
 
 
 def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) -> LoweredKernel:
     builder = TileBuilder(kernel, context, plan)
-    ids = [Tensor(call("tl.program_id", axis), INT32) for axis in range(3)]
+    ids = [tn.make("program_id", INT32, (), axis) for axis in range(3)]
     _find_scratch(builder, ids[0])
     for var, extent in zip(blocks.programs, blocks.grid, strict=True):
         builder.scope.bind_range(var, 0, extent)
@@ -42,19 +43,15 @@ def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) ->
             builder.bind(var, program_id)
         _run_block(builder, blocks)
     else:
-        index = Symbol(blocks.programs[0].name)
+        index = Symbol(blocks.programs[0].name, Type(INT32))
         with builder.nested() as stmts:
             builder.values[blocks.programs[0]] = Tensor(index, INT32)
             _run_block(builder, blocks)
             if plan.scratch:
-                builder.do(call("tl.debug_barrier"))
-        count, options = (
-            builder.evaluate(blocks.grid[0]).value,
-            (("flatten", Literal(True)),) if plan.persistent else (),
-        )
-        builder.stmts.append(
-            Loop(index, ids[0].value, count, call("tl.num_programs", 0), tuple(stmts), options, loc=kernel.loc)
-        )
+                builder.perform("barrier")
+        count, step = builder.evaluate(blocks.grid[0]), tn.make("num_programs", INT32, (), 0)
+        options = (("flatten", Literal(True)),) if plan.persistent else ()
+        builder.stmts.append(Loop(index, ids[0].value, count.value, step.value, tuple(stmts), options, loc=kernel.loc))
     return LoweredKernel(
         kernel,
         tuple(sorted(builder.arguments.values(), key=lambda argument: _position(argument, context))),
@@ -73,7 +70,10 @@ def vectorize_function(
 ) -> tuple[list[Symbol], Block, list[Symbol]]:
     """A kernel's body as a device function's: its parameters, its statements and its results."""
     builder = TileBuilder(kernel, context, plan)
-    symbols = {item: Symbol(item.name) for item in inputs}
+    symbols = {
+        item: Symbol(item.name, Type(item.dtype, tile_shape(item) if isinstance(item, Buffer) else ()))
+        for item in inputs
+    }
     for item, symbol in symbols.items():
         if isinstance(item, Buffer):
             builder.tiles[item] = symbol
@@ -86,21 +86,22 @@ def vectorize_function(
 
 def _find_scratch(builder: TileBuilder, program: Tensor) -> None:
     for buffer in builder.plan.scratch:
-        count = pointers.scratch_count(buffer)
-        argument = ScratchArg(Symbol(f"{buffer.name}_scratch"), pointers.stored_type(buffer), count)
+        count, dtype = pointers.scratch_count(buffer), pointers.stored_type(buffer)
+        argument = ScratchArg(Symbol(f"{buffer.name}_scratch", Type(pointer(dtype))), dtype, count)
         builder.arguments[buffer] = argument
         offset = scalars.combine("mul", tn.converted(program, INT64), tn.constant(count, INT32))
-        builder.scratch_bases[buffer] = Symbol(buffer.name)
-        builder.assign(builder.scratch_bases[buffer], tn.infix("+", Tensor(argument.symbol, INT64), offset))
+        builder.scratch_bases[buffer] = Symbol(buffer.name, argument.symbol.type)
+        builder.assign(builder.scratch_bases[buffer], tn.infix("+", tn.scalar(argument.symbol), offset))
 
 
 def _declare_tiles(builder: TileBuilder, buffers: Sequence[Buffer]) -> None:
     """Triton needs a variable defined before a loop or a branch that changes it; cleanup removes unused zeros."""
     for buffer in buffers:
         if buffer.on_chip and buffer not in builder.plan.scratch and buffer not in builder.tiles:
-            builder.tiles[buffer] = Symbol(buffer.name)
+            zeros = registers.zeros(buffer)
+            builder.tiles[buffer] = Symbol(buffer.name, zeros.type)
             builder.loc = buffer.loc or builder.kernel.loc
-            builder.assign(builder.tiles[buffer], registers.zeros(buffer))
+            builder.assign(builder.tiles[buffer], zeros)
 
 
 def _run_block(builder: TileBuilder, blocks: BlockMap) -> None:

@@ -1,34 +1,25 @@
-"""Gives names to the values that numbered code repeats, and to the parts of its longest calls."""
+"""Gives names to the values that code repeats, and to the parts of its longest calls."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tl2triton.errors import Location
 from tl2triton.lir.cleanup.name_hints import Roles
-from tl2triton.lir.cleanup.value_numbering import CONSTANT_TILES, Node, plain
-from tl2triton.lir.nodes import Assign, Block, Call, Operator, Stmt, Symbol, Value, While
-from tl2triton.lir.visit import (
-    COMPARISONS,
-    Effect,
-    blocks,
-    callee,
-    effect_of,
-    map_blocks,
-    map_operands,
-    operands,
-    with_parts,
-)
+from tl2triton.lir.cleanup.value_numbering import Node, number, own_size, plain
+from tl2triton.lir.nodes import Assign, Block, Call, Lowered, Stmt, Symbol, Value, While
+from tl2triton.lir.ops import Effect, Form, Trait
+from tl2triton.lir.visit import blocks, effect_of, form_of, has_trait, map_blocks, map_operands, operands, with_parts
 
 _WORTH_A_NAME = 4
 """How many nodes a name must save."""
 _SHORT = 3
 """A value of this many nodes, such as `offs * 64`, is clearer than any name for it."""
-_LONG_CALL = 30
-_LONG_OPERATION = 48
+_LONG_CALL = 31
+_LONG_OPERATION = 49
 _LONG_ARGUMENT = 10
 
 Path = tuple[int, ...]
@@ -49,14 +40,14 @@ class _Uses:
         self.first = min(place[:depth], self.first[:depth])
 
 
-def name_repeats(body: Block, pointers: Collection[Symbol]) -> Block:
-    """Plain statements from numbered ones."""
-    return _Naming(body, pointers).block(body, ())
+def name_repeated_values(lowered: Lowered) -> Lowered:
+    body = number(lowered.body, lowered.params)
+    return replace(lowered, body=_Naming(body, lowered.params).block(body, ()))
 
 
 class _Naming:
-    def __init__(self, body: Block, pointers: Collection[Symbol]) -> None:
-        self._roles = Roles(pointers)
+    def __init__(self, body: Block, params: Collection[Symbol]) -> None:
+        self._roles = Roles(params)
         self._uses: dict[Node, _Uses] = {}
         self._queue: list[tuple[int, Node]] = []
         self._given: dict[Node, str] = {}
@@ -74,8 +65,8 @@ class _Naming:
                     if isinstance(stmt, Assign):
                         self._roles.assign(stmt.target, node)
                         self._given.setdefault(node, stmt.target.hint)
-            for number, block in enumerate(blocks(stmt)):
-                self._count(block, (*prefix, position, number))
+            for arm, block in enumerate(blocks(stmt)):
+                self._count(block, (*prefix, position, arm))
 
     def _use(self, node: Node, count: int, place: Path) -> None:
         if node in self._uses:
@@ -91,7 +82,7 @@ class _Naming:
             uses = self._uses[node]
             saving = (node.size - 1) * (uses.count - 1) if node.size > _SHORT or _is_comparison(node) else 0
             rereads = uses.count > 1 and effect_of(node.value) is Effect.READS
-            worthy = (saving >= _WORTH_A_NAME or rereads) and callee(node.value) not in CONSTANT_TILES
+            worthy = (saving >= _WORTH_A_NAME or rereads) and not has_trait(node.value, Trait.FILLS)
             named = worthy and _can_be_named(node)
             if named:
                 self._before[uses.first].append(node)
@@ -107,7 +98,7 @@ class _Naming:
     def _stmt(self, stmt: Stmt, place: Path, out: list[Stmt]) -> None:
         for node in reversed(self._before.get(place, ())):
             value, size = self._spell(node, out, stmt.loc)
-            if size > _SHORT or not isinstance(value, Operator) or _is_comparison(node):
+            if size > _SHORT or form_of(value) is not Form.OPERATOR or _is_comparison(node):
                 value, size = self._assigned(node, value, out, stmt.loc)
             self._spelled[node] = value, size
         if isinstance(stmt, While):
@@ -122,29 +113,30 @@ class _Naming:
         return self._spelled.get(node) or self._spell(node, out, loc)
 
     def _assigned(self, node: Node, value: Value, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
-        symbol = Symbol(self._given.get(node) or self._roles.hint(node))
+        symbol = Symbol(self._given.get(node) or self._roles.hint(node), value.type)
         out.append(Assign(symbol, value, loc=loc))
         return symbol, 1
 
     def _spell(self, node: Node, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
         """A node as a value, and that value's size. A long one's long operands are assigned in `out`."""
         spelled = [self._refer(child, out, loc) for child in node.children]
-        if _is_long(node, sum(size for _, size in spelled)):
+        if _is_long(node, own_size(node.value) + sum(size for _, size in spelled)):
             for position, (child, (value, size)) in enumerate(zip(node.children, spelled, strict=True)):
-                if size > _LONG_ARGUMENT and _can_be_named(child):
+                is_receiver = position == 0 and form_of(node.value) is Form.METHOD
+                if size > _LONG_ARGUMENT and _can_be_named(child) and not is_receiver:
                     spelled[position] = self._assigned(child, value, out, loc)
-        return with_parts(node.value, [value for value, _ in spelled]), 1 + sum(size for _, size in spelled)
+        whole = with_parts(node.value, [value for value, _ in spelled])
+        return whole, own_size(whole) + sum(size for _, size in spelled)
 
 
 def _is_comparison(node: Node) -> bool:
-    return isinstance(node.value, Operator) and node.value.spelling in COMPARISONS
+    return has_trait(node.value, Trait.COMPARES)
 
 
 def _is_long(node: Node, size: int) -> bool:
-    if isinstance(node.value, Operator):
-        return size > _LONG_OPERATION and node.value.spelling not in ("and", "or")
-    return size > _LONG_CALL and isinstance(node.value, Call)
+    limit = _LONG_OPERATION if form_of(node.value) is Form.OPERATOR else _LONG_CALL
+    return size > limit and isinstance(node.value, Call)
 
 
 def _can_be_named(node: Node) -> bool:
-    return node.is_tensor and not node.pinned and isinstance(node.value, Call | Operator)
+    return node.is_tensor and not node.pinned and isinstance(node.value, Call)

@@ -8,8 +8,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tl2triton.lir.nodes import Assign, Block, Do, If, Loop, Operator, Stmt, Symbol, Value, While, operator
-from tl2triton.lir.visit import COMPARISONS, Effect, assigned, blocks, effect_of, operands, values_in
+from tl2triton.lir.nodes import (
+    Assign,
+    Block,
+    Call,
+    Do,
+    If,
+    Loop,
+    Lowered,
+    LoweredFunction,
+    Return,
+    Stmt,
+    Symbol,
+    Value,
+    While,
+)
+from tl2triton.lir.ops import Effect, Trait, call
+from tl2triton.lir.visit import assigned, blocks, effect_of, has_trait, operands, reads_in, values_in
 
 
 @dataclass(eq=False)
@@ -42,7 +57,7 @@ class _Graph:
         if not isinstance(stmt, While):
             self._read(stmt, run)
         # A while loop may be waiting for another program, so it always stays.
-        if isinstance(stmt, Do | While) or (isinstance(stmt, Assign) and stmt.effect):
+        if isinstance(stmt, Do | Return | While):
             self.roots.append(run)
         if isinstance(stmt, Assign):
             self._reaching[stmt.target] = entry.result
@@ -74,16 +89,24 @@ class _Graph:
                 self.roots.append(run)
 
 
-def drop_dead(body: Block) -> Block:
+def remove_dead_code(lowered: Lowered) -> Lowered:
     graph = _Graph()
-    entries = graph.block(body, None)
+    entries = graph.block(lowered.body, None)
     pending = graph.roots
     while pending:
         need = pending.pop()
         if need and not need.live:
             need.live = True
             pending += need.needs
-    return _kept(entries)
+    return replace(lowered, body=_kept(entries))
+
+
+def remove_unused_arguments(lowered: Lowered) -> Lowered:
+    """A device function keeps its parameters, since its callers are not ours."""
+    if isinstance(lowered, LoweredFunction):
+        return lowered
+    reads = reads_in(lowered.body)
+    return replace(lowered, args=tuple(arg for arg in lowered.args if reads[arg.symbol]))
 
 
 def _kept(entries: list[_Entry]) -> Block:
@@ -104,8 +127,8 @@ def _trimmed(entry: _Entry) -> Stmt:
 
 
 def _negated(condition: Value) -> Value:
-    if isinstance(condition, Operator) and condition.spelling in ("==", "!="):
-        return Operator("!=" if condition.spelling == "==" else "==", condition.args)
-    if isinstance(condition, Operator) and condition.spelling in COMPARISONS:
-        return operator("not", condition)
-    return operator("==", condition, 0)
+    if isinstance(condition, Call) and condition.op in ("==", "!="):
+        return replace(condition, op="!=" if condition.op == "==" else "==")
+    if has_trait(condition, Trait.COMPARES):
+        return call("not", condition.type, condition)
+    return call("==", condition.type, condition, 0)

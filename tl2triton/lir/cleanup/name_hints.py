@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tl2triton.lir.cleanup.value_numbering import CONSTANT_TILES, Node
-from tl2triton.lir.nodes import Attribute, Call, Expand, Operator, Symbol
-from tl2triton.lir.visit import COMPARISONS, callee
+from tl2triton.lir.cleanup.value_numbering import Node
+from tl2triton.lir.nodes import Expand, Symbol
+from tl2triton.lir.ops import Form, Trait
+from tl2triton.lir.types import is_pointer
+from tl2triton.lir.visit import form_of, has_trait, op_of
 
 _NAMES = {
     "pointer": ("{}_ptrs", "ptrs"),
@@ -31,8 +33,8 @@ class _Role(NamedTuple):
 class Roles:
     """Is shown assignments in program order. A wrong guess costs only a poor name."""
 
-    def __init__(self, pointers: Collection[Symbol]) -> None:
-        self._variables = {symbol: _Role("pointer", symbol.hint) for symbol in pointers}
+    def __init__(self, params: Collection[Symbol]) -> None:
+        self._variables = {symbol: _Role("pointer", symbol.hint) for symbol in params if is_pointer(symbol.type.dtype)}
         self._roles: dict[Node, _Role] = {}
 
     def assign(self, symbol: Symbol, node: Node) -> None:
@@ -53,21 +55,20 @@ class Roles:
         return self._roles[node]
 
     def _find(self, node: Node) -> _Role:
-        value, name = node.value, callee(node.value)
+        value, name, form = node.value, op_of(node.value), form_of(node.value)
         if isinstance(value, Symbol):
             return self._variables.get(value) or _Role("scalar", value.hint)
         parts = [role for role in map(self._of, node.children) if role.kind]
         kinds, is_tile = {role.kind for role in parts}, any(role.is_tile for role in parts)
-        if name == "arange" or name in CONSTANT_TILES:
+        if name == "arange" or has_trait(value, Trait.FILLS):
             return _Role("offsets" if name == "arange" else "data", "", True)
         if not parts:
-            return _Role("scalar" if isinstance(value, Call) else "")
-        if name == "load":
+            return _Role("" if form in (None, Form.OPERATOR, Form.ATTRIBUTE) else "scalar")
+        if has_trait(value, Trait.LOADS):
             return _Role("loaded", parts[0].subject.removesuffix("_desc"), is_tile or parts[0].kind != "pointer")
-        if isinstance(value, Attribute | Expand) or name in ("to", "cast", "reshape", "broadcast_to", "trans"):
+        if isinstance(value, Expand) or form is Form.ATTRIBUTE or has_trait(value, Trait.RECASTS):
             return parts[0]
-        spelling = value.spelling if isinstance(value, Operator) else ""
-        if spelling in COMPARISONS or (spelling and "mask" in kinds):
+        if has_trait(value, Trait.COMPARES) or (form is Form.OPERATOR and "mask" in kinds):
             return _Role("mask", _shared_subject(role for role in parts if role.kind in ("offsets", "mask")), is_tile)
         if "pointer" in kinds:
             return next(role for role in parts if role.kind == "pointer")._replace(is_tile=is_tile)
@@ -76,7 +77,7 @@ class Roles:
         if not kinds <= {"offsets", "scalar"}:
             return _Role("data", "", True)
         # `by * 128 + i` is named for `by`, since one range often serves several axes.
-        start = _shared_subject(role for role in parts if role.kind == "scalar") if spelling == "+" else ""
+        start = _shared_subject(role for role in parts if role.kind == "scalar") if name == "+" else ""
         return _Role("offsets", start or _shared_subject(role for role in parts if role.is_tile), True)
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from tl2triton.lir.nodes import (
     Assign,
-    Attribute,
     Block,
     Call,
     Do,
@@ -23,27 +22,17 @@ from tl2triton.lir.nodes import (
     Items,
     Literal,
     Loop,
-    Operator,
+    Lowered,
+    Return,
     Stmt,
     Symbol,
     Value,
     While,
     parts,
 )
-from tl2triton.lir.visit import (
-    Effect,
-    assigned,
-    callee,
-    effect_of,
-    map_blocks,
-    map_operands,
-    walk,
-    with_parts,
-)
+from tl2triton.lir.ops import Effect, Form, Trait
+from tl2triton.lir.visit import assigned, effect_of, form_of, has_trait, map_blocks, map_operands, walk, with_parts
 
-CONSTANT_TILES = ("full", "zeros")
-_MAKERS = ("arange", "program_id", "num_programs", "cast", *CONSTANT_TILES)
-_DIVISIONS = ("/", "//", "%", "floordiv", "floormod", "ceildiv", "cdiv")
 _MAX_SIZE = 1000
 
 
@@ -70,9 +59,18 @@ def number(body: Block, params: Collection[Symbol]) -> Block:
     return _Numbering(body, params).block(body)
 
 
-def restore(body: Block) -> Block:
-    """Numbered statements as plain ones."""
-    return tuple(map_blocks(map_operands(stmt, plain), restore) for stmt in body)
+def reuse_variables(lowered: Lowered) -> Lowered:
+    """Reads a variable in place of computing again what it holds."""
+    return replace(lowered, body=_restored(number(lowered.body, lowered.params)))
+
+
+def _restored(body: Block) -> Block:
+    return tuple(map_blocks(map_operands(stmt, plain), _restored) for stmt in body)
+
+
+def own_size(value: Value) -> int:
+    """What a value adds to the size of its parts. A function's or a method's name counts too."""
+    return 2 if form_of(value) in (Form.FUNCTION, Form.METHOD) else 1
 
 
 def plain(node: Node) -> Value:
@@ -102,7 +100,7 @@ class _Numbering:
     def _stmt(self, stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, Assign):
             return self._assign(stmt)
-        if isinstance(stmt, Do):
+        if isinstance(stmt, Do | Return):
             stmt = self._operands(stmt)
             self._memory += 1
             return stmt
@@ -129,13 +127,13 @@ class _Numbering:
 
     def _assign(self, stmt: Assign) -> Stmt | None:
         self._memo, self._acted = {}, False
-        node = self._node(stmt.value, acts=stmt.effect)
+        node = self._node(stmt.value)
         if node is self._current.get(stmt.target):
             return None
         self._forget([stmt.target])
         variable = self._variable(stmt.target)
         variable.source = node
-        holds = node.is_tensor and not node.pinned and callee(node.value) not in CONSTANT_TILES
+        holds = node.is_tensor and not node.pinned and not has_trait(node.value, Trait.FILLS)
         if holds and node.children and self._writes[stmt.target] == 1:
             self._holders[node] = variable
         return replace(stmt, value=node)
@@ -160,14 +158,14 @@ class _Numbering:
     def _is_current(self, node: Node | None) -> bool:
         return node is not None and isinstance(node.value, Symbol) and self._current.get(node.value) is node
 
-    def _node(self, value: Value, acts: bool = False) -> Node:
+    def _node(self, value: Value) -> Node:
         if isinstance(value, Symbol):
             variable = self._variable(value)
             origin = variable.source
             copied = origin and self._writes[value] == 1 and self._is_current(origin)
             return origin if origin and copied and origin.value not in self._numbers else variable
         if id(value) not in self._memo:
-            node = self._computed(value, Effect.ACTS if acts else effect_of(value))
+            node = self._computed(value, effect_of(value))
             if node.pinned:
                 return node
             holder = self._holders.get(node)
@@ -175,15 +173,13 @@ class _Numbering:
         return self._memo[id(value)]
 
     def _computed(self, value: Value, effect: Effect) -> Node:
-        if isinstance(value, Operator) and value.spelling in ("and", "or"):
-            self._acted = True
         children = tuple(map(self._node, parts(value)))
         pinned = effect is Effect.ACTS or (effect is Effect.READS and self._acted)
-        key = (_shape(value), children, self._memory if effect is Effect.READS else None)
+        key = (_head(value), children, self._memory if effect is Effect.READS else None)
         node = None if pinned else self._table.get(key)
         if node is None or (node.scope and not node.scope[0]):
             node = self._new(value, children)
-            node.size = min(_MAX_SIZE, 1 + sum(child.size for child in children))
+            node.size = min(_MAX_SIZE, own_size(value) + sum(child.size for child in children))
             node.is_tensor = _is_tensor(value, children)
             node.pinned = pinned or any(child.pinned for child in children)
             node.scope = self._open if effect is Effect.READS or _may_fail(value) else None
@@ -195,29 +191,22 @@ class _Numbering:
         return node
 
 
-def _shape(value: Value) -> Any:
+def _head(value: Value) -> Any:
     """What tells a value from another that has the same parts."""
     if isinstance(value, Call):
-        return Call, tuple(name for name, _ in value.keywords)
-    if isinstance(value, Operator):
-        return Operator, value.spelling
+        return value.op, tuple(name for name, _ in value.keywords)
     if isinstance(value, Items):
         return Items, value.brackets
-    if isinstance(value, Attribute | Expand | Item):
-        return type(value), *(field for name, field in vars(value).items() if name != "value")
-    return value
+    if isinstance(value, Expand):
+        return Expand, value.kept
+    return (Item, value.index) if isinstance(value, Item) else value
 
 
 def _is_tensor(value: Value, children: tuple[Node, ...]) -> bool:
-    if isinstance(value, Call):
-        operands = (*children[0].children, *children[1:])
-        return callee(value) in _MAKERS or any(operand.is_tensor for operand in operands)
-    return isinstance(value, Operator | Expand) and any(child.is_tensor for child in children)
+    derived = isinstance(value, Call | Expand) and form_of(value) is not Form.ATTRIBUTE
+    return has_trait(value, Trait.MAKES_TENSOR) or (derived and any(child.is_tensor for child in children))
 
 
 def _may_fail(value: Value) -> bool:
     """Whether a branch or an empty loop may be what keeps the value from going wrong."""
-    name = value.spelling if isinstance(value, Operator) else callee(value)
-    if name in _DIVISIONS:
-        return not isinstance(parts(value)[-1], Literal)
-    return name == "make_tensor_descriptor"
+    return has_trait(value, Trait.DIVIDES) and not isinstance(parts(value)[-1], Literal)
