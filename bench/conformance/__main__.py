@@ -19,6 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench import suites
 from bench.conformance import results
 from bench.conformance.results import Result
 
@@ -28,13 +29,16 @@ STAGES = {
     "build": "only build each kernel's tile IR",
     "lower": "also generate its Triton source",
     "compile": "also compile that for sm_90",
+    "time": "run the last parameter set, and time each kernel call; one side of `python -m bench.suites`",
 }
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench.conformance", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs=2, action="append", required=True, type=Path, metavar=("ROOT", "LIST"))
+    add("--suite", nargs=2, action="append", default=[], type=Path, metavar=("ROOT", "LIST"))
+    add("--corpus", type=Path, metavar="DIR", help="add the open suites, from where bench/suites/fetch.sh put them")
+    add("--upstream", type=Path, metavar="SITE", help="run on the tilelang package in this folder instead")
     add("--stage", choices=STAGES, default="run", help="; ".join(f"{name}: {what}" for name, what in STAGES.items()))
     add("-k", "--only", type=re.compile, default="", metavar="REGEX", help="run only the listed functions that match")
     add("-j", "--workers", type=int, default=max(1, (os.cpu_count() or 1) - 2))
@@ -46,7 +50,16 @@ def parse() -> argparse.Namespace:
     add("--durations", type=Path, metavar="DIR", help="start the tests that were slowest in an earlier run first")
     add("-v", "--verbose", action="store_true", help="print each miss with its traceback as it arrives")
     options = parser.parse_args()
+    options.suite += suites.open_suites(options.corpus) if options.corpus else []
+    options.libraries = suites.libraries(options.corpus) if options.corpus else []
+    if not options.suite:
+        parser.error("give --suite or --corpus")
+    if options.stage == "time" and not options.out:
+        parser.error("--stage time needs --out")
+    if options.upstream and options.stage not in ("run", "time"):
+        parser.error(f"--upstream has no stage {options.stage}")
     paths = [*(path for suite in options.suite for path in suite), options.misses, options.durations]
+    paths += [*options.libraries, options.upstream and options.upstream / "tilelang"]
     if missing := [path for path in paths if path and not path.exists()]:
         parser.error(f"cannot open {missing[0]}")
     if options.workers < 1:
@@ -60,7 +73,7 @@ def preload(stage: str) -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("TILELANG_CACHE_DIR", os.path.join(tempfile.gettempdir(), "tilelang-suite-files"))
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    if stage != "run":
+    if stage not in ("run", "time"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for name in ("bench.conformance.pool", "tl2triton.language", "torch._dynamo", "torch.testing"):
         importlib.import_module(name)
@@ -103,7 +116,9 @@ def main() -> int:
     from bench.conformance.pool import Settings, run_all
 
     roots = {listing.stem: str(root.resolve()) for root, listing in options.suite}
-    settings = Settings(roots, options.stage, options.out, options.keep_all)
+    sys.path += [str(folder.resolve()) for folder in options.libraries]
+    upstream = options.upstream and options.upstream.resolve()
+    settings = Settings(roots, options.stage, options.out, options.keep_all, upstream)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         for result in run_all(todo, settings, options.workers, options.timeout, start + options.deadline):

@@ -70,9 +70,10 @@ def gpu_fault() -> Exception | None:
 
 
 class Judge:
-    """Keeps the first, middle and last parameter sets, and records how each ends."""
+    """Keeps the first, middle and last parameter sets, or only the last, and records how each ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_only: bool = False) -> None:
+        self.last_only = last_only
         self.cases: dict[str, Verdict] = {}
 
     def worst(self) -> Verdict | None:
@@ -81,6 +82,8 @@ class Judge:
     def pytest_collection_finish(self, session: Any) -> None:
         items = session.items
         items[:] = [items[n] for n in sorted({0, len(items) // 2, len(items) - 1})] if items else []
+        if self.last_only:
+            del items[:-1]
 
     def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:
         if report.when == "collect":

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 OUTCOMES = ("passed", "refused", "wrong", "crashed")
 NO_VERDICT = ("skipped", "unfinished")
@@ -28,6 +29,8 @@ class Result:
     """The outcome of each parameter set."""
     fatal: bool = False
     """Whether the process could not go on."""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    """At the stage `time`, a record of each kernel call."""
 
     @property
     def key(self) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from typing import Any
 import pytest
 import torch
 
-from bench.conformance import dry
+from bench.conformance import dry, timing
 from bench.conformance.judge import Judge, Verdict, gpu_fault
 from bench.conformance.results import Result
 from tl2triton.cache import store
@@ -44,6 +44,8 @@ class Settings:
     stage: str = "run"
     out: Path | None = None
     keep_all: bool = False
+    upstream: Path | None = None
+    """The folder of upstream's package, if the tests are to run on that."""
 
 
 def _home(module: Any) -> str:
@@ -98,12 +100,12 @@ def keep(folder: Path, kernels: Sequence[Kernel], stage: str) -> None:
             (folder / f"{number}.pickle").write_bytes(pickle.dumps(saved))
         if stage not in ("build", "reference"):
             with contextlib.suppress(Exception):  # The test's result already has the error.
-                source = kernel.get_kernel_source(target=None if stage == "run" else cpu.TARGET)
+                source = kernel.get_kernel_source(target=None if stage in ("run", "time") else cpu.TARGET)
                 (folder / f"{number}.py").write_text(source)
 
 
 def run_test(task: Result, kernels: list[Kernel], settings: Settings) -> Result:
-    judge, start = Judge(), time.monotonic()
+    judge, start = Judge(last_only=settings.stage == "time"), time.monotonic()
     with isolated(settings.roots[task.suite]):
         status = pytest.main([*_PYTEST.split(), task.test], plugins=[judge])
     verdict = judge.worst() or Verdict("crashed", f"pytest ran nothing and ended with {status!r}")
@@ -119,15 +121,27 @@ def run_test(task: Result, kernels: list[Kernel], settings: Settings) -> Result:
     return result
 
 
-def prepare(stage: str) -> list[Kernel]:
+def time_test(task: Result, kernels: list[Kernel], settings: Settings) -> Result:
+    """Each timed test has a process of its own, and the same seed on both compilers."""
+    calls = timing.watch(settings.out.parent / "lock", upstream=bool(settings.upstream))
+    torch.manual_seed(0)
+    return dataclasses.replace(run_test(task, kernels, settings), calls=calls, fatal=True)
+
+
+def prepare(settings: Settings) -> list[Kernel]:
     """Sets the process up for its stage. Returns the list that every kernel made is added to."""
-    Session(cpu=not torch.cuda.is_available()).start()
+    if not settings.upstream:
+        Session(cpu=not torch.cuda.is_available()).start()
+    else:
+        sys.path.insert(0, str(settings.upstream))
+        if not torch.cuda.is_available():
+            cpu.activate()
     if cpu.is_active():
         dry.disguise_devices()
     kernels: list[Kernel] = []
     OBSERVERS.append(kernels.append)
-    if stage != "run":
-        dry.activate(stage)
+    if settings.stage not in ("run", "time"):
+        dry.activate(settings.stage)
     return kernels
 
 
@@ -138,7 +152,8 @@ def serve(pipe: Connection, log: int, settings: Settings) -> None:
     os.dup2(log, 2)
     faulthandler.enable(log)
     faulthandler.register(SHOW_STACK, log)
-    kernels, parent = prepare(settings.stage), os.getppid()
+    kernels, parent = prepare(settings), os.getppid()
+    run = time_test if settings.stage == "time" else run_test
     while os.getppid() == parent:
         if pipe.poll(1):
-            pipe.send(run_test(pipe.recv(), kernels, settings))
+            pipe.send(run(pipe.recv(), kernels, settings))

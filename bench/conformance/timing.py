@@ -1,0 +1,135 @@
+"""The runner's `time` stage: repeats each kernel call of a test, times it, and samples what it wrote."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from functools import partial, partialmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from bench.conformance import samples
+from tl2triton.runtime.kernel import Kernel
+
+REPEATS = 9
+PATIENCE_US = 60e3
+"""From the second on, a call's repeats end once they have taken this long in all."""
+MOST_CALLS, MOST_BYTES = 12, 6 << 30
+"""A test's later calls, and those with larger arguments, run untimed."""
+_FLUSH_BYTES = 128 << 20
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.is_cuda]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+class Repeatable:
+    """A call, made once already, that can be made again on the same arguments."""
+
+    def __init__(self, call: Callable[[], Any], given: list[torch.Tensor]) -> None:
+        self.call, self.given = call, given
+        self.before = [samples.rows_of(x) for x in given]
+        saved = {_address(x): (_memory(x), _memory(x).clone()) for x in given}
+        self.result = call()
+        torch.cuda.synchronize()
+        self.changed = [pair for pair in saved.values() if not torch.equal(*pair)]
+
+    def reset(self) -> None:
+        """Restores the arguments. The outputs are zeroed and freed, so that the next run gets them back blank."""
+        for memory, before in self.changed:
+            memory.copy_(before)
+        for output in _tensors(self.result):
+            if _address(output) not in map(_address, self.given):
+                _memory(output).zero_()
+        self.result = None
+
+    def microseconds(self) -> float:
+        """The lower quartile of the repeats, each with L2 flushed."""
+        device, times = self.given[0].device, list[float]()
+        flush = torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+        while len(times) < REPEATS and (len(times) < 2 or sum(times) < PATIENCE_US):
+            self.reset()
+            start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+            flush.zero_()
+            if device.type == "cuda":
+                torch.cuda._sleep(300_000)  # Hides the host's time.
+            start.record()
+            self.result = self.call()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3)
+        return sorted(times)[len(times) // 4]
+
+    def _rows_after_a_run(self) -> list[samples.Rows]:
+        for _ in range(2):  # The first may be given memory that sampling has used.
+            self.reset()
+            self.result = self.call()
+        return [samples.rows_of(x) for x in (*self.given, *_tensors(self.result))]
+
+    def samples(self) -> list[samples.Sample]:
+        """Of each argument, then of each output."""
+        after, again = self._rows_after_a_run(), self._rows_after_a_run()
+        before = self.before + [None] * (len(after) - len(self.before))
+        return list(map(samples.sample, before, after, again))
+
+
+def _calling_line() -> str:
+    """The innermost line of the suite, whose root is the working folder."""
+    frame, root = sys._getframe(), os.getcwd() + os.sep
+    while frame and not frame.f_code.co_filename.startswith(root):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.removeprefix(root)}:{frame.f_lineno}" if frame else "?"
+
+
+def _described(kernel: Kernel) -> dict[str, Any]:
+    """Where the kernel is defined, from the root of its suite or library, and whether it needs global scratch."""
+    place = str(kernel.program.loc)
+    root = min((folder + os.sep for folder in sys.path if folder and place.startswith(folder + os.sep)), default="")
+    return {"defined": place.removeprefix(root), "scratch": "global scratch" in kernel.explain()}
+
+
+def watch(lock: Path, upstream: bool) -> list[dict[str, Any]]:
+    """Has the kernel calls of this process timed, one process at a time. Returns the list that gets their records."""
+    import tilelang.profiler  # Upstream starts CUDA on import, which a fork would not survive.
+
+    calls: list[dict[str, Any]] = []
+    seen: dict[tuple[int, str], Any] = {}
+
+    def timed(kernel: Any, plain: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        call, given = partial(plain, kernel, *args, **named), _tensors((args, named))
+        key = " ".join([_calling_line(), *(f"{x.dtype}{[*x.shape]}" for x in given[:6])])
+        too_large = sum(x.untyped_storage().nbytes() for x in given) > MOST_BYTES
+        if (id(kernel), key) in seen or len(seen) >= MOST_CALLS or not given or too_large:
+            return call()
+        if torch.cuda.is_current_stream_capturing():
+            return call()
+        seen[id(kernel), key] = kernel  # Kept, so that no other kernel gets its id.
+        repeatable = Repeatable(call, given)
+        with open(lock, "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            record = {"key": key, "us": repeatable.microseconds(), "samples": repeatable.samples()}
+        calls.append(record if upstream else record | _described(kernel))
+        return repeatable.result
+
+    # A suite's own timing would only disturb ours. Other modules already hold the function.
+    tilelang.profiler.do_bench.__code__ = (lambda fn, *args, **named: (fn(), 1.0)[1]).__code__
+    kinds = [tilelang.JITKernel if upstream else Kernel]
+    if upstream:  # Its profiler calls the adapter.
+        kinds.append(importlib.import_module("tilelang.jit.adapter.base").BaseKernelAdapter)
+    for kind in kinds:
+        kind.__call__ = partialmethod(timed, kind.__call__)
+    return calls

@@ -1,0 +1,110 @@
+"""Runs the open suites on tl2triton and on upstream TileLang, times every kernel that they call, and compares results.
+
+    bench/suites/fetch.sh build/corpus
+    pip install --target build/upstream tilelang==0.1.16
+    python -m bench.suites --upstream build/upstream --corpus build/corpus --out build/suites
+    python -m bench.suites --show build/suites
+
+Other options go to `python -m bench.conformance`, which runs each side: -k, --suite, --timeout, --deadline, --keep-all.
+The exit status is 1 if a result differs, or if a test passes only on upstream. docs/performance.md has the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import triton
+
+import tl2triton
+from bench.conformance import results
+from bench.suites import report
+
+OURS, UPSTREAM, MACHINE = "tl2triton", "upstream", "machine.txt"
+OUR_SHARE = 0.35
+"""Of the processes. Upstream takes longer to compile."""
+
+
+def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        "python -m bench.suites", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    mode("--upstream", type=Path, metavar="SITE", help="the folder that holds upstream's tilelang package")
+    mode("--show", type=Path, nargs="+", metavar="DIR", help="measure nothing; report one run, or its parts")
+    add("--out", type=Path, default=Path("build/suites"), metavar="DIR", help="for each side's results, and report.md")
+    add("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes, on both sides together")
+    add("--dry", action="store_true", help="try the benchmark itself, on the CPU")
+    options, rest = parser.parse_known_args(argv)
+    if options.show and rest:
+        parser.error(f"--show takes no {rest[0]}")
+    for folder in options.show or ():
+        if not (folder / MACHINE).is_file():
+            parser.error(f"{folder} holds no results of this benchmark")
+    if len({(folder / MACHINE).read_text() for folder in options.show or ()}) > 1:
+        parser.error("these runs are of different machines or versions")
+    if options.upstream and not (options.upstream / "tilelang" / "__init__.py").is_file():
+        parser.error(f"{options.upstream} holds no tilelang package")
+    if options.upstream and not (options.dry or torch.cuda.is_available()):
+        parser.error("there is no GPU; --dry tries the benchmark on the CPU")
+    return options, rest
+
+
+def machine(options: argparse.Namespace) -> str:
+    found = importlib.metadata.distributions(name="tilelang", path=[str(options.upstream)])
+    upstream = next((distribution.version for distribution in found), "of unknown version")
+    card = "the CPU, where the figures mean nothing," if options.dry else f"an {torch.cuda.get_device_name()}"
+    return (
+        f"tl2triton {tl2triton.__version__} beside TileLang {upstream}, on {card} "
+        f"with torch {torch.__version__} and Triton {triton.__version__}."
+    )
+
+
+def measure(options: argparse.Namespace, rest: Sequence[str]) -> None:
+    """Runs both sides at once. They compile side by side, and take turns to time."""
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / MACHINE).unlink(missing_ok=True)
+    ours = max(1, round(options.jobs * OUR_SHARE))
+    sides = {OURS: [f"-j{ours}"], UPSTREAM: [f"-j{max(1, options.jobs - ours)}", "--upstream", options.upstream]}
+    command = [sys.executable, "-m", "bench.conformance", "--stage", "time", *rest]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        environment = {**os.environ, "TL2TRITON_CACHE_DIR": cache, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if options.dry else {}
+        running = []
+        for side, flags in sides.items():
+            (options.out / side / "score.md").unlink(missing_ok=True)
+            flags += ["--out", options.out / side]
+            running.append(subprocess.Popen([*command, *flags], env=environment, stdout=subprocess.DEVNULL))
+        for process in running:
+            process.wait()
+    if stopped := [side for side in sides if not (options.out / side / "score.md").exists()]:
+        sys.exit(f"The run did not finish on {' or '.join(stopped)}.")
+    (options.out / MACHINE).write_text(machine(options))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, rest = parse(argv)
+    if not options.show:
+        measure(options, rest)
+    folders = options.show or [options.out]
+    ours, theirs = (
+        {key: result for folder in folders for key, result in results.load(folder / side).items()}
+        for side in (OURS, UPSTREAM)
+    )
+    found = report.suites(ours, theirs)
+    text = report.text((folders[0] / MACHINE).read_text(), found)
+    if not options.show:
+        (options.out / "report.md").write_text(text)
+    print(text, end="")
+    return int(any(suite.faults for suite in found) or not any(suite.rows for suite in found))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,183 @@
+"""Timing outside suites beside upstream, on the CPU. Nothing here depends on how long something takes."""
+
+import math
+import re
+
+import pytest
+import torch
+
+from bench import suites
+from bench.conformance import samples
+from bench.conformance.results import Result
+from bench.suites import report
+from bench.suites.__main__ import main
+from tests.processes import ROOT, python
+
+FAULTY_UPSTREAM = """
+import sys, types, tl2triton
+del sys.modules["tilelang"]
+tl2triton.install()
+import tilelang, tilelang.language as T
+T.floor = T.ceil
+tilelang.JITKernel = tl2triton.Kernel
+sys.modules["tilelang.jit.adapter.base"] = types.SimpleNamespace(BaseKernelAdapter=type("Adapter", (), {}))
+"""
+
+SUITE = """
+import random, pytest, torch, tilelang, tilelang.language as T
+
+def adder(amount):
+    @T.prim_func
+    def add(X: T.Tensor((8,), "float32"), Spare: T.Tensor((8,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                X[i] += amount
+            Spare[0] = 1
+    return tilelang.compile(add)
+
+@T.prim_func
+def rounded(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "float32")):
+    with T.Kernel(1):
+        for i in T.Parallel(8):
+            Y[i] = T.floor(X[i])
+
+@pytest.mark.parametrize("last", [False, True])
+def test_kernels(last):
+    assert last
+    for amount in (1, 50):
+        x, spare = torch.zeros(8, device="cuda"), torch.full((8,), random.randrange(2, 10**9)).int()
+        adder(amount)(x, spare)
+        assert x.tolist() == [amount] * 8
+    assert tilelang.compile(rounded, out_idx=[1])(torch.rand(8, device="cuda") + 1).min() >= 1
+"""
+
+
+def test_both_sides_run_and_only_the_wrong_kernel_differs(tmp_path, capsys):
+    (tmp_path / "site" / "tilelang").mkdir(parents=True)
+    (tmp_path / "site" / "tilelang" / "__init__.py").write_text(FAULTY_UPSTREAM)
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    (tmp_path / "small.txt").write_text("test_suite.py::test_kernels\n")
+    done = python("-m", "bench.suites", "--dry", "--upstream", "site", "--suite", ".", "small.txt", cwd=tmp_path)
+
+    assert done.returncode == 1 and "on the CPU" in done.stdout, done.stderr
+    assert "Tests on tl2triton: 1 passed\n- Tests on upstream: 1 passed" in done.stdout
+    notes = dict(re.findall(r"\| `test_suite.py:(\d+)` \| (.*) \|", done.stdout))
+    assert notes == {"6": "", "14": "differs by 0.5"}
+    saved = tmp_path / "build" / "suites"
+    assert main(["--show", str(saved)]) == 1
+    assert capsys.readouterr().out == done.stdout == (saved / "report.md").read_text()
+
+
+def sampled(after, again=None, before=None):
+    again = after if again is None else again
+    return samples.sample(before if before is None else samples.rows_of(before), *map(samples.rows_of, (after, again)))
+
+
+def verdict(ours, theirs):
+    return str(samples.judge([ours], [theirs]))
+
+
+def shuffled(values):
+    return values.gather(1, torch.rand(values.shape).argsort())
+
+
+def test_only_what_neither_side_wrote_is_left_out():
+    mine, other, right = torch.randn(3, 4, 32)
+
+    def written(garbage, columns):
+        return sampled(torch.cat([right[:, :columns], garbage[:, columns:]], 1), before=garbage)
+
+    assert verdict(written(mine, 16), written(other, 16)) == ""
+    assert verdict(written(mine, 8), written(other, 16)).startswith("differs")
+    assert verdict(written(mine, 24), written(other, 16)).startswith("differs")
+    assert verdict(written(mine, 0), written(other, 0)) == "not compared"
+
+
+def test_an_order_is_free_only_where_upstream_varies_in_it():
+    right = torch.randint(1000, (4, 64))
+    varying = sampled(shuffled(right), shuffled(right))
+    assert verdict(sampled(right), varying) == "free order"
+    assert verdict(sampled(right + 100), varying).startswith("differs")
+    assert verdict(sampled(right.flip(0)), varying).startswith("differs")
+    assert re.fullmatch("differs by .*, in order only", verdict(varying, sampled(right)))
+
+
+def test_upstreams_variation_excuses_no_larger_difference():
+    right = torch.randn(64, 1)
+    varying = sampled(right, right * 1.1)
+    assert verdict(sampled(right * 0.9), varying) == "upstream varies"
+    assert verdict(sampled(right * 0.5), varying) == "differs by 0.5"
+    assert verdict(varying, sampled(right * 0.9)) == "differs by 0.11"
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "expected"),
+    [
+        (1.25, torch.float8_e5m2, "rounding"),
+        (1.5, torch.float8_e5m2, "differs by 0.5"),
+        (1.25, torch.bfloat16, "differs by 0.25"),
+        (1.01, torch.float32, ""),
+        (math.nan, torch.float32, "differs by inf"),
+        (math.inf, torch.float8_e5m2, "differs by inf"),
+        (0, torch.bool, "differs by 1"),
+    ],
+)
+def test_a_value_against_upstreams_one(value, dtype, expected):
+    ours, theirs = (sampled(torch.tensor(x).to(dtype)) for x in (value, 1))
+    assert (verdict(ours, theirs), verdict(ours, ours)) == (expected, "")
+
+
+def test_a_difference_in_the_inputs_is_named_and_excuses_nothing():
+    ours, theirs = ([sampled(x, before=x), sampled(x)] for x in (torch.ones(4), torch.full((4,), 2.0)))
+    assert str(samples.judge(ours, theirs)) == "differs by 0.5, as do its inputs"
+
+
+def test_any_tensor_can_be_sampled():
+    packed = torch.ones(2, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    for tensor in (packed, torch.ones(2, 3, 5, dtype=torch.uint32).mT, torch.ones(3, requires_grad=True).expand(2, 3)):
+        assert sampled(tensor)["values"] == [1] * samples.PLACES
+    assert verdict(sampled(torch.ones(0, 4)), sampled(torch.ones(0, 4))) == ""
+
+
+def run(*calls, outcome="passed"):
+    """A side's run of one test, from each call's kernel, microseconds and result."""
+    records = [
+        {"key": kernel, "defined": kernel, "scratch": False, "us": us, "samples": [sampled(torch.tensor(value))]}
+        for kernel, us, value in calls
+    ]
+    return {("suite", "test"): Result("suite", "test", outcome, "why", calls=records)}
+
+
+def test_calls_from_one_line_are_paired_in_order_whichever_is_faster():
+    (suite,) = report.suites(run(("a", 10, 1), ("a", 80, 2)), run(("a", 40, 1), ("a", 20, 2)))
+    assert suite.rows == [report.Row(pytest.approx(1), 80, 20, "a", "")]
+    (suite,) = report.suites(run(("a", 10, 1), ("a", 80, 2)), run(("a", 40, 2)))
+    assert suite.rows == [report.Row(pytest.approx(4), 10, 40, "a", "not compared")]
+
+
+def test_each_kernel_weighs_the_same_and_a_short_one_counts_only_if_wrong():
+    ours = run(("a", 10, 1), ("a", 10, 1), ("b", 20, 1), ("short", 1, 2), ("alone", 50, 1), outcome="refused")
+    text = report.text("A card.", report.suites(ours, run(("a", 80, 1), ("a", 80, 1), ("b", 10, 1), ("short", 7, 1))))
+    assert "| suite | 2 | 2.00× | 0.50×, `b` |" in text
+    assert "- `test`: refused; why\n- `short`: differs by 1\n" in text
+
+
+def test_the_list_of_drivers_names_tests_that_exist():
+    root, listing = suites.open_suites(ROOT)[-1]
+    tests = {path.name: re.findall(r"^def (test_\w+)", path.read_text(), re.M) for path in root.glob("*.py")}
+    found = [f"{file}::{name}" for file, names in tests.items() for name in names]
+    assert set(found) ^ set(listing.read_text().split()) == {"test_fla.py::test_dplr_whole"}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--upstream", "missing"], "holds no tilelang package"),
+        (["--show", "missing"], "holds no results"),
+        (["--show", "missing", "--rounds"], "takes no --rounds"),
+    ],
+)
+def test_bad_arguments_are_named(args, message, capsys):
+    with pytest.raises(SystemExit):
+        main(args)
+    assert message in capsys.readouterr().err
