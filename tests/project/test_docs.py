@@ -1,4 +1,4 @@
-"""Executes the code blocks of the manual.
+"""Executes the code blocks of the manual, and checks its links, paths and names.
 
 A page's `python` blocks run as one script, but a block that starts with `# name.py` is saved as that file. In `sh`
 blocks, `tl2triton` commands and examples run. A block marked `gpu` needs one; a `fragment` is only parsed.
@@ -9,14 +9,14 @@ import re
 import shlex
 import shutil
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
+import tl2triton
 from tests.processes import ROOT, python
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^ *```(\w*) ?(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -54,7 +54,42 @@ def test_the_code_runs(page, tmp_path):
         assert done.returncode == 0, f"{shlex.join(command)}\n{done.stderr}"
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    return [
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("(?m)^#+ (.*)", prose(page))
+    ]
+
+
 @each_page
 def test_the_links_resolve(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / Path(target)).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose(page)):
+        target = page.parent / (path or page.name)
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_paths_exist(name):
+    """A path may start at any folder of the package."""
+    folders = [ROOT, *(path.parent for path in ROOT.glob("tl2triton/**/__init__.py"))]
+    paths = re.findall(r"`([a-z_.][a-z_/]*(?:/|\.py|\.sh))`", prose(ROOT / name))
+    assert paths and [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+
+
+def test_each_public_name_and_each_variable_is_described():
+    assert [name for name in tl2triton.__all__ if f"`{name}" not in prose(ROOT / "docs/api.md")] == []
+    source = "".join(path.read_text() for path in ROOT.glob("tl2triton/**/*.py"))
+    read, described = (set(re.findall(r"TL2TRITON_\w+", text)) for text in (source, prose(ROOT / "docs/debugging.md")))
+    assert read - {"TL2TRITON_RUN"} == described  # That one only carries the options of `run` to child processes.
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
+def test_the_headline_figures_are_the_recorded_ones(name):
+    def figures(page):
+        return re.findall(r"\| (\d+) \| \**([\d.]+)×\** \| ([\d.]+)×", page.read_text())[:3]
+
+    recorded = figures(ROOT / "docs/open-suites.md")
+    assert len(recorded) == 3 and figures(ROOT / name) == recorded
