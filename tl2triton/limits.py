@@ -3,6 +3,9 @@
 MAX_STATEMENTS = 100_000
 """Statements in one program, after build-time loops and macros are expanded."""
 
+MAX_EXPRESSION_NODES = 100_000
+"""Operations, written out, in an expression that no statement can be put before: a size, a grid or a layout."""
+
 MAX_MACRO_DEPTH = 64
 """Nested macro calls."""
 

@@ -37,7 +37,7 @@ class ReleasePickler(pickle.Pickler):
     def reducer_override(self, item):
         if not isinstance(item, Expr):
             return NotImplemented
-        state = {name: value for name, value in vars(item).items() if name not in ("depth", "size")}
+        state = {name: value for name, value in vars(item).items() if name not in ("depth", "size", "indirection")}
         return copyreg.__newobj__, (type(item),), state
 
 

@@ -12,15 +12,15 @@ from typing import Any, Literal, TypeVar, cast
 
 from tl2triton import limits
 from tl2triton.errors import CompileError, Location, UnsupportedError
-from tl2triton.frontend import locations
-from tl2triton.frontend.promotion import promote_integers
+from tl2triton.frontend import locations, subexpressions
+from tl2triton.frontend.promotion import promote_integers, promoter
 from tl2triton.frontend.replicas import replicate_fragments
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import DType
-from tl2triton.ir.expr import Buffer, Expr, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel, Note
-from tl2triton.ir.stmt import Assert, Block, If, Jump, Let, Stmt
+from tl2triton.ir.stmt import Assert, Block, For, If, Jump, Let, Stmt
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["function", "kernel", "loop", "parallel", "branch"]
@@ -69,6 +69,10 @@ class Launch:
         """The kernel, with its annotations applied. A tensor's safe value holds for its views too."""
         for reducer, start in self.reducing.items():
             raise CompileError(f"the reducer {reducer.name} is never finalized", start, "call T.finalize_reducer")
+        layouts = (*self.kernel.owners.values(), *(getattr(stmt, "layout", None) for stmt in visit.walk(body)))
+        places = (layout.thread for layout in layouts if layout)
+        for node in (*self.kernel.grid, self.kernel.condition, *self.kernel.safe_values.values(), *places):
+            check_size(node)
         for rewrite in (promote_integers, *self.rewrites):
             body = rewrite(body)
         for tensor, value in self.kernel.safe_values.items():
@@ -170,7 +174,7 @@ class Builder:
         """Appends a statement to the open block, or to a place reserved before."""
         self.launched()
         self.effects.clear()
-        stmt = self._admitted(stmt)
+        stmt = self._admitted(stmt, into)
         self.bind(visit.bound_by(stmt))
         if isinstance(stmt, Let):
             self.scope.bind(stmt)
@@ -178,12 +182,35 @@ class Builder:
                 self._from_thread[stmt.var] = stmt.value
         (self.frames[-1].items if into is None else into).append(stmt)
 
-    def _admitted(self, stmt: Stmt) -> Any:
+    def _admitted(self, stmt: Stmt, into: list[Stmt] | None = None) -> Any:
         self.count()
+        if any(node.is_bulky for node in visit.expressions(stmt)):
+            stmt = visit.map_expressions(stmt, functools.partial(self.in_pieces, within=stmt, into=into))
         for node in visit.expressions(stmt):
+            check_size(node)
             self.check(node, visit.bound_by(stmt))
         object.__setattr__(stmt, "loc", stmt.loc or self.here())
         return stmt
+
+    def in_pieces(self, node: Expr, within: Stmt | None = None, into: list[Stmt] | None = None) -> Expr:
+        """`node`, with parts of it bound to variables first if it is bulky. `within` is the statement that holds it."""
+        if not node.is_bulky or self.launch is None:
+            return node
+        pinned: set[Expr] = set(visit.bound_by(within)) if within else set()
+        if isinstance(within, For) and node is within.stop:
+            # A loop reads such a bound again in each iteration.
+            pinned.update(load for load in node.loads if load.buffer.space is Space.LOCAL)
+        bindings, node = subexpressions.split(promoter()(node), pinned.__contains__, self._is_inside)
+        for var, value in bindings:
+            self.emit(Let(var, value), into)
+        return node
+
+    def _is_inside(self, load: Load) -> bool:
+        """Whether a load is checked by its buffer, or known to be in range."""
+        if not load.buffer.on_chip:
+            return load.buffer.space is Space.GLOBAL
+        ranges = zip(map(self.scope.bounds, load.indices), load.buffer.dims, strict=True)
+        return all(low >= 0 and high < size for (low, high), size in ranges)
 
     def count(self) -> None:
         self._count += 1
@@ -225,6 +252,7 @@ class Builder:
 
     def require(self, condition: Expr, message: str) -> None:
         """Adds a check that each call makes before it launches anything."""
+        check_size(condition)
         self.check(self.settled(condition))
         self.checks.append(Assert(self.on_this_path(condition), message, loc=self.here()))
 
@@ -245,13 +273,20 @@ class Builder:
         if not self._reads_thread(node):
             return False
 
-        @functools.cache
-        def in_thread(node: Expr, thread: int) -> Expr:
-            named = {v: in_thread(self._from_thread[v], thread) for v in node.variables if v in self._from_thread}
-            return visit.substitute(node, {**named, kernel.thread: build.const(thread)})
-
         kernel, guard = self.launched().kernel, build.all_of(frame.condition for frame in self.frames)
-        found = (in_thread(node, n) for n in range(kernel.threads) if in_thread(guard, n) is not build.FALSE)
+        needed = {*node.variables, *guard.variables}
+        for var, value in reversed(self._from_thread.items()):
+            needed.update(value.variables if var in needed else ())
+        names = [var for var in self._from_thread if var in needed]
+
+        def in_thread(thread: int) -> Iterator[Expr]:
+            known: dict[Var, Expr] = {kernel.thread: build.const(thread)}
+            for var in names:
+                known[var] = visit.substitute(self._from_thread[var], known)
+            if visit.substitute(guard, known) is not build.FALSE:
+                yield visit.substitute(node, known)
+
+        found = (value for thread in range(kernel.threads) for value in in_thread(thread))
         first = next(found, None)
         return any(other is not first for other in found)
 
@@ -304,6 +339,12 @@ class Builder:
         """Opens an `If`, unless the condition is known to hold."""
         if not self.scope.proves(condition):
             self.open_statement("branch", If(condition, ()))
+
+
+def check_size(node: Expr) -> None:
+    if node.size > limits.MAX_EXPRESSION_NODES:
+        message = f"this expression has more than {limits.MAX_EXPRESSION_NODES:,} operations when written out"
+        raise UnsupportedError(message, hint="compute it in Python and pass it as a scalar, or inside the kernel")
 
 
 def outside_its_block(name: str) -> CompileError:

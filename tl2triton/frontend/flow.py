@@ -32,6 +32,7 @@ class Branch:
         self._test, self._body = decided(test), ()
         if isinstance(self._test, Expr):
             self._builder = current()
+            self._test = self._builder.in_pieces(self._test)
             self._builder.check(self._test)
             self._loc = self._builder.here()
 
@@ -208,6 +209,7 @@ class Repeating(Looping):
         builder.launched("a `while` on a run-time condition")
         if self._has_else:
             raise UnsupportedError("a run-time loop cannot have `else`", hint="keep a flag in a T.alloc_var")
+        test = builder.in_pieces(test)
         builder.check(test)
         self._on_device, loc, has_effects = True, builder.here(), bool(frame.items)
         if has_effects:

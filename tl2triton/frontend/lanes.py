@@ -16,7 +16,7 @@ def _pattern(nodes: tuple[Expr, ...], lane: Var, known: dict[tuple[Expr, ...], E
     if nodes in known or all(node is first for node in nodes):
         return known.get(nodes, first)
     known[nodes] = None
-    if any(node.dtype is not first.dtype for node in nodes):
+    if any(node.dtype is not first.dtype or node.is_bulky for node in nodes):
         return None
     if first.dtype.is_integer and first.dtype.bits >= 32:
         offsets = [_offset(node, first) for node in nodes]

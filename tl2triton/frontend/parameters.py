@@ -10,7 +10,7 @@ from typing import Any
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Array, Pointer
-from tl2triton.frontend.builder import Builder, current, locating
+from tl2triton.frontend.builder import Builder, check_size, current, locating
 from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.values import Value, describe, dtype
 from tl2triton.ir import build
@@ -124,6 +124,7 @@ class TensorType:
         strides = self.steps and tuple(map(builder.expanded, self.steps))
         strides = None if strides == build.row_major(shape) else strides
         for node in (*shape, *(strides or ())):
+            check_size(node)
             if not builder.is_known_at_launch(node):
                 raise CompileError(f"the size `{show(node)}` is not known when the kernel is launched")
             if space is not Space.GLOBAL and build.as_int(node) is None:

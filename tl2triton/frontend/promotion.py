@@ -5,11 +5,9 @@ The user still sees the narrow type, so the widening is a rewrite of the finishe
 
 from __future__ import annotations
 
-from functools import cache
-
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.dtypes import INT32
-from tl2triton.ir.expr import Expr, Op
+from tl2triton.ir.expr import Expr, Op, post_order
 from tl2triton.ir.stmt import Block
 
 _OVERFLOWING = frozenset(("add", "sub", "mul", "shl", "neg", "abs", "not"))
@@ -25,20 +23,28 @@ def is_narrow_arithmetic(node: Expr) -> bool:
 
 
 def promote_integers(body: Block) -> Block:
-    @cache
-    def may_overflow(node: Expr) -> bool:
-        return is_narrow_arithmetic(node) and (node.name in _OVERFLOWING or any(map(may_overflow, node.operands)))  # type: ignore[attr-defined]
+    promoted = promoter()
+    return visit.transform(body, lambda stmt: visit.map_expressions(stmt, promoted))
 
-    @cache
-    def widened(node: Expr) -> Expr:
-        if may_overflow(node):
-            return build.rebuild(node, [widened(operand) for operand in node.operands])
-        return build.cast(rewritten(node), INT32)
 
-    @cache
-    def rewritten(node: Expr) -> Expr:
-        if isinstance(node, Op) and node.name in _SEES_HIGH_BITS and any(map(may_overflow, node.args)):
-            return build.cast(build.rebuild(node, [widened(operand) for operand in node.args]), node.dtype)
-        return build.rebuild(node, [rewritten(operand) for operand in node.operands])
+def promoter() -> visit.Rewrite:
+    """The rewrite of one expression. Any part of its result may be kept in a variable of that part's type."""
+    rewritten: dict[Expr, Expr] = {}
+    overflowing: dict[Expr, Expr] = {}
+    """Each narrow node that may overflow, computed in int32."""
 
-    return visit.transform(body, lambda stmt: visit.map_expressions(stmt, rewritten))
+    def in_int32(node: Expr) -> Expr:
+        return build.rebuild(node, [overflowing.get(x) or build.cast(rewritten[x], INT32) for x in node.operands])
+
+    def promoted(root: Expr) -> Expr:
+        for node in post_order(root, skip=rewritten.__contains__):
+            name, inherits = getattr(node, "name", ""), not overflowing.keys().isdisjoint(node.operands)
+            if is_narrow_arithmetic(node) and (inherits or name in _OVERFLOWING):
+                overflowing[node] = in_int32(node)
+            if inherits and name in _SEES_HIGH_BITS:
+                rewritten[node] = build.cast(in_int32(node), node.dtype)
+            else:
+                rewritten[node] = build.rebuild(node, [rewritten[operand] for operand in node.operands])
+        return rewritten[root]
+
+    return promoted

@@ -15,7 +15,7 @@ from functools import partial
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.alignment import alignable
 from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT64
-from tl2triton.ir.expr import Const, Expr, Op, Var
+from tl2triton.ir.expr import BULKY_DEPTH, BULKY_SIZE, Const, Expr, Op, Var, post_order
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt
@@ -42,7 +42,7 @@ def _scrambles(factor: int) -> bool:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Op) and condition.name == "and":
+    if isinstance(condition, Op) and condition.name == "and" and not condition.is_bulky:
         return [part for arg in condition.args for part in conjuncts(arg)]
     return [] if condition is build.TRUE else [condition]
 
@@ -56,6 +56,8 @@ class Scope:
 
     def __init__(self) -> None:
         self.definitions: dict[Var, Expr] = {}
+        self._weights: dict[Expr, tuple[int, int]] = {}
+        """The depth and size of each definition, were those of its variables put in."""
         self._ranges: dict[Expr, Range] = {}
         self._limits: dict[Expr, list[Linear]] = {}
         self._divisors: dict[Expr, int] = {}
@@ -104,7 +106,7 @@ class Scope:
             self._rebind(stmt.var, self.bounds(stmt.value))
             self._divisors[stmt.var] = self.divisor(stmt.value)
             if not stmt.value.loads:
-                self.definitions[stmt.var] = stmt.value
+                self._define(stmt.var, stmt.value)
         elif isinstance(stmt, For):
             low, high = self.bounds(stmt.step)
             if low > 0:
@@ -119,6 +121,25 @@ class Scope:
             for tile in visit.tiles(stmt):
                 for axis, size in zip(tile.axes, tile.extents, strict=True):
                     self.bind_range(axis, 0, size)
+
+    def _define(self, var: Var, value: Expr) -> None:
+        """A long chain of definitions is cut behind its newest link, so that following one is a bounded job."""
+        depth, size = self._weight(value)
+        if depth > BULKY_DEPTH or size > BULKY_SIZE:
+            for earlier in value.variables & self._weights.keys():
+                depth, size = self._weights[earlier]
+                if depth > BULKY_DEPTH // 4 or size > BULKY_DEPTH:
+                    del self.definitions[earlier], self._weights[earlier]
+        self.definitions[var], self._weights[var] = value, self._weight(value)
+
+    def _weight(self, value: Expr) -> tuple[int, int]:
+        if self._weights.keys().isdisjoint(value.variables):
+            return value.depth + 1, value.size
+        found: dict[Expr, tuple[int, int]] = {}
+        for node in post_order(value):
+            depths, sizes = zip((0, 0), *map(found.__getitem__, node.operands), strict=True)
+            found[node] = self._weights.get(node) or (max(depths) + 1, sum(sizes) + 1)
+        return found[value][0] + 1, found[value][1]
 
     def assuming(self, condition: Expr) -> Scope:
         """This scope, knowing also that `condition` holds. Parts of it that read memory say nothing lasting."""
@@ -158,6 +179,9 @@ class Scope:
 
     def linear(self, node: Expr) -> Linear:
         if node not in self._forms:
+            if node.is_bulky:
+                for part in post_order(*node.operands, skip=lambda x: x in self._forms or not x.dtype.is_integer):
+                    self.linear(part)
             form = self._linear(node)
             exact = form is not None and (node.dtype in (INT32, INT64) or self._fits(form, node))
             if form is None or not exact:
@@ -327,7 +351,7 @@ class Scope:
 
     def _atom_divisor(self, atom: Expr) -> int:
         known = self._assumed_divisors.get(atom) or self._divisors.get(atom)
-        if known or not isinstance(atom, Op) or atom.dtype not in (INT32, INT64):
+        if known or not isinstance(atom, Op) or atom.dtype not in (INT32, INT64) or atom.is_bulky:
             return known or 1
         if atom.name == "mul":
             product = self.divisor(atom.args[0]) * self.divisor(atom.args[1])
@@ -337,8 +361,9 @@ class Scope:
             return 1 << n
         if atom.name in ("min", "max", "select", "floormod"):
             return math.gcd(*(self.divisor(arg) for arg in atom.args[-2:]))
-        if atom.name == "floordiv" and (n := build.as_int(atom.args[1])) and self.divisor(atom.args[0]) % n == 0:
-            return abs(self.divisor(atom.args[0]) // n)
+        if atom.name == "floordiv" and (n := build.as_int(atom.args[1])):
+            quotient, remainder = divmod(self.divisor(atom.args[0]), n)
+            return 1 if remainder else abs(quotient)
         return 1
 
     # Proofs
@@ -347,7 +372,7 @@ class Scope:
         """Whether a bool expression is known to hold."""
         if isinstance(condition, Var) and condition in self.definitions:
             return self.proves(self.definitions[condition])
-        if not isinstance(condition, Op):
+        if not isinstance(condition, Op) or condition.is_bulky:
             return condition is build.TRUE
         if condition.name in ("and", "or"):
             return (all if condition.name == "and" else any)(self.proves(arg) for arg in condition.args)

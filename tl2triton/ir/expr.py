@@ -17,8 +17,9 @@ from typing import Any
 from tl2triton.errors import Location
 from tl2triton.ir.dtypes import INT32, DType
 
-_SHALLOW = 32
-"""Up to this depth, a question about an expression is put to its operands, which remember their answers."""
+BULKY_DEPTH = 64
+BULKY_SIZE = 2048
+_BULKY_INDIRECTION = 5
 _HUGE = 1 << 62
 
 
@@ -42,12 +43,14 @@ class Expr(metaclass=_Interned):
     """The number of nodes, were the expression written out as a tree."""
     depth: int
     """The number of nodes on the longest path to a leaf."""
+    indirection: int
+    """The most loads on one path to a leaf. Each one's indices are computed for its address and for its mask."""
 
     def __post_init__(self) -> None:
-        size = depth = 0
+        size = depth = loads = 0
         for operand in self.operands:
-            size, depth = size + operand.size, max(depth, operand.depth)
-        vars(self).update(size=min(size + 1, _HUGE), depth=depth + 1)
+            size, depth, loads = size + operand.size, max(depth, operand.depth), max(loads, operand.indirection)
+        vars(self).update(size=min(size + 1, _HUGE), depth=depth + 1, indirection=loads + isinstance(self, Load))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle, or a deep copy, is a flat table from which the expression is interned again."""
@@ -59,17 +62,22 @@ class Expr(metaclass=_Interned):
     def operands(self) -> tuple[Expr, ...]:
         return ()
 
+    @property
+    def is_bulky(self) -> bool:
+        """Whether it is too deep to recurse over, or too large to walk as a tree. The front end splits such ones."""
+        return self.depth > BULKY_DEPTH or self.size > BULKY_SIZE or self.indirection > _BULKY_INDIRECTION
+
     @cached_property
     def variables(self) -> frozenset[Var]:
         """Every variable in the expression."""
-        if self.depth > _SHALLOW:
+        if self.is_bulky:
             return frozenset(node for node in post_order(self) if isinstance(node, Var))
         return frozenset().union(*(operand.variables for operand in self.operands))
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         """Every load in the expression, inner ones first."""
-        if self.depth > _SHALLOW:
+        if self.is_bulky:
             return tuple(node for node in post_order(self) if isinstance(node, Load))
         inner = dict.fromkeys(load for operand in self.operands for load in operand.loads)
         return (*inner, self) if isinstance(self, Load) else tuple(inner)

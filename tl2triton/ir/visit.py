@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from tl2triton.ir import build
-from tl2triton.ir.expr import Buffer, Expr, Load, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Var, post_order
 from tl2triton.ir.stmt import (
     Atomic,
     Block,
@@ -111,11 +111,11 @@ def bottom_up(change: Rewrite) -> Rewrite:
     """A rewrite that applies `change` to every node, operands first, and to each distinct node once."""
     done: dict[Expr, Expr] = {}
 
-    def rewrite(node: Expr) -> Expr:
-        if node not in done:
+    def rewrite(root: Expr) -> Expr:
+        for node in () if root in done else post_order(root, skip=done.__contains__):
             operands = node.operands
-            done[node] = change(build.rebuild(node, [rewrite(operand) for operand in operands]) if operands else node)
-        return done[node]
+            done[node] = change(build.rebuild(node, [done[operand] for operand in operands]) if operands else node)
+        return done[root]
 
     return rewrite
 
@@ -127,7 +127,7 @@ def rewrite_block(body: Block, change: Rewrite) -> Block:
 
 
 def substitute(node: Expr, values: Mapping[Var, Expr]) -> Expr:
-    if node.variables.isdisjoint(values):
+    if not any(var in values for var in node.variables):
         return node
     return bottom_up(lambda part: values.get(part, part) if isinstance(part, Var) else part)(node)
 
