@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-from dataclasses import replace
+import re
 from typing import Any
 
-from tl2triton.hardware.target import PORTABLE, TARGETS, Target
+from tl2triton.hardware.target import PORTABLE, TARGETS, Target, amd_target
 
 
 class Attribute(enum.IntEnum):
@@ -64,20 +64,17 @@ def _gpu_target(index: int) -> Target:
 
     found = properties(index)
     if torch.version.hip:
-        name = found.gcnArchName.split(":")[0]
-        return replace(
-            TARGETS["gfx942"], name=name, multiprocessors=found.multi_processor_count, warp_size=found.warp_size
-        )
+        return amd_target(found.gcnArchName.split(":")[0], found.multi_processor_count)
     capability = found.major * 10 + found.minor
     shared = attribute(Attribute.SHARED_BYTES_PER_BLOCK_OPT_IN, index) or found.shared_memory_per_block_optin
     return Target(f"sm_{capability}", "cuda", capability, shared, found.multi_processor_count)
 
 
 def target_named(name: str | Target) -> Target:
-    """The target for a name such as `sm_90`, `sm_90a`, `gfx942` or `portable`."""
+    """The target for a name such as `sm_90`, `sm_90a`, `gfx942:xnack-` or `portable`."""
     if isinstance(name, Target):
         return name
-    target = TARGETS.get(name.removesuffix("a") if name.startswith("sm_") else name)
+    target = TARGETS.get(re.sub(r"^(sm_\d+)[af]$|^(gfx\w+)(?::(?:sramecc|xnack)[+-])+$", r"\1\2", name))
     if target is None:
         raise ValueError(f"unknown architecture {name!r}; expected one of {', '.join(TARGETS)}")
     return target

@@ -1,12 +1,16 @@
-"""What the installed Triton offers. Nothing here imports it, so asking is quick."""
+"""What the installed Triton offers. Asking is quick, since its metadata is read and it is not imported."""
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
+import importlib.util
 import re
+import warnings
 
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
+_OLDEST, _NEWEST = (3, 6), (3, 9)
+_INSTALL = "pip install 'triton>=3.6,<3.10' (on ROCm, install a torch that brings such a Triton)"
 
 
 @functools.cache
@@ -16,7 +20,18 @@ def full_version() -> str:
             return importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-    raise ModuleNotFoundError("tl2triton needs Triton: pip install triton", name="triton")
+    if importlib.util.find_spec("triton") is None:
+        raise ModuleNotFoundError(f"tl2triton needs Triton: {_INSTALL}", name="triton")
+    return importlib.import_module("triton").__version__
+
+
+@functools.cache
+def require() -> None:
+    """Called before Triton is imported. pip is not asked for one, as it would write over a ROCm build."""
+    if version() < _OLDEST:
+        raise ImportError(f"tl2triton does not work with Triton {full_version()}: {_INSTALL}", name="triton")
+    if version() > _NEWEST:
+        warnings.warn(f"tl2triton has not been tested with Triton {full_version()}: {_INSTALL}", stacklevel=2)
 
 
 def version() -> tuple[int, int]:
@@ -40,4 +55,4 @@ def spreads_outer_axes_first() -> bool:
 
 def is_known() -> bool:
     """Whether the stages of this release's compiler, and how its kernels take arguments, have been checked."""
-    return (3, 6) <= version() <= (3, 9)
+    return _OLDEST <= version() <= _NEWEST
