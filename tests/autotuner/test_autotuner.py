@@ -10,6 +10,7 @@ import tl2triton.language as T
 from tests.support import DEVICE
 from tl2triton import autotuner
 from tl2triton.autotuner import AutoTuner, set_autotune_inputs, trials
+from tl2triton.backends.tile import pipeline
 
 QUICK = {"warmup": 0, "rep": 1}
 
@@ -197,3 +198,15 @@ def test_a_result_is_recalled_only_for_a_reference_with_the_same_values(timed, r
 def test_configurations_from_a_generator_serve_every_size(timed):
     function = tuned_scale(iter(blocks(8, 16)))
     assert function(16).config == function(32).config == {"block": 16}
+
+
+def test_a_crash_of_the_compiler_is_no_ordinary_failure(timed, monkeypatch):
+    lower = pipeline.lower
+    monkeypatch.setattr(
+        pipeline, "lower", lambda p, *rest: lower(p, *rest) if p.kernels[0].grid[0].value > 1 else p.ours
+    )
+    tuner = AutoTuner(scale, blocks(32, 16)).set_compile_args(out_idx=[1])
+    with pytest.raises(tl2triton.FallbackWarning):
+        tuner.run(**QUICK)
+    with pytest.warns(tl2triton.FallbackWarning, match="AttributeError.*the autotuner skips {'block': 32}"):
+        assert tuner.run(**QUICK).config == {"block": 16}

@@ -94,6 +94,16 @@ def test_a_package_imports_only_those_before_it(name):
     assert not {pair for pair in imported_by(name) if pair[1] in MODULES and layer(pair[1]) not in allowed}
 
 
+def test_what_back_ends_share_imports_none_of_them():
+    shared = "tl2triton.backends.emit"
+    used = {other for module in MODULES if module.startswith(shared) for other in imports(module)}
+    assert not {other for other in used if layer(other) == "backends" and not other.startswith(shared)}
+
+
+def test_the_runtime_reaches_back_ends_through_the_fork():
+    assert {other for _, other in imported_by("runtime") if layer(other) == "backends"} == {"tl2triton.backends.select"}
+
+
 def test_no_modules_import_each_other():
     graph = {module: imports(module) & set(MODULES) - {module} for module in MODULES}
     graph[KNOWN_CYCLE[0]].discard(KNOWN_CYCLE[1])

@@ -4,14 +4,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources, PTXASError
 
+import tl2triton
 import tl2triton.language as T
 from tests.runtime_programs import matmul, matmul_inputs, numbers, product, scale
-from tl2triton import UnsupportedError
+from tl2triton import FallbackWarning, UnsupportedError
+from tl2triton.export.translate import translate
 from tl2triton.hardware.target import TARGETS
 from tl2triton.runtime import tuning
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.toolchain import compiler
+from tl2triton.toolchain.ptxas import Miscompiled
 
 
 @pytest.mark.parametrize(
@@ -42,18 +46,62 @@ def test_a_plan_that_needs_too_much_shared_memory_falls_back(monkeypatch):
     assert any("bytes of shared memory, and sm_80 has" in note.reason for note in kernel.lowered("sm_80").notes)
 
 
-def test_a_plan_that_triton_cannot_compile_falls_back(monkeypatch):
+def fail_with_descriptors(monkeypatch, error):
     compile_binary = compiler.compile_binary
 
     def without_descriptors(request, plainly):
         if any(kind.startswith("tensordesc") for kind in request.types):
-            raise RuntimeError("PassManager::run failed")
+            raise error
         return compile_binary(request, plainly)
 
     monkeypatch.setattr(compiler, "compile_binary", without_descriptors)
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("PassManager::run failed"), AttributeError("ours"), PTXASError("`ptxas` raised SIGSEGV")]
+)
+def test_a_plan_that_crashes_the_compiler_falls_back_with_one_warning(monkeypatch, error):
+    fail_with_descriptors(monkeypatch, error)
     kernel, (a, b) = Kernel(matmul(K=512), -1), matmul_inputs(K=512)
-    assert kernel.build("sm_90").instructions & {"tma", "wgmma"} == {"wgmma"}
+    with pytest.raises(FallbackWarning):  # The tests make it an error.
+        kernel.build("sm_90")
+    with pytest.warns(FallbackWarning, match=rf"programs.py:\d+: .*{type(error).__name__}.*falls back") as seen:
+        assert kernel.build("sm_90").instructions & {"tma", "wgmma"} == {"wgmma"}
+    assert [warning.category for warning in seen].count(FallbackWarning) == 1
     assert torch.equal(kernel(a, b), product(a, b))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OutOfResources(1024, 512, "tensor memory"),
+        PTXASError("ptxas fatal   : Insufficient registers (24) to compile instruction at line 9"),
+        Miscompiled("ptxas miscompiles it"),
+    ],
+)
+def test_a_lack_of_resources_or_a_known_fault_falls_back_with_only_a_note(monkeypatch, error):
+    fail_with_descriptors(monkeypatch, error)
+    kernel = Kernel(matmul(K=512), -1)
+    assert "tma" not in kernel.build("sm_90").instructions
+    assert "fell back to a simpler plan" in kernel.explain(target="sm_90")
+
+
+def test_whoever_goes_on_after_a_crash_warns(monkeypatch):
+    compile_binary = compiler.compile_binary
+
+    def only_the_usual(request, plainly):
+        if request.options["num_warps"] == 16 or (request.types[0] == "*fp16" and 0 not in request.aligned):
+            raise KeyError("ours")
+        return compile_binary(request, plainly)
+
+    monkeypatch.setattr(compiler, "compile_binary", only_the_usual)
+    kernel, wide = Kernel(matmul(T.dynamic("M"))), Kernel(scale(), options={"num_warps": 16})
+    with pytest.warns(FallbackWarning, match="KeyError.*will refuse unusual calls"):
+        assert "this module assumes" in translate([kernel], "sm_90", fit=True)
+    with pytest.warns(FallbackWarning, match="par_compile gives None"):
+        assert tl2triton.par_compile([scale()], target="sm_90", num_warps=16, ignore_error=True) == [None]
+    with pytest.warns(FallbackWarning, match="tuning leaves this plan out"):
+        tuning.fastest([kernel, wide], lambda chosen: chosen.build("sm_90"), lambda chosen: 1.0)
 
 
 def test_where_no_plan_fits_the_refusal_is_located():

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from tl2triton.hardware.device import current_target
 from tl2triton.profiler import KernelParam, Profiler, TensorSupplyType
 from tl2triton.profiler.profiler import copies
+from tl2triton.toolchain.failures import FallbackWarning, pass_over
 
 logger = logging.getLogger(__name__)
 
@@ -71,9 +73,21 @@ class Trial:
         if self.error is None:
             try:
                 step(self)
+            except FallbackWarning:
+                raise
             except Exception as error:
                 self.error = error
                 logger.warning("skipping %s: %s", dict(self.config), self.reason)
+
+
+@contextmanager
+def _compiling(trial: Trial) -> Iterator[None]:
+    """Round the steps that run none of the user's code, where an exception is the compiler's own failure."""
+    try:
+        yield
+    except Exception as error:
+        pass_over(error, f"the autotuner skips {dict(trial.config)}")
+        raise
 
 
 def available_cpus() -> int:
@@ -89,11 +103,12 @@ def _compile_threads() -> int:
     return max(1, int(min(wanted, setting("MAX_CPU_COUNT", wanted))))
 
 
-def precompile(kernel: Any) -> None:
-    if current_target().backend == "portable":
-        kernel.get_kernel_source()
-    else:
-        kernel.build()
+def _precompile(trial: Trial) -> None:
+    with _compiling(trial):
+        if current_target().backend == "portable":
+            trial.kernel.get_kernel_source()
+        else:
+            trial.kernel.build()
 
 
 def compile_all(trials: Sequence[Trial]) -> None:
@@ -101,7 +116,7 @@ def compile_all(trials: Sequence[Trial]) -> None:
     gpu: Any = (torch.cuda.current_device(),) if torch.cuda.is_available() else ()
     pool = ThreadPoolExecutor(_compile_threads(), initializer=torch.cuda.set_device if gpu else None, initargs=gpu)
     try:
-        jobs = [pool.submit(trial.attempt, lambda trial: precompile(trial.kernel)) for trial in trials]
+        jobs = [pool.submit(trial.attempt, _precompile) for trial in trials]
         for job in tqdm(as_completed(jobs), "Compiling", len(jobs)):
             job.result()
     finally:
@@ -145,8 +160,12 @@ class Bench:
     def _run(self, trial: Trial) -> None:
         args, profiler = self.args, Profiler(trial.kernel, self.args.supply_type)
         inputs = self._inputs(profiler)
+        given = copies(inputs)
+        trial.kernel.arguments(*given)
+        with _compiling(trial):
+            trial.kernel.precompile(*given)
         start = time.monotonic()
-        trial.kernel(*copies(inputs))
+        trial.kernel(*given)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         if 0 < args.timeout < time.monotonic() - start:

@@ -17,6 +17,7 @@ from tl2triton.runtime import settings
 from tl2triton.runtime.dispatch import Dispatcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.variant import build
+from tl2triton.toolchain.failures import pass_over
 
 
 def translate(
@@ -52,6 +53,8 @@ def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry
     for guard in dispatcher.guards:
         if guard.fact == "ragged" and serves(guard.admit(usual.facts)):
             usual = replace(usual, facts=guard.admit(usual.facts))
-    with suppress(UnsupportedError):
+    try:
         return module.Entry(name, usual, kernel.out_idx, specialization(anything))
-    return module.Entry(name, usual, kernel.out_idx)
+    except UnsupportedError as error:
+        pass_over(error, f"{name} will refuse unusual calls")
+        return module.Entry(name, usual, kernel.out_idx)

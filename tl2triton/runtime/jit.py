@@ -20,6 +20,7 @@ from tl2triton.hardware.target import PORTABLE
 from tl2triton.language.directives import configs_of_flags
 from tl2triton.pytorch import handles
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.toolchain.failures import pass_over
 
 
 def compile(
@@ -60,12 +61,15 @@ def par_compile(
 
 def _in_threads(makers: Sequence[Callable[[], Kernel]], workers: int | None, ignore_error: bool) -> list[Any]:
     def built(make: Callable[[], Kernel]) -> Kernel | None:
+        made = None
         try:
             made = make()
             made.lowered() if made.target is PORTABLE else made.build()
         except Exception as error:
             if not ignore_error:
                 raise
+            if made is not None:
+                pass_over(error, "par_compile gives None for the kernel")
             logging.getLogger(__name__).warning("a kernel did not compile: %s", error)
             return None
         return made

@@ -18,6 +18,7 @@ from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Program
 from tl2triton.passes.context import Facts, Options
 from tl2triton.runtime.variant import Build
+from tl2triton.toolchain.failures import pass_over
 
 _MARGIN = 0.99
 """A plan replaces the planner's own only if it takes less than this share of its time."""
@@ -95,9 +96,10 @@ def fastest(
     def attempt(options: Options) -> Build | None:
         try:
             return build(options)
-        except CompileError:
+        except CompileError as error:
             if options is candidates[0]:
                 raise
+            pass_over(error, "tuning leaves this plan out")
             return None
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

@@ -19,6 +19,7 @@ from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.passes.context import Context, Facts
 from tl2triton.toolchain import compiler
+from tl2triton.toolchain.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.toolchain.ptxas import Miscompiled
 
 _TENSOR_MEMORY_COLUMNS = 512
@@ -143,10 +144,6 @@ class Build:
         return max((binary.metadata.shared for binary in self.kernels), default=0)
 
 
-class _Misfit(UnsupportedError):
-    """A plan cannot run on the target, though a simpler one may."""
-
-
 def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
     """Compiles the first variant that fits.
 
@@ -154,21 +151,26 @@ def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
     """
     if not compiler.can_compile():
         raise RuntimeError("Triton cannot compile under TRITON_INTERPRET; unset it, since CPU tensors do not need it")
-    misfits: dict[str, _Misfit] = {}
+    rejected: dict[str, UnsupportedError] = {}
     for variant in variants:
-        if variant.module.source in misfits:
+        if variant.module.source in rejected:
             continue
         try:
             binaries = tuple(_fitted(kernel, request, plainly) for kernel, request in variant.requests.items())
-        except _Misfit as misfit:
-            misfits[variant.module.source] = misfit
+        except (DoesNotFit, CompilerCrash) as error:
+            rejected[variant.module.source] = error
             continue
         name = variant.lowered.source.name
-        notes = [Note("launch", name, "fell back to a simpler plan", m.message, m.loc) for m in misfits.values()]
+        for rejection in {error.message: error for error in rejected.values()}.values():
+            pass_over(rejection, f"{name} falls back to a simpler plan")
+        notes = [Note("launch", name, "fell back to a simpler plan", e.message, e.loc) for e in rejected.values()]
         variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
         return Build(variant, binaries)
-    last = list(misfits.values())[-1]
-    raise UnsupportedError(last.message, last.loc, last.hint) from last.__cause__
+    *earlier, last = rejected.values()
+    for rejection in earlier:
+        if rejection.message != last.message:
+            pass_over(rejection, "no simpler plan serves either")
+    raise last
 
 
 def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> compiler.Binary:
@@ -179,17 +181,20 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
         except (CompileError, OSError, MemoryError):
             raise
         except Exception as error:
-            hint = error.hint if isinstance(error, Miscompiled) else "get_kernel_source() shows the Triton code"
-            raise _Misfit(f"Triton cannot compile the kernel for {target.name}: {_cause(error)}", hint=hint) from error
+            message = f"Triton cannot compile the kernel for {target.name}: "
+            if isinstance(error, Miscompiled):
+                raise DoesNotFit(f"{message}{error}", hint=error.hint) from error
+            if lack := compiler.lacking_resource(error):
+                raise DoesNotFit(message + lack, hint="use smaller tiles") from error
+            raise CompilerCrash(message + _cause(error), hint="get_kernel_source() shows the Triton code") from error
         needs = (
             (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
             (binary.metadata.tmem_size or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
         )
         for needed, limit, unit in needs:
             if needed > limit:
-                raise _Misfit(
-                    f"the kernel needs {needed} {unit}, and {target.name} has {limit}", hint="use smaller tiles"
-                )
+                message = f"the kernel needs {needed} {unit}, and {target.name} has {limit}"
+                raise DoesNotFit(message, hint="use smaller tiles")
     return binary
 
 
@@ -197,4 +202,4 @@ def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    return ": ".join([type(error).__name__, *lines[:1]])

@@ -1,6 +1,6 @@
 """Compiles a `@triton.jit` function for a GPU, which need not be present.
 
-This file and `interpreter.py` are the only ones that use Triton's private API.
+This package and `interpreter` are the only ones that use Triton's private API.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import functools
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from tl2triton import syntax
 from tl2triton.cache import store
@@ -27,6 +29,7 @@ from tl2triton.toolchain.resources import MachineCode, inspect_code
 
 _KEPT = ("name", "shared", "num_warps", "tmem_size", "global_scratch_size", "profile_scratch_size", "tensordesc_meta")
 _BINARIES = ("cubin", "hsaco")
+_PTXAS_LACKS = re.compile(r"(?:Insufficient registers|Register allocation failed|uses too much \w+ data).*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +100,14 @@ def can_compile() -> bool:
     return isinstance(triton.language.sum, triton.JITFunction) and not triton.knobs.runtime.interpret
 
 
+def lacking_resource(error: Exception) -> str | None:
+    """What an error of Triton's says that the device has too little of, if that is what it says."""
+    if isinstance(error, OutOfResources):
+        return f"it needs {error.required} of {error.name}, and the limit is {error.limit}"
+    found = _PTXAS_LACKS.search(str(error)) if isinstance(error, PTXASError) else None
+    return found[0] if found else None
+
+
 def compile_plainly(request: Request) -> Any:
     """Triton's own compiled kernel. Raises `Miscompiled` if its machine code has a known fault."""
     with LANGUAGE_LOCK:
@@ -125,7 +136,8 @@ def _compile_or_recall(request: Request) -> tuple[dict[str, Any], dict[str, Any]
     options = backend.parse_options({"debug": triton.knobs.runtime.debug, **request.options})
     library, settings = os.stat(libtriton.__file__), libtriton.get_cache_invalidating_env_vars()
     given = (request.function.__name__, request.types, request.aligned, library.st_size, library.st_mtime_ns)
-    key = store.key(request.source, repr(given), backend.hash(), options.hash(), repr(sorted(settings.items())))
+    tools = (backend.hash(), ptxas.versions(request.target), repr(sorted(settings.items())))
+    key = store.key(request.source, repr(given), options.hash(), *tools)
     if entry := store.load("binaries", key):
         asm = {kind: base64.b64decode(text) if kind in _BINARIES else text for kind, text in entry["asm"].items()}
         return asm, entry["metadata"]
@@ -140,7 +152,7 @@ def _compile_or_recall(request: Request) -> tuple[dict[str, Any], dict[str, Any]
     asm, metadata = {}, {"hash": key, "target": request.gpu, **vars(options), **settings}
     for kind, stage in stages.items():
         step = functools.partial(stage, code, metadata)
-        code = ptxas.assemble(code, step) if kind == "cubin" else step()
+        code = ptxas.assemble(code, options, step) if kind == "cubin" else step()
         if kind != "llir":
             asm[kind] = code if kind in _BINARIES else str(code)
     texts = {kind: base64.b64encode(code).decode() if kind in _BINARIES else code for kind, code in asm.items()}
