@@ -17,7 +17,7 @@ from tests.lir.programs import op, pointers, symbol
 from tl2triton.codegen import helpers
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import Comment, to_source
+from tl2triton.codegen.printer import Comment, to_mapped_source, to_source
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.interpreter.triton import interpret
 from tl2triton.ir import dtypes
@@ -100,6 +100,17 @@ def test_printing_keeps_the_meaning_and_the_width(code):
     source = to_source([Comment("kept"), *ast.parse(code).body])
     assert ast.dump(ast.parse(source)) == ast.dump(ast.parse(code))
     assert source.startswith("# kept") and max(map(len, source.splitlines())) <= 120
+
+
+def test_the_line_map_covers_wrapped_lines_and_ends_with_the_function():
+    first, second = Location("k.py", 3), Location("k.py", 9)
+    function, other = ast.parse(f"def f():\n    a = 1\n    b = {LONG}\n    c = 3\ndef g():\n    d = 4").body
+    a, b, c = function.body
+    function.body = [a, Comment("", first), b, Comment("", second), c]
+    source, origins = to_mapped_source([function, other])
+    (a, b, c), (d,) = (node.body for node in ast.parse(source).body)
+    assert b.end_lineno > b.lineno and a.lineno not in origins and d.lineno not in origins
+    assert [origins[number] for number in (b.lineno, b.end_lineno, c.lineno)] == [first, first, second]
 
 
 def test_what_astor_cannot_print_is_still_right():

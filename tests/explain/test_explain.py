@@ -84,6 +84,21 @@ def test_the_page_links_source_to_triton_and_needs_no_other_file():
     assert [tag for tag, _ in page.tags].count("rect") == 3 * 20
 
 
+def test_lines_are_linked_whatever_the_file_is_called(tmp_path):
+    path = tmp_path / f"a:1  {'long' * 40}.py"
+    path.write_text("""\
+import tl2triton.language as T
+
+@T.prim_func
+def main(X: T.Tensor((4,), "float32")):
+    with T.Kernel(4) as i:
+        X[i] = 7
+""")
+    page = Page(tl2triton.compile(runpy.run_path(path)["main"]).explain(html=True))
+    (linked,) = (text for link, text in page.linked.items() if link and "tl.store(" in text)
+    assert linked.lstrip().startswith("X[i] = 7") and "torch" not in linked
+
+
 def test_the_picture_follows_the_swizzle():
     order = block_order(matmul.program, matmul.program.kernels[0], 3, 3)
     assert order == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2), (1, 2), (0, 2)]

@@ -158,7 +158,7 @@ class _Writer:
                 self._symbols[stmt.index] = indices[key]
             if stmt.loc and source_tag(stmt.loc) != self._tag:
                 self._tag = source_tag(stmt.loc)
-                yield Comment(f"{self._tag}  {stmt.loc.text.strip()}")  # type: ignore[call-arg, arg-type]
+                yield Comment(f"{self._tag}  {stmt.loc.text.strip()}", stmt.loc)  # type: ignore[call-arg, arg-type]
             with located(stmt.loc):
                 statement = self._stmt(stmt)
             yield statement

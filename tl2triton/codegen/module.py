@@ -15,8 +15,8 @@ from tl2triton.codegen.launcher import helpers as launcher_helpers
 from tl2triton.codegen.launcher.call import Call
 from tl2triton.codegen.launcher.function import Specialization, launcher
 from tl2triton.codegen.names import Names
-from tl2triton.codegen.printer import to_source, verbatim
-from tl2triton.errors import located
+from tl2triton.codegen.printer import to_mapped_source, verbatim
+from tl2triton.errors import Location, located
 from tl2triton.lir.nodes import LoweredKernel
 
 HELPERS = {name: value for name, value in vars(launcher_helpers).items() if callable(value)}
@@ -40,6 +40,8 @@ class Module:
     """The name of each kernel's `@triton.jit` function."""
     launchers: tuple[str, ...]
     """The name of each entry's launcher."""
+    origins: Mapping[int, Location]
+    """By line number, the source line that each line of a kernel came from."""
 
 
 def generate(entries: Sequence[Entry]) -> Module:
@@ -72,7 +74,8 @@ def generate(entries: Sequence[Entry]) -> Module:
         imports.append(ast.ImportFrom("triton.tools.tensor_descriptor", [imported], 0))
     helpers = [_copy(name, helper_names[name]) for name in HELPERS if name in used]
     header = ast.Expr(ast.Constant("Translated from TileLang by tl2triton."))
-    return Module(to_source([header, *imports, *device.definitions, *body, *helpers]), functions, launchers)
+    source, origins = to_mapped_source([header, *imports, *device.definitions, *body, *helpers])
+    return Module(source, functions, launchers, origins)
 
 
 @functools.cache

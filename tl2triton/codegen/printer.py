@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tl2triton import syntax
-from tl2triton.codegen.wrap import WIDTH, wrap
+from tl2triton.codegen.wrap import INDENT, WIDTH, wrap
+from tl2triton.errors import Location
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -20,13 +21,18 @@ _BITWISE = (ast.BitAnd, ast.BitOr, ast.BitXor, ast.LShift, ast.RShift)
 _DIRECTIVE = re.compile(r"(?<=coding)(?=[:=])")
 _UNWRAPPED = "\0"
 """Marks a line that is printed as it is. Python source cannot hold this character."""
+_COMMENT = _UNWRAPPED * 2
 
 
 class Comment(ast.stmt):
-    """A line of comment. Whatever the text, it stays one harmless line."""
+    """A line of comment. Whatever the text, it stays one harmless line.
 
-    _fields = ("text",)
+    `loc` is the source line that it stands for, as does the code up to the function's next comment.
+    """
+
+    _fields = ("text", "loc")
     text: str
+    loc: Location | None = None
 
 
 class Verbatim(ast.stmt):
@@ -42,25 +48,42 @@ def verbatim(text: str) -> ast.stmt:
 
 
 def to_source(body: Sequence[ast.stmt]) -> str:
-    """The text of a module. It is parsed again and compared with the nodes, since astor can misprint."""
+    return to_mapped_source(body)[0]
+
+
+def to_mapped_source(body: Sequence[ast.stmt]) -> tuple[str, dict[int, Location]]:
+    """The text of a module, and by line number, the source line that each line came from.
+
+    The text is parsed again and compared with the nodes, since astor can misprint. Python's own printer, which then
+    takes over, writes no comments and gives no map.
+    """
     try:
-        text = _print(body)
+        text, origins = _print(body)
         parsed = syntax.parse(text).body
         if _same(list(body), parsed):
-            return text
+            return text, origins
     except (AttributeError, SyntaxError):
         parsed = None
     plain = ast.unparse(ast.fix_missing_locations(ast.Module(list(body), [])))
-    return text if parsed and _same(syntax.parse(plain).body, parsed) else f"{plain}\n"
+    return (text, origins) if parsed and _same(syntax.parse(plain).body, parsed) else (f"{plain}\n", {})
 
 
-def _print(body: Sequence[ast.stmt]) -> str:
-    printer = _Printer("    ")
+def _print(body: Sequence[ast.stmt]) -> tuple[str, dict[int, Location]]:
+    printer = _Printer()
     printer.write(*body)
     lines: list[str] = []
+    origins: dict[int, Location] = {}
+    comments, loc = iter(printer.comments), None
     for line in "".join(printer.result).lstrip("\n").split("\n"):
-        lines += [line.replace(_UNWRAPPED, "")] if _UNWRAPPED in line else wrap(line)
-    return "\n".join(lines) + "\n"
+        if _COMMENT in line:
+            loc = next(comments).loc
+        elif not line.startswith(INDENT):
+            loc = None
+        for piece in [line.replace(_UNWRAPPED, "")] if _UNWRAPPED in line else wrap(line):
+            lines.append(piece)
+            if loc:
+                origins[len(lines)] = loc
+    return "\n".join(lines) + "\n", origins
 
 
 def _same(built: Any, parsed: Any) -> bool:
@@ -80,10 +103,15 @@ def _escaped(text: str) -> str:
 
 
 class _Printer(SourceGenerator):
+    def __init__(self) -> None:
+        super().__init__(INDENT)
+        self.comments: list[Comment] = []
+
     def visit_Comment(self, node: Comment) -> None:
+        self.comments.append(node)
         text = _DIRECTIVE.sub(" ", _escaped(node.text.replace("\t", " ")))
         room = max(WIDTH - 4 * self.indentation - 2, 20)
-        self.statement(node, _UNWRAPPED, f"# {text if len(text) <= room else text[: room - 3] + '...'}".rstrip())
+        self.statement(node, _COMMENT, f"# {text if len(text) <= room else text[: room - 3] + '...'}".rstrip())
 
     def visit_Verbatim(self, node: Verbatim) -> None:
         gap = 2 if isinstance(node.body[0], ast.FunctionDef | ast.ClassDef) else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 WIDTH = 120
-_INDENT = "    "
+INDENT = "    "
 
 _OPAQUE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{}]""")
 _STATEMENT = re.compile(r"(?:(?:return|if|elif|while) |for .*? in |.*? (?:[-+*/%&|^]|//|<<|>>)?= )")
@@ -38,7 +38,7 @@ def wrap(line: str) -> list[str]:
     if start:
         head, value = text[: start.end()], text[start.end() :].removesuffix(":")
         if len(_pieces(value)) > 1:
-            return [f"{indent}{head}(", *_fill(value, indent + _INDENT), f"{indent}){text[len(head + value) :]}"]
+            return [f"{indent}{head}(", *_fill(value, indent + INDENT), f"{indent}){text[len(head + value) :]}"]
     return _open_brackets(text, indent)
 
 
@@ -96,7 +96,7 @@ def _open_brackets(text: str, indent: str) -> list[str]:
     if not groups or len(indent) > WIDTH // 2:
         return [indent + text]
     start, end = max(groups, key=lambda span: span[1] - span[0])
-    inner = _fill(text[start:end], indent + _INDENT)
+    inner = _fill(text[start:end], indent + INDENT)
     return [*_open_part(text[:start], indent), *inner, *_open_part(text[end:], indent)]
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import contextlib
 import linecache
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tl2triton import syntax
 from tl2triton.codegen.function import source_tag
+from tl2triton.codegen.launcher.function import Specialization
+from tl2triton.codegen.module import Entry, Module, generate
 from tl2triton.errors import Location
 from tl2triton.ir.program import Note
 from tl2triton.lir.nodes import LoweredProgram
@@ -25,7 +26,6 @@ _HEADINGS = {
     "access": "Global accesses",
     "annotation": "Annotations",
 }
-_SOURCE_COMMENT = re.compile(r" +# (.+?:\d+)(?:  |$)")
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,15 @@ class Line:
 @dataclass(frozen=True)
 class Report:
     lowered: LoweredProgram
-    module: str
+    given: Module | str
     facts: Facts
+
+    @cached_property
+    def module(self) -> Module:
+        if isinstance(self.given, Module):
+            return self.given
+        entry = Entry(self.lowered.source.name, Specialization(self.lowered, self.facts))
+        return replace(generate([entry]), source=self.given)
 
     @property
     def title(self) -> str:
@@ -75,15 +82,9 @@ class Report:
 
     @cached_property
     def lines(self) -> list[Line]:
-        lines, tag = [], None
-        for number, text in enumerate(self.module.rstrip("\n").split("\n"), 1):
-            comment = _SOURCE_COMMENT.match(text)
-            if comment:
-                tag = comment[1] if comment[1] in self.locations else None
-            elif not text.startswith(" "):
-                tag = None
-            lines.append(Line(number, text, tag))
-        return lines
+        tags = {number: source_tag(loc) for number, loc in self.module.origins.items()}
+        texts = self.module.source.rstrip("\n").split("\n")
+        return [Line(number, text, tags.get(number)) for number, text in enumerate(texts, 1)]
 
     def sources(self) -> Iterator[tuple[str, list[Location]]]:
         """For each of the user's files, the lines of the functions that the program is made of."""

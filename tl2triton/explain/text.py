@@ -30,7 +30,7 @@ def _decisions(report: Report) -> Iterator[str]:
 def _listing(report: Report) -> Iterator[str]:
     """The kernels, where each source line stands above the Triton that it became."""
     yield from ("", "Source and Triton")
-    functions = (node for node in syntax.parse(report.module).body if isinstance(node, ast.FunctionDef))
+    functions = (node for node in syntax.parse(report.module.source).body if isinstance(node, ast.FunctionDef))
     for node in functions:
         lines = report.lines[node.lineno - 1 : node.end_lineno]
         if any(line.tag for line in lines):
