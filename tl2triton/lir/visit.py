@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tl2triton.lir.nodes import Assign, Block, Call, Do, If, Items, Loop, Return, Stmt, Symbol, Value, While, parts
 from tl2triton.lir.ops import Effect, Form, Trait, row
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _OPERANDS = {
     Assign: ("value",),
@@ -114,6 +117,27 @@ def post_order(roots: Sequence[Value]) -> Iterator[Value]:
         elif id(value) not in seen:
             seen.add(id(value))
             pending += [(value, True), *((part, False) for part in reversed(parts(value)))]
+
+
+def fold(
+    root: _Item,
+    children: Callable[[_Item], Sequence[_Item]],
+    known: Callable[[_Item], _Result | None],
+    combine: Callable[[_Item, list[_Result]], _Result],
+) -> _Result:
+    """`known(root)`, or else `combine(root, the fold of each child)`: left to right, and to any depth."""
+    results: list[_Result] = []
+    pending: list[tuple[_Item, int | None]] = [(root, None)]
+    while pending:
+        item, start = pending.pop()
+        if start is not None:
+            results[start:] = [combine(item, results[start:])]
+        elif (result := known(item)) is not None:
+            results.append(result)
+        else:
+            pending.append((item, len(results)))
+            pending += [(child, None) for child in reversed(children(item))]
+    return results[0]
 
 
 def with_parts(value: Value, new: Sequence[Value]) -> Value:

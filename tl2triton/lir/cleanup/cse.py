@@ -6,13 +6,24 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tl2triton.errors import Location
 from tl2triton.lir.cleanup.name_hints import Roles
-from tl2triton.lir.cleanup.value_numbering import Node, number, own_size, plain
+from tl2triton.lir.cleanup.value_numbering import Node, children_of, number, own_size, plain
 from tl2triton.lir.nodes import Assign, Block, Call, Lowered, Stmt, Symbol, Value, While
 from tl2triton.lir.ops import Effect, Form, Trait
-from tl2triton.lir.visit import blocks, effect_of, form_of, has_trait, map_blocks, map_operands, operands, with_parts
+from tl2triton.lir.visit import (
+    blocks,
+    effect_of,
+    fold,
+    form_of,
+    has_trait,
+    map_blocks,
+    map_operands,
+    operands,
+    with_parts,
+)
 
 _WORTH_A_NAME = 4
 """How many nodes a name must save."""
@@ -97,7 +108,7 @@ class _Naming:
 
     def _stmt(self, stmt: Stmt, place: Path, out: list[Stmt]) -> None:
         for node in reversed(self._before.get(place, ())):
-            value, size = self._spell(node, out, stmt.loc)
+            value, size = self._refer(node, out, stmt.loc)
             if size > _SHORT or form_of(value) is not Form.OPERATOR or _is_comparison(node):
                 value, size = self._assigned(node, value, out, stmt.loc)
             self._spelled[node] = value, size
@@ -110,16 +121,18 @@ class _Naming:
         out.append(map_blocks(stmt, lambda block: self.block(block, (*place, next(numbers)))))
 
     def _refer(self, node: Node, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
-        return self._spelled.get(node) or self._spell(node, out, loc)
+        """A node as a value, and that value's size."""
+        return fold(node, children_of, self._spelled.get, partial(self._spell, out=out, loc=loc))
 
     def _assigned(self, node: Node, value: Value, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
         symbol = Symbol(self._given.get(node) or self._roles.hint(node), value.type)
         out.append(Assign(symbol, value, loc=loc))
         return symbol, 1
 
-    def _spell(self, node: Node, out: list[Stmt], loc: Location | None) -> tuple[Value, int]:
-        """A node as a value, and that value's size. A long one's long operands are assigned in `out`."""
-        spelled = [self._refer(child, out, loc) for child in node.children]
+    def _spell(
+        self, node: Node, spelled: list[tuple[Value, int]], out: list[Stmt], loc: Location | None
+    ) -> tuple[Value, int]:
+        """A long node's long operands are assigned in `out`."""
         if _is_long(node, own_size(node.value) + sum(size for _, size in spelled)):
             for position, (child, (value, size)) in enumerate(zip(node.children, spelled, strict=True)):
                 is_receiver = position == 0 and form_of(node.value) is Form.METHOD

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tl2triton.lir.cleanup.value_numbering import Node
+from tl2triton.lir.cleanup.value_numbering import Node, fold_nodes
 from tl2triton.lir.nodes import Expand, Symbol
 from tl2triton.lir.ops import Form, Trait
 from tl2triton.lir.types import is_pointer
@@ -50,15 +50,13 @@ class Roles:
         return name.removesuffix("s") if kind == "pointer" and not is_tile else name
 
     def _of(self, node: Node) -> _Role:
-        if node not in self._roles:
-            self._roles[node] = self._find(node)
-        return self._roles[node]
+        return fold_nodes(node, self._roles, self._find)
 
-    def _find(self, node: Node) -> _Role:
+    def _find(self, node: Node, inner: list[_Role]) -> _Role:
         value, name, form = node.value, op_of(node.value), form_of(node.value)
         if isinstance(value, Symbol):
             return self._variables.get(value) or _Role("scalar", value.hint)
-        parts = [role for role in map(self._of, node.children) if role.kind]
+        parts = [role for role in inner if role.kind]
         kinds, is_tile = {role.kind for role in parts}, any(role.is_tile for role in parts)
         if name == "arange" or has_trait(value, Trait.FILLS):
             return _Role("offsets" if name == "arange" else "data", "", True)

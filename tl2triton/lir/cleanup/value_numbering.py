@@ -7,9 +7,9 @@ already holds is replaced by that variable.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tl2triton.lir.nodes import (
     Assign,
@@ -31,8 +31,19 @@ from tl2triton.lir.nodes import (
     parts,
 )
 from tl2triton.lir.ops import Effect, Form, Trait
-from tl2triton.lir.visit import assigned, effect_of, form_of, has_trait, map_blocks, map_operands, walk, with_parts
+from tl2triton.lir.visit import (
+    assigned,
+    effect_of,
+    fold,
+    form_of,
+    has_trait,
+    map_blocks,
+    map_operands,
+    walk,
+    with_parts,
+)
 
+_Result = TypeVar("_Result")
 _MAX_SIZE = 1000
 
 
@@ -73,8 +84,22 @@ def own_size(value: Value) -> int:
     return 2 if form_of(value) in (Form.FUNCTION, Form.METHOD) else 1
 
 
-def plain(node: Node) -> Value:
-    return with_parts(node.value, [plain(child) for child in node.children])
+def fold_nodes(root: Node, done: dict[Node, _Result], combine: Callable[[Node, list[_Result]], _Result]) -> _Result:
+    """Combines each node that is not in `done` yet with the results for its children, and enters it there."""
+
+    def finish(node: Node, inner: list[_Result]) -> _Result:
+        done[node] = combine(node, inner)
+        return done[node]
+
+    return fold(root, children_of, done.get, finish)
+
+
+def children_of(node: Node) -> tuple[Node, ...]:
+    return node.children
+
+
+def plain(root: Node) -> Value:
+    return fold_nodes(root, {}, lambda node, inner: with_parts(node.value, inner))
 
 
 class _Numbering:
@@ -159,21 +184,26 @@ class _Numbering:
         return node is not None and isinstance(node.value, Symbol) and self._current.get(node.value) is node
 
     def _node(self, value: Value) -> Node:
-        if isinstance(value, Symbol):
-            variable = self._variable(value)
-            origin = variable.source
-            copied = origin and self._writes[value] == 1 and self._is_current(origin)
-            return origin if origin and copied and origin.value not in self._numbers else variable
-        if id(value) not in self._memo:
-            node = self._computed(value, effect_of(value))
-            if node.pinned:
-                return node
-            holder = self._holders.get(node)
-            self._memo[id(value)] = holder if holder and self._is_current(holder) else node
+        return fold(value, parts, self._known, self._numbered)
+
+    def _known(self, value: Value) -> Node | None:
+        if not isinstance(value, Symbol):
+            return self._memo.get(id(value))
+        variable = self._variable(value)
+        origin = variable.source
+        copied = origin and self._writes[value] == 1 and self._is_current(origin)
+        return origin if origin and copied and origin.value not in self._numbers else variable
+
+    def _numbered(self, value: Value, children: list[Node]) -> Node:
+        node = self._computed(value, tuple(children))
+        if node.pinned:
+            return node
+        holder = self._holders.get(node)
+        self._memo[id(value)] = holder if holder and self._is_current(holder) else node
         return self._memo[id(value)]
 
-    def _computed(self, value: Value, effect: Effect) -> Node:
-        children = tuple(map(self._node, parts(value)))
+    def _computed(self, value: Value, children: tuple[Node, ...]) -> Node:
+        effect = effect_of(value)
         pinned = effect is Effect.ACTS or (effect is Effect.READS and self._acted)
         key = (_head(value), children, self._memory if effect is Effect.READS else None)
         node = None if pinned else self._table.get(key)
