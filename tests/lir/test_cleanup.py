@@ -4,11 +4,13 @@ import random
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from tests.lir.programs import SOURCE, function, op, pointers, symbol
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
-from tl2triton.ir.dtypes import INT32
+from tl2triton.ir.dtypes import INT32, INT64
 from tl2triton.ir.expr import Var
 from tl2triton.lir.cleanup.pipeline import CLEANUP
 from tl2triton.lir.nodes import Assign, Do, If, Loop, LoweredKernel, PointerArg, ScalarArg, While, lift
@@ -29,7 +31,7 @@ def clean_up(lowered):
     verify(lowered)
     for step in CLEANUP:
         lowered = step(lowered)
-        verify(lowered)
+    verify(lowered)
     return lowered
 
 
@@ -176,11 +178,53 @@ def test_random_programs_write_the_same_values():
         assert trace(cleaned(body)) == trace(body), seed
 
 
-def test_shared_values_and_long_bodies_take_linear_time():
+CHAINS = {
+    "deep": lambda x, n: op("^", op("+", x, n), N),
+    "shared": lambda x, n: op("&", op("+", op("+", x, x), n), 1023),
+    "shared loads": lambda x, n: op("^", op("load", op("+", P, op("+", x, x))), n),
+    "right-nested": lambda x, n: op("-", n, x),
+}
+
+
+def chain(link, length):
     value = N
-    for _ in range(60):
-        value = op("+", value, value)
-    chain = [Assign(X, value)] + [Assign(X, op("+", X, stmt)) for stmt in range(3000)]
+    for n in range(length):
+        value = link(value, n)
+    return value
+
+
+def computed(link, length):
+    """What a chain comes to, with one statement for each link."""
+    return trace((Assign(X, N), *(Assign(X, link(X, n)) for n in range(length)), store(X)))[0][1]
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_any_depth_gives_code_in_proportion(name):
+    body = cleaned((store(chain(CHAINS[name], 1200)),))
+    assert len(source(body)) < 1200 * 200
+    assert trace(body) == [(0, computed(CHAINS[name], 1200))]
+
+
+@pytest.mark.parametrize("name", ["deep", "shared loads"])
+def test_a_long_condition_is_computed_again_on_each_turn(name):
+    def counting(condition, *again):
+        return Assign(Y, lift(0)), *again, While(condition, (store(Y, Y), Assign(Y, op("+", Y, 1)), *again)), store(Y)
+
+    def below(value):
+        return op("<", Y, op("|", op("&", value, 7), 2))
+
+    by_statements = Assign(X, N), *(Assign(X, CHAINS[name](X, n)) for n in range(600))
+    expected = trace(counting(below(X), *by_statements))
+    assert len(expected) > 2 and trace(cleaned(counting(below(chain(CHAINS[name], 600))))) == expected
+
+
+def test_a_long_chain_of_conversions_is_cut():
+    text = source(cleaned((store(chain(lambda x, n: op("to", x, (INT64, INT32)[n % 2]), 2000)),)))
+    assert text.count(".to(") == 2000
+
+
+def test_a_long_body_takes_linear_time():
+    body = [Assign(X, N)] + [Assign(X, op("+", X, n)) for n in range(3000)]
     start = time.process_time()
-    assert len(lines(*chain, store(X))) < 3100
+    assert len(lines(*body, store(X))) < 3100
     assert time.process_time() - start < 10

@@ -32,6 +32,8 @@ _SHORT = 3
 _LONG_CALL = 31
 _LONG_OPERATION = 49
 _LONG_ARGUMENT = 10
+_LONG_RECEIVER = 200
+"""`(...).to(dtype)` reads well at almost any length, but a chain of methods has to end somewhere."""
 
 Path = tuple[int, ...]
 """A statement's position in the top block, then for each level inwards the block's number and the position in it."""
@@ -136,7 +138,7 @@ class _Naming:
         if _is_long(node, own_size(node.value) + sum(size for _, size in spelled)):
             for position, (child, (value, size)) in enumerate(zip(node.children, spelled, strict=True)):
                 is_receiver = position == 0 and form_of(node.value) is Form.METHOD
-                if size > _LONG_ARGUMENT and _can_be_named(child) and not is_receiver:
+                if size > (_LONG_RECEIVER if is_receiver else _LONG_ARGUMENT) and _can_be_named(child):
                     spelled[position] = self._assigned(child, value, out, loc)
         whole = with_parts(node.value, [value for value, _ in spelled])
         return whole, own_size(whole) + sum(size for _, size in spelled)

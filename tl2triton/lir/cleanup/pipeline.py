@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
+from tl2triton.lir.cleanup.conditions import assign_long_conditions
 from tl2triton.lir.cleanup.copies import fold_copies
 from tl2triton.lir.cleanup.cse import name_repeated_values
 from tl2triton.lir.cleanup.dce import remove_dead_code, remove_unused_arguments
@@ -12,6 +13,7 @@ from tl2triton.lir.cleanup.value_numbering import reuse_variables
 from tl2triton.lir.nodes import Block, Lowered, LoweredFunction, Return, Symbol, Value
 
 CLEANUP: tuple[Callable[[Any], Any], ...] = (
+    assign_long_conditions,
     # Dead stores go first, since only a variable that is assigned once may stand in for its value.
     remove_dead_code,
     name_repeated_values,
