@@ -98,7 +98,8 @@ def _calling_line() -> str:
 def _described(kernel: Kernel) -> dict[str, Any]:
     """Where the kernel is defined, from the root of its suite or library, and whether it needs global scratch."""
     place = str(kernel.program.loc)
-    root = min((folder + os.sep for folder in sys.path if folder and place.startswith(folder + os.sep)), default="")
+    roots = (folder + os.sep for folder in (os.getcwd(), *reversed(sys.path)) if folder)
+    root = next((root for root in roots if place.startswith(root)), "")
     return {"defined": place.removeprefix(root), "scratch": "global scratch" in kernel.explain()}
 
 
