@@ -42,7 +42,8 @@ class _Placer:
         """For each loop that has its barriers, the accesses that it leaves unordered."""
 
     def clash(self, pending: list[Access], new: list[Access]) -> bool:
-        return any(self.conflicts(a, b) for b in new for a in pending)
+        changes = [access for access in pending if access.effect != "read"] if new else []
+        return any(self.conflicts(a, b) for b in new for a in (changes if b.effect == "read" else pending))
 
     def block(self, body: Block, scope: Scope, pending: list[Access]) -> tuple[Block, list[Access]]:
         """The block with its barriers, and the accesses that none of them follows."""
