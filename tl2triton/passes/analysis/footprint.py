@@ -115,6 +115,6 @@ class Footprint:
         return {x: self.lanes[stmt, x] * x.dtype.bits // 8 for stmt, x in targets if x and not x.buffer.on_chip}
 
 
-def warps_for_tile(elements: int, threads: int) -> int:
+def warps_for_tile(elements: int, threads: int, lanes: int = 32) -> int:
     """As written, but with between 1 and 32 elements of the tile for each thread."""
-    return min(max(min(padded(threads), elements) // 32, elements // (32 * 32), 1), 16)
+    return min(max(min(padded(threads), elements) // lanes, elements // (lanes * 32), 1), 512 // lanes)
