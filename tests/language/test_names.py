@@ -8,6 +8,7 @@ import pytest
 import tl2triton.language as T
 from tests.tracing import fails, program, zeros
 from tl2triton import UnsupportedError
+from tl2triton.backends.tile.pipeline import lower
 from tl2triton.language.hints import HINTS
 from tl2triton.language.refusals import REFUSALS
 
@@ -30,14 +31,15 @@ def test_supported_names_are_real_and_documented():
     assert [name for name in named("supported") if not getattr(T, name).__doc__] == []
 
 
-def test_a_hint_leaves_a_note_and_no_statement():
+def test_a_hint_leaves_a_note_and_no_code():
     def body():
         for name in named("hint"):
             getattr(T, name)(0)
 
-    built = program(body).program
-    assert built.kernels[0].body == ()
-    assert [note.subject for note in built.notes] == [f"T.{name}" for name in named("hint")]
+    lowered = lower(program(body).program)
+    assert lowered.source.kernels[0].body == ()
+    noted = [note.subject for note in lowered.notes if note.kind == "annotation"]
+    assert sorted(noted) == sorted(f"T.{name}" for name in named("hint"))
 
 
 def test_a_refusal_names_itself_at_its_line():

@@ -45,7 +45,6 @@ MAY_IMPORT = {
     "__main__": {"cli"},
 }
 """In order. Beside these, a package may import the modules of `BASE`."""
-KNOWN_CYCLE = ("tl2triton.reference.lanes", "tl2triton.reference.coroutines")
 DEPENDENCIES = {"tl2triton", "triton", "torch", "astor", "numpy", "ml_dtypes", "tqdm"}
 OPTIONAL = {"compat": {"pytest"}}
 
@@ -106,7 +105,6 @@ def test_the_runtime_reaches_back_ends_through_the_fork():
 
 def test_no_modules_import_each_other():
     graph = {module: imports(module) & set(MODULES) - {module} for module in MODULES}
-    graph[KNOWN_CYCLE[0]].discard(KNOWN_CYCLE[1])
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 

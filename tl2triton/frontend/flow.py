@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from tl2triton.errors import CompileError, UnsupportedError
@@ -14,7 +15,8 @@ from tl2triton.frontend.values import Index, Symbolic, Value
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32, INT64
 from tl2triton.ir.expr import Const, Expr, Space, Var
-from tl2triton.ir.stmt import Block, For, If, Jump, Layout, Let, Parallel, Stmt, Store, While
+from tl2triton.ir.schedule import unscheduled
+from tl2triton.ir.stmt import Block, For, If, Jump, Layout, Let, Parallel, Pipeline, Stmt, Store, While
 
 
 def decided(test: Any) -> bool | Expr:
@@ -86,11 +88,19 @@ class DeviceLoop:
         builder.close(depth)
 
 
-def open_for(builder: Builder, start: Expr, stop: Expr, step: Expr, kind: Any = "serial", stages: int = 0) -> Var:
+def open_for(
+    builder: Builder,
+    start: Expr,
+    stop: Expr,
+    step: Expr,
+    kind: Any = "serial",
+    stages: int = 0,
+    pipeline: Pipeline | None = None,
+) -> Var:
     element = INT64 if any(bound.dtype.bits == 64 for bound in (start, stop, step)) else INT32
     var = builder.variable("i", element)
     start, stop, step = (build.cast(bound, element) for bound in (start, stop, step))
-    builder.open_statement("loop", For(var, start, stop, step, (), kind, stages), _rereading_its_bound)
+    builder.open_statement("loop", For(var, start, stop, step, (), kind, stages, pipeline), _rereading_its_bound)
     return var
 
 
@@ -120,20 +130,32 @@ def open_parallel(builder: Builder, extents: Sequence[Expr], layout: Layout | No
 
 def _flattened(outer: Parallel) -> Iterable[Stmt]:
     """Joins a perfect nest of parallel loops into one. Any other inner loop is run by its outer iteration."""
-    while len(outer.body) == 1 and isinstance(inner := outer.body[0], Parallel) and outer.layout is None:
+    while len(body := unscheduled(outer.body)) == 1 and isinstance(inner := body[0], Parallel) and outer.layout is None:
         if any(extent.loads or not extent.variables.isdisjoint(outer.axes) for extent in inner.extents):
             break
-        outer = replace(outer, axes=outer.axes + inner.axes, extents=outer.extents + inner.extents, body=inner.body)
+        body = visit.transform(outer.body, partial(_dissolved, inner.axes))
+        outer = replace(outer, axes=outer.axes + inner.axes, extents=outer.extents + inner.extents, body=body)
     if any(isinstance(extent, Const) and extent.value <= 0 for extent in outer.extents):
         return ()
     return (replace(outer, body=visit.transform(outer.body, _sequential)),)
+
+
+def _dissolved(axes: tuple[Var, ...], stmt: Stmt) -> Stmt | Block:
+    return stmt.body if isinstance(stmt, Parallel) and stmt.axes == axes else stmt
 
 
 def _sequential(stmt: Stmt) -> Stmt:
     return in_order(stmt, "vectorized") if isinstance(stmt, Parallel) else stmt
 
 
-def counted(start: Any, stop: Any = None, step: Any = None, kind: Any = "serial", stages: int = 0) -> DeviceLoop:
+def counted(
+    start: Any,
+    stop: Any = None,
+    step: Any = None,
+    kind: Any = "serial",
+    stages: int = 0,
+    pipeline: Pipeline | None = None,
+) -> DeviceLoop:
     """A loop with the arguments of `range`."""
     given = (0, start, step) if stop is None else (start, stop, step)
     first, end, stride = (values.integer(1 if bound is None else bound, "a loop bound") for bound in given)
@@ -141,7 +163,7 @@ def counted(start: Any, stop: Any = None, step: Any = None, kind: Any = "serial"
         raise CompileError("a loop's step must not be zero")
     known: list[Any] = [build.as_int(bound) for bound in (first, end, stride)]
     unrolled = None if None in known else range(*known)
-    return DeviceLoop(lambda builder: [open_for(builder, first, end, stride, kind, stages)], unrolled)
+    return DeviceLoop(lambda builder: [open_for(builder, first, end, stride, kind, stages, pipeline)], unrolled)
 
 
 def jump(kind: Literal["break", "continue"]) -> None:

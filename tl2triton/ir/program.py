@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tl2triton.errors import Location
 from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Expr, Var, intern_fields
-from tl2triton.ir.stmt import Assert, Block, Layout
+from tl2triton.ir.stmt import Assert, Block, Layout, scheduling
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,24 @@ class Swizzle:
 
     panel: int
     order: Literal["row", "column"] = "row"
+
+
+@dataclass(frozen=True, eq=False)
+class BufferLayout:
+    """An annotated layout in full: the element at `axes` is stored at `index`, in shared memory or in registers.
+
+    A fragment's element is held by `thread`, for each value of `replica` below `replicas`. `swizzle` is the width in
+    bytes of the panels, where the layout is one of the hardware's swizzles.
+    """
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    index: tuple[Expr, ...]
+    thread: Expr | None = None
+    replica: Var | None = None
+    replicas: int = 1
+    swizzle: int | None = None
+    loc: Location | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +73,7 @@ class Kernel:
     orders: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)
     """For on-chip buffers whose annotated layout is a permutation: their dimensions, fastest first."""
     loc: Location | None = None
+    layouts: tuple[BufferLayout, ...] = scheduling(())
 
     def safe_value(self, buffer: Buffer) -> Expr | None:
         """A view has that of its tensor, unless it has its own."""

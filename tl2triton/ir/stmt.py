@@ -17,6 +17,13 @@ from tl2triton.errors import Location
 from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Expr, Load, Var
 
+SCHEDULING = "scheduling"
+
+
+def scheduling(default: Any) -> Any:
+    """Declares a field that is part of the schedule; see `ir.schedule`."""
+    return field(default=default, metadata={SCHEDULING: True})
+
 
 @dataclass(frozen=True, eq=False)
 class Stmt:
@@ -55,6 +62,19 @@ class Layout:
 
     axes: tuple[Var, ...]
     thread: Expr
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A software pipeline laid out by hand: the place and the stage of each statement, or of each `group` of them.
+
+    The numbers count the statements of the loop as the user wrote them, not those of its `body`.
+    """
+
+    order: tuple[int, ...] = ()
+    stage: tuple[int, ...] = ()
+    group: tuple[tuple[int, ...], ...] = ()
+    sync: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +119,7 @@ class For(Stmt):
     body: Block
     kind: Literal["serial", "unroll", "vectorized", "pipelined"] = "serial"
     stages: int = 0
+    pipeline: Pipeline | None = scheduling(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +165,11 @@ class Gemm(Stmt):
     b: Tile
     c: Tile
     clear: Expr = build.FALSE
+    policy: Literal["square", "full_row", "full_col"] = scheduling("square")
+    """How the warps divide c."""
+    instruction: Literal["wgmma", "tcgen05"] | None = scheduling(None)
+    pending: int | None = scheduling(0)
+    """How many groups of products may be unfinished afterwards; with None, the program waits by itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +225,8 @@ class Collective(Stmt):
     group: int = 32
     stride: int = 1
     lane: Expr | None = None
+    mask: Expr | None = scheduling(None)
+    """The lanes that the program says take part, where it is not all of them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +237,8 @@ class Sync(Stmt):
     name: Expr | None = None
     count: int | None = None
     wait: bool = True
+    mask: Expr | None = scheduling(None)
+    """The lanes that meet at a warp's barrier, where it is not all of them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,6 +248,10 @@ class Arrive(Stmt):
     barrier: Buffer
     index: Expr
     elected: bool = False
+    bytes: Expr | None = scheduling(None)
+    """The bytes of TMA copies that the phase also awaits, for each arrival."""
+    after: Literal["copy", "tcgen05"] | None = scheduling(None)
+    """The arrival is made once the thread's earlier asynchronous operations of this kind are complete."""
 
 
 @dataclass(frozen=True, eq=False)

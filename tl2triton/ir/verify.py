@@ -10,6 +10,7 @@ from tl2triton.ir.dtypes import BOOL, INT64, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Load, Op, Space, Var, post_order
 from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.schedule import Expect
 from tl2triton.ir.stmt import (
     Arrive,
     Assert,
@@ -126,7 +127,7 @@ def _rules(stmt: Stmt) -> Iterator[tuple[str, bool]]:
         yield "a known operation", stmt.op in (*ops.COLLECTIVES, "shuffle", "match")
         yield "a lane for a shuffle, and only for one", (stmt.op == "shuffle") == (stmt.lane is not None)
         yield "a result of the value's type", stmt.result.dtype is (UINT32 if stmt.op == "match" else stmt.value.dtype)
-    elif isinstance(stmt, Arrive | Wait):
+    elif isinstance(stmt, Arrive | Wait | Expect):
         yield "an mbarrier and an integer index", stmt.barrier.space is Space.BARRIER and stmt.index.dtype.is_integer
     elif isinstance(stmt, Gemm | Reduce | Scan | TileCall):
         yield from _tile_rules(stmt)

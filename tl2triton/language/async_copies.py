@@ -1,8 +1,9 @@
-"""The asynchronous copies of hand-scheduled programs, which here finish at once."""
+"""The asynchronous copies of hand-scheduled programs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
@@ -10,9 +11,17 @@ from tl2triton.frontend import arrays, flow, values
 from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.language import copies
-from tl2triton.language.barriers import arrive
+from tl2triton.language.barriers import arrive, barrier_slot
 
 __all__ = ["ptx_cp_async", "tma_copy", "tma_gather4", "tma_gather4_bytes", "tma_scatter4"]
+
+
+def _by_tma(barrier: Any = None) -> AbstractContextManager[None]:
+    buffer = index = None
+    # A store has no barrier, and no value depends on that of a load.
+    with suppress(CompileError):
+        buffer, index = (None, None) if barrier is None else barrier_slot(barrier)
+    return copies.carried_by("tma", barrier=buffer, index=index)
 
 
 def _copied(barrier: Any, annotations: Any) -> None:
@@ -36,7 +45,8 @@ def tma_copy(
     group = None if leader_scope_threads is None else values.static(leader_scope_threads, "leader_scope_threads")
     if group is not None and (group < 1 or group % 32):
         raise CompileError(f"leader_scope_threads must be a positive multiple of 32, got {group}")
-    copies.transfer(src, dst, "T.tma_copy", group=group)
+    with _by_tma(barrier):
+        copies.transfer(src, dst, "T.tma_copy", group=group)
     _copied(barrier, annotations)
 
 
@@ -51,15 +61,17 @@ def tma_gather4(
     src: Any, dst: Any, col: Any, rows: Sequence[Any], *, barrier: Any, annotations: Any = None, **hints: Any
 ) -> None:
     """Copies four rows of a matrix, from column `col` on, to a tile."""
-    for row, slot in _rows(src, dst, col, rows, "T.tma_gather4"):
-        copies.transfer(row, slot, "T.tma_gather4")
+    with _by_tma(barrier):
+        for row, slot in _rows(src, dst, col, rows, "T.tma_gather4"):
+            copies.transfer(row, slot, "T.tma_gather4")
     _copied(barrier, annotations)
 
 
 def tma_scatter4(src: Any, dst: Any, col: Any, rows: Sequence[Any], **hints: Any) -> None:
     """Copies a tile to four rows of a matrix, from column `col` on."""
-    for row, slot in _rows(dst, src, col, rows, "T.tma_scatter4"):
-        copies.transfer(slot, row, "T.tma_scatter4")
+    with _by_tma():
+        for row, slot in _rows(dst, src, col, rows, "T.tma_scatter4"):
+            copies.transfer(slot, row, "T.tma_scatter4")
 
 
 def tma_gather4_bytes(K_box: Any, dtype: Any) -> Any:
@@ -75,7 +87,7 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predi
         raise CompileError(f"T.ptx_cp_async cannot copy {source.array.dtype} to {target.array.dtype}")
     wanted = current().settled(values.truth(True if predicate is None else predicate))
     target, source = target.settled(), source.settled()
-    with current().nested():
+    with copies.carried_by("cp_async"):
         (n,) = flow.open_nest(current(), [count], "vectorized")
         value = build.select(wanted, build.reinterpret(source.element(n), element), build.const(0, element))
         values.store([target.element(n)], value)

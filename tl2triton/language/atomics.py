@@ -93,7 +93,8 @@ def atomic_add(
     annotations: Any = None,
 ) -> Any:
     """Adds to an element, or a tile to a tile as T.copy pairs them. `return_prev` gives an element's old value."""
-    return _update("add", dst, value, memory_order, return_prev)
+    with copies.carried_by("tma" if use_tma and isinstance(value, Array | Region) else None, awaited=True):
+        return _update("add", dst, value, memory_order, return_prev)
 
 
 def atomic_max(

@@ -14,7 +14,7 @@ from tl2triton.frontend.arrays import Array, Barrier
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.values import Value
 from tl2triton.ir import build
-from tl2triton.ir.dtypes import INT32, UINT64
+from tl2triton.ir.dtypes import INT32, UINT32, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Space
 from tl2triton.ir.stmt import Arrive, Sync, Wait
 
@@ -58,9 +58,15 @@ def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> None:
     _sync(barrier_id, thread_count, wait=False)
 
 
+def partial_mask(mask: Any) -> Expr | None:
+    """The lanes that a mask names, unless it names them all."""
+    lanes = None if mask is None else build.cast(values.expr(mask), UINT32)
+    return None if lanes is build.const(-1, UINT32) else lanes
+
+
 def sync_warp(mask: Any = None) -> None:
     """Waits for the warp's threads."""
-    current().emit(Sync("warp"))
+    current().emit(Sync("warp", mask=partial_mask(mask)))
 
 
 def sync_grid() -> None:
@@ -102,7 +108,7 @@ def get_mbarrier(index: Any) -> Barrier:
     return barriers[index]
 
 
-def _barrier(value: Any) -> tuple[Buffer, Expr]:
+def barrier_slot(value: Any) -> tuple[Buffer, Expr]:
     value = value[0] if isinstance(value, Array) and value.buffer.space is Space.BARRIER else value
     value = value if isinstance(value, Barrier) else get_mbarrier(value)
     if (index := build.as_int(value.index)) is not None and not 0 <= index < value.buffer.count:
@@ -110,30 +116,40 @@ def _barrier(value: Any) -> tuple[Buffer, Expr]:
     return value.buffer, build.cast(value.index, INT32)
 
 
-def arrive(barrier: Any, elected: bool = False) -> None:
-    current().emit(Arrive(*_barrier(barrier), elected))
+def arrive(barrier: Any, elected: bool = False, **schedule: Any) -> None:
+    current().emit(Arrive(*barrier_slot(barrier), elected, **schedule))
+
+
+def _check_own_block(cta_id: Any) -> None:
+    if cta_id is not None:
+        raise UnsupportedError("Triton cannot reach a barrier of another block in a cluster")
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
     """Each thread that runs this arrives at the barrier."""
-    if cta_id is not None:
-        raise UnsupportedError("Triton cannot reach a barrier of another block in a cluster")
+    _check_own_block(cta_id)
     arrive(mbarrier)
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
-    """Arrives at the barrier. Copies are complete when they return, so the byte count is not needed."""
-    arrive(mbarrier)
+    """Arrives at the barrier, whose phase then also awaits `tx` bytes of TMA copies."""
+    arrive(mbarrier, bytes=values.expr(tx))
 
 
-barrier_arrive = cp_async_barrier_noinc = ptx_arrive_barrier = mbarrier_arrive
+def cp_async_barrier_noinc(mbarrier: Any, cta_id: Any = None) -> None:
+    """Each thread arrives at the barrier once its earlier asynchronous copies are complete."""
+    _check_own_block(cta_id)
+    arrive(mbarrier, after="copy")
+
+
+barrier_arrive = ptx_arrive_barrier = mbarrier_arrive
 ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
     """Waits until the barrier's phase of that parity has ended."""
     phase = build.binary("and", build.cast(values.integer(parity, "a parity"), INT32), 1)
-    current().emit(Wait(*_barrier(mbarrier), phase))
+    current().emit(Wait(*barrier_slot(mbarrier), phase))
 
 
 barrier_wait = mbarrier_wait_parity

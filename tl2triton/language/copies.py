@@ -14,6 +14,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.expr import Expr, Load, Space, Var
 from tl2triton.ir.printer import show
+from tl2triton.ir.schedule import Copy
 from tl2triton.ir.stmt import Stmt, Store
 from tl2triton.language.layout import owner_rule
 
@@ -21,6 +22,7 @@ __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "trans
 
 Write = Callable[[Load, Expr], Stmt]
 
+_UNITS = {"sync": "threads", "cp_async": "cp_async", "tma": "tma"}
 _PRIVACY = {Space.GLOBAL: 0, Space.POINTER: 0, Space.SHARED: 1, Space.BARRIER: 1, Space.FRAGMENT: 2, Space.LOCAL: 2}
 
 
@@ -132,6 +134,15 @@ def transfer(
             write(target, at, target.long_axes, read(source, at, source.long_axes), how)
 
 
+@contextmanager
+def carried_by(unit: Any, **fields: Any) -> Iterator[None]:
+    """Records the unit that carries out the copy written inside, if one is named; see `ir.schedule.Copy`."""
+    with current().nested():
+        if unit:
+            current().open_statement("branch", Copy(unit, (), **fields))
+        yield
+
+
 def copy(
     src: Any,
     dst: Any,
@@ -144,12 +155,30 @@ def copy(
     loop_layout: Any = None,
 ) -> None:
     """Copies a buffer or a slice, converting its elements. A single index is the origin of the other side's shape."""
+    with carried_by(_UNITS.get(prefer_instruction, "threads" if disable_tma else None), awaited=True):
+        _copy(src, dst, eviction_policy, loop_layout)
+
+
+def async_copy(
+    src: Any,
+    dst: Any,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    *,
+    prefer_instruction: Any = None,
+    annotations: Any = None,
+    loop_layout: Any = None,
+) -> None:
+    """T.copy, for a program that commits it and waits for it by itself."""
+    with carried_by("cp_async"):
+        _copy(src, dst, eviction_policy, loop_layout)
+
+
+def _copy(src: Any, dst: Any, eviction_policy: Any, loop_layout: Any) -> None:
     if eviction_policy:
         current().note(f"eviction_policy={eviction_policy}", "dropped", "T.annotate_l2_hit_ratio sets the policy")
     transfer(src, dst, "T.copy", layout=loop_layout, group=1)
-
-
-async_copy = copy
 
 
 def fill(buffer: Any, value: Any, annotations: Any = None) -> None:

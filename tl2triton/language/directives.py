@@ -13,7 +13,7 @@ from tl2triton.frontend.arrays import Array
 from tl2triton.frontend.builder import Launch, active, current
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
-from tl2triton.ir.program import Swizzle
+from tl2triton.ir.program import BufferLayout, Swizzle
 from tl2triton.ir.stmt import Stmt, Store
 from tl2triton.language.layout import Fragment, Layout
 
@@ -60,11 +60,17 @@ def annotate_layout(layout_map: Any) -> None:
         elif isinstance(layout, Fragment):
             if (owner := layout.owner()) and array.combiner is None:
                 launch.annotate("owners", array.buffer, owner)
-            current().note(array.name, "its layout names each element's thread", "Triton places the registers")
+            thread, *index = layout.places
+            replica = layout.copy_axis if layout.copies > 1 else None
+            _record(launch, BufferLayout(array.buffer, layout.axes, tuple(index), thread, replica, layout.copies))
         else:
             if len(layout.places) == array.rank and set(layout.places) == set(layout.axes):
                 launch.annotate("orders", array.buffer, tuple(map(layout.axes.index, reversed(layout.places))))  # type: ignore[arg-type]
-            current().note(array.name, "its layout leaves the machine code as it is", "Triton swizzles banks itself")
+            _record(launch, BufferLayout(array.buffer, layout.axes, layout.places, swizzle=layout.swizzle))
+
+
+def _record(launch: Launch, layout: BufferLayout) -> None:
+    launch.kernel = replace(launch.kernel, layouts=(*launch.kernel.layouts, replace(layout, loc=current().here())))
 
 
 def _fitted(layout: Layout, array: Array) -> Layout:

@@ -47,6 +47,9 @@ def _indices(result: Any) -> tuple[Expr, ...]:
 class Layout:
     """`forward_fn` takes the indices of an element of `shape`, and gives its indices in storage."""
 
+    swizzle: int | None = None
+    """The width in bytes of the panels, where this is one of the hardware's swizzles."""
+
     @locating
     def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
         self.extents = parameters.sizes(shape)
@@ -281,11 +284,13 @@ def _bank_swizzled(buffer: Any, words: int) -> Layout:
         words //= 2
     if words == 1:
         return make_linear_layout(buffer)
-    return Layout(shape, lambda *at: (*at[:-2], *get_swizzle_layout(at[-2], at[-1], None, buffer.dtype, words * 16)))
+    made = Layout(shape, lambda *at: (*at[:-2], *get_swizzle_layout(at[-2], at[-1], None, buffer.dtype, words * 16)))
+    made.swizzle = words * 16
+    return made
 
 
 def make_swizzled_layout(buffer: Any, *options: Any, **named: Any) -> Layout:
-    """Storage that avoids shared-memory bank conflicts. Triton chooses its own."""
+    """Storage that avoids shared-memory bank conflicts."""
     return _bank_swizzled(buffer, 8)
 
 

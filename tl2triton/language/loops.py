@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,6 +14,7 @@ from tl2triton.frontend.builder import Builder
 from tl2triton.frontend.flow import DeviceLoop
 from tl2triton.ir import build
 from tl2triton.ir.expr import Expr
+from tl2triton.ir.stmt import Pipeline
 from tl2triton.language import launch
 from tl2triton.language.layout import owner_rule
 
@@ -67,6 +68,13 @@ def _stages(count: Any) -> int:
     return stages
 
 
+def _numbers(given: Any) -> Any:
+    """Nested lists of integers, as tuples."""
+    if isinstance(given, list | tuple | range):
+        return tuple(map(_numbers, given))
+    return values.static(given, "an entry of order, stage, group or sync")
+
+
 def Pipelined(
     start: Any,
     stop: Any = None,
@@ -78,7 +86,9 @@ def Pipelined(
     annotations: Any = None,
 ) -> DeviceLoop:
     """A serial loop whose loads may run `num_stages` iterations ahead."""
-    return flow.counted(start, stop, None, "pipelined", _stages(num_stages))
+    laid_out = [_numbers(part or ()) for part in (order, stage, group, None if isinstance(sync, Mapping) else sync)]
+    pipeline = Pipeline(*laid_out) if any(laid_out) else None
+    return flow.counted(start, stop, None, "pipelined", _stages(num_stages), pipeline)
 
 
 def _extents(given: Sequence[Any], what: str) -> list[Expr]:

@@ -32,10 +32,11 @@ __all__ = [
 
 _WIDENED = {dtypes.INT4: dtypes.INT8, dtypes.UINT4: dtypes.INT8, dtypes.E2M1: dtypes.E4M3}
 """Types that are multiplied as a wider one, which holds each of their values."""
+_POLICIES: dict[int, Any] = {0: "square", 1: "full_row", 2: "full_col"}
 
 
 class GemmWarpPolicy(enum.IntEnum):
-    """How TileLang divides a product among warps. Triton makes its own choice."""
+    """How TileLang divides a product among warps."""
 
     Square = 0
     FullRow = 1
@@ -91,7 +92,7 @@ def _matrix(operand: Any, name: str, transposed: Any = False) -> Tile:
     return tile_of(region, axes[::-1] if transposed else axes, "T.gemm")
 
 
-def _multiply(a: Tile, b: Tile, C: Any, policy: Any, clear_accum: Any) -> None:
+def _multiply(a: Tile, b: Tile, C: Any, policy: Any, clear_accum: Any, **schedule: Any) -> None:
     c, left, right = _matrix(C, "C"), a.element.dtype, b.element.dtype
     if isinstance(policy, bool) or policy not in tuple(GemmWarpPolicy):
         raise CompileError(f"the policy of T.gemm must be a T.GemmWarpPolicy, got {values.describe(policy)}")
@@ -109,49 +110,59 @@ def _multiply(a: Tile, b: Tile, C: Any, policy: Any, clear_accum: Any) -> None:
     a, b = (replace(t, element=build.cast(t.element, _WIDENED.get(t.element.dtype, t.element.dtype))) for t in (a, b))
     clear = values.truth(clear_accum)
     if 0 not in (*a.extents, *b.extents):
-        current().emit(Gemm(a, b, c, clear))
+        current().emit(Gemm(a, b, c, clear, _POLICIES[policy], **schedule))
     elif clear is not build.FALSE:
         with current().nested():
             current().guard(clear)
             copies.clear(C)
 
 
-def gemm(
-    A: Any,
-    B: Any,
-    C: Any,
-    transpose_A: bool = False,
-    transpose_B: bool = False,
-    policy: Any = GemmWarpPolicy.Square,
-    clear_accum: Any = False,
-    k_pack: Any = 1,
-    wg_wait: Any = 0,
-    mbar: Any = None,
-    annotations: Any = None,
-) -> None:
-    """C += A @ B, or C = A @ B where `clear_accum` holds. A barrier given as `mbar` gets one arrival afterwards."""
-    _multiply(_matrix(A, "A", transpose_A), _matrix(B, "B", transpose_B), C, policy, clear_accum)
-    # The place of `mbar` among the positional arguments has changed between TileLang's releases.
-    for barrier in (k_pack, wg_wait, mbar):
-        if isinstance(barrier, arrays.Array | arrays.Barrier):
-            barriers.arrive(barrier, elected=True)
+def _pending(wg_wait: Any) -> int | None:
+    return 0 if not isinstance(wg_wait, int) else None if wg_wait < 0 else wg_wait
 
 
-gemm_v1 = gemm_v2 = wgmma_gemm = gemm
+def _product(name: str, instruction: str | None, default_wait: int, doc: str) -> Any:
+    def function(
+        A: Any,
+        B: Any,
+        C: Any,
+        transpose_A: bool = False,
+        transpose_B: bool = False,
+        policy: Any = GemmWarpPolicy.Square,
+        clear_accum: Any = False,
+        k_pack: Any = 1,
+        wg_wait: Any = default_wait,
+        mbar: Any = None,
+        annotations: Any = None,
+        *,
+        use_2cta: bool = False,
+    ) -> None:
+        if use_2cta:
+            raise UnsupportedError(f"T.{name} with use_2cta joins two blocks, which Triton runs apart")
+        a, b = _matrix(A, "A", transpose_A), _matrix(B, "B", transpose_B)
+        _multiply(a, b, C, policy, clear_accum, instruction=instruction, pending=_pending(wg_wait))
+        # The place of `mbar` among the positional arguments has changed between TileLang's releases.
+        for barrier in (k_pack, wg_wait, mbar):
+            if isinstance(barrier, arrays.Array | arrays.Barrier):
+                barriers.arrive(barrier, elected=True, after="tcgen05")
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
 
 
-def tcgen05_gemm(*args: Any, use_2cta: bool = False, **kwargs: Any) -> None:
-    """T.gemm, in Blackwell's spelling."""
-    if use_2cta:
-        raise UnsupportedError("T.tcgen05_gemm with use_2cta joins two blocks, which Triton runs apart")
-    gemm(*args, **kwargs)
+gemm = gemm_v1 = gemm_v2 = _product(
+    "gemm", None, 0, "C += A @ B, or C = A @ B where `clear_accum` holds. A barrier `mbar` gets one arrival afterwards."
+)
+wgmma_gemm = _product("wgmma_gemm", "wgmma", -1, "T.gemm, for a program that waits for it with T.wait_wgmma.")
+tcgen05_gemm = _product("tcgen05_gemm", "tcgen05", -1, "T.gemm, for a program that waits for it at `mbar`.")
 
 
 def tcgen05_mma_arrive(mbar: Any, arrive_2cta: bool = False) -> None:
     """One arrival at a barrier, once the products before it are complete."""
     if arrive_2cta:
         raise UnsupportedError("T.tcgen05_mma_arrive with arrive_2cta joins two blocks, which Triton runs apart")
-    barriers.arrive(mbar, elected=True)
+    barriers.arrive(mbar, elected=True, after="tcgen05")
 
 
 def _element(tile: Tile, *indices: Expr) -> Expr:
@@ -186,7 +197,14 @@ def gemm_sp(
     for n in range(per_group):
         here = word >> (group % groups * 4 + 2 * n) & 3 == place * (2 // per_group)
         dense = build.select(values.expr(here), _element(kept, i, values.expr(group * per_group + n)), dense)
-    _multiply(Tile((i, k), (rows, columns * 2), dense), _matrix(B, "B", transpose_B), C, policy, clear_accum)
+    _multiply(
+        Tile((i, k), (rows, columns * 2), dense),
+        _matrix(B, "B", transpose_B),
+        C,
+        policy,
+        clear_accum,
+        pending=_pending(wg_wait),
+    )
 
 
 gemm_sp_v2 = wgmma_gemm_sp = gemm_sp

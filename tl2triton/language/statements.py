@@ -13,6 +13,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.frontend.functions import Macro
 from tl2triton.ir import build, stmt
 from tl2triton.ir.expr import Var
+from tl2triton.ir.schedule import unscheduled
 from tl2triton.language import scalars
 
 __all__ = [
@@ -71,7 +72,11 @@ def If(condition: Any) -> Iterator[None]:
     builder.launched("T.If")
     with attr((test, arms), "if"):
         yield
-    builder.emit(stmt.If(test, arms.get("Then", ()), arms.get("Else", ())))
+    branch = stmt.If(test, arms.get("Then", ()), arms.get("Else", ()))
+    builder.emit(branch)
+    if not unscheduled((branch,)):
+        # The stored keys of such a program count an empty branch here.
+        builder.emit(stmt.If(test, ()))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Expr, Op, Var
 from tl2triton.ir.stmt import Collective, Jump, Sync
 from tl2triton.language import launch, reductions, scalars
+from tl2triton.language.barriers import partial_mask
 
 __all__ = [
     "activemask",
@@ -90,30 +91,32 @@ def thread_return() -> None:
     current().emit(Jump("return"))
 
 
-def collective(op: str, value: Any, group: int = WARP, stride: int = 1, lane: Expr | None = None) -> Any:
+def collective(
+    op: str, value: Any, group: int = WARP, stride: int = 1, lane: Expr | None = None, mask: Any = None
+) -> Any:
     """Combines or exchanges each lane of a value among a group of threads."""
     results = []
     for part in values.parts_of(value):
         with lazy.effect("shared" if op == "shuffle" else "total", UINT32 if op == "match" else part.dtype) as result:
-            current().emit(Collective(op, result, part, group, stride, lane))
+            current().emit(Collective(op, result, part, group, stride, lane, partial_mask(mask)))
         results.append(result)
     return values.wrap(results)
 
 
-def _shuffle(value: Any, width: Any, source: Callable[[Value, int], Any]) -> Any:
+def _shuffle(value: Any, width: Any, mask: Any, source: Callable[[Value, int], Any]) -> Any:
     size = values.static(width, "the width of a shuffle")
     if size not in (1, 2, 4, 8, 16, 32):
         raise CompileError(f"the width of a shuffle must be a power of two up to 32, got {size}")
     lane = build.cast(values.integer(source(get_lane_idx(), size), "a lane"), INT32)
-    return collective("shuffle", value, lane=current().scope.simplify(lane))
+    return collective("shuffle", value, lane=current().scope.simplify(lane), mask=mask)
 
 
 def shfl_sync(value: Any, srcLane: Any, width: Any = WARP, mask: Any = ALL_LANES) -> Any:
     """The value of lane `srcLane` in the thread's run of `width` lanes."""
     if isinstance(value, int) and value == ALL_LANES:
         # Earlier releases of TileLang put the mask first.
-        value, srcLane, width = srcLane, width, WARP if mask is ALL_LANES else mask
-    return _shuffle(value, width, lambda own, size: own // size * size + srcLane % size)
+        value, srcLane, width, mask = srcLane, width, WARP if mask is ALL_LANES else mask, value
+    return _shuffle(value, width, mask, lambda own, size: own // size * size + srcLane % size)
 
 
 def shfl_xor(value: Any, delta: Any, width: Any = WARP, mask: Any = ALL_LANES) -> Any:
@@ -124,22 +127,22 @@ def shfl_xor(value: Any, delta: Any, width: Any = WARP, mask: Any = ALL_LANES) -
         stays = isinstance(delta, int) and 0 <= delta < size
         return other if stays or size == WARP else scalars.Select(other // size <= own // size, other, own)
 
-    return _shuffle(value, width, source)
+    return _shuffle(value, width, mask, source)
 
 
 def shfl_down(value: Any, delta: Any, width: Any = WARP, mask: Any = ALL_LANES) -> Any:
     """The value `delta` lanes further on, or the thread's own past the end of its run."""
-    return _shuffle(value, width, lambda own, size: scalars.Select(own % size + delta < size, own + delta, own))
+    return _shuffle(value, width, mask, lambda own, size: scalars.Select(own % size + delta < size, own + delta, own))
 
 
 def shfl_up(value: Any, delta: Any, width: Any = WARP, mask: Any = ALL_LANES) -> Any:
     """The value `delta` lanes back, or the thread's own before the start of its run."""
-    return _shuffle(value, width, lambda own, size: scalars.Select(own % size >= delta, own - delta, own))
+    return _shuffle(value, width, mask, lambda own, size: scalars.Select(own % size >= delta, own - delta, own))
 
 
 def mask_first(shuffle: Callable[..., Any]) -> Any:
     def function(mask: Any, value: Any, lane: Any, width: Any = WARP, warp_size: Any = WARP) -> Any:
-        return shuffle(value, lane, width)
+        return shuffle(value, lane, width, mask)
 
     function.__doc__ = f"`T.{shuffle.__name__}` with the mask first."
     return function
@@ -171,7 +174,7 @@ def _masked(lanes: Any, mask: Any) -> Any:
 
 def _votes(predicate: Any, mask: Any = ALL_LANES) -> Any:
     bit = values.cast(values.truth(predicate), "uint32") << values.cast(get_lane_idx(), "uint32")
-    return _masked(collective("or", bit), mask)
+    return _masked(collective("or", bit, mask=mask), mask)
 
 
 def ballot_sync(predicate: Any, mask: Any = ALL_LANES) -> Any:
@@ -207,7 +210,7 @@ def _bits(value: Any) -> Expr:
 
 def match_any_sync(value: Any, mask: Any = ALL_LANES) -> Any:
     """A uint32 with a bit for each lane whose value has the same bits."""
-    return _masked(collective("match", _bits(value)), mask)
+    return _masked(collective("match", _bits(value), mask=mask), mask)
 
 
 def match_all_sync(value: Any, mask: Any = ALL_LANES) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Const
+from tl2triton.ir.schedule import schedules
 from tl2triton.ir.stmt import Arrive, Jump, Parallel, Stmt, Sync, Wait
 from tl2triton.ir.verify import Absent
 from tl2triton.passes.canonicalize.jumps import remove_jumps
@@ -11,6 +12,7 @@ from tl2triton.passes.canonicalize.loops import bound_parallel_loops
 from tl2triton.passes.canonicalize.views import resolve_views
 from tl2triton.passes.context import Pass
 from tl2triton.passes.serialize.sequence import sequence_roles
+from tl2triton.passes.strip_schedule import strip_schedule
 from tl2triton.passes.subbyte.unpack import unpack_subbyte
 
 
@@ -32,6 +34,7 @@ def _has_varying_extent(stmt: Stmt) -> bool:
 
 
 REMOVED_BY: dict[Pass, Absent] = {
+    strip_schedule: {"a part of the schedule": schedules},
     sequence_roles: {"an mbarrier or a named barrier": _joins_roles},
     resolve_views: {"a view of an on-chip buffer": _uses_a_view},
     unpack_subbyte: {"a 4-bit value": _holds_four_bits},

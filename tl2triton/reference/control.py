@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import SanitizerError, located
+from tl2triton.ir.schedule import effective
 from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Sync, Wait, While
-from tl2triton.reference.coroutines import Steps, Strand
-from tl2triton.reference.lanes import AGENT, Lanes, turns
+from tl2triton.reference.coroutines import Steps
+from tl2triton.reference.lanes import AGENT, Lanes, Strand, turns
 from tl2triton.reference.machine import Machine
 from tl2triton.reference.monitor import cite
 from tl2triton.reference.operations import OPERATIONS, spread
@@ -30,7 +31,7 @@ SPIN_TRIPS = 64
 def run(machine: Machine, body: Block, lanes: Lanes) -> Steps:
     exits = np.zeros(lanes.count, np.int8)
     live = lanes.take()
-    for stmt in body:
+    for stmt in effective(body):
         if not live.count:
             break
         if lanes.strand.children and machine.launch.survey.needs_threads(stmt):

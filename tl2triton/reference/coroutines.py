@@ -7,34 +7,15 @@ and the parent goes on, until it needs the role's threads again.
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from tl2triton.errors import SanitizerError
 from tl2triton.ir.stmt import Stmt, While
+from tl2triton.reference.lanes import Strand
 from tl2triton.reference.monitor import Monitor, cite
 
 Steps = Generator[Stmt | None, None, Any]
 """A coroutine. It yields the statement that blocks it, a `While` that may be spinning, or None if it awaits a role."""
-
-
-@dataclass(eq=False)
-class Strand:
-    block: tuple[int, ...]
-    threads: frozenset[int]
-    children: list[Strand] = field(default_factory=list)
-    done: bool = False
-    result: Any = None
-    blocked_at: Stmt | None = None
-
-    @property
-    def actor(self) -> tuple[tuple[int, ...], frozenset[int]]:
-        """Strands with the same threads run one after the other, so to the sanitizer they are one."""
-        return self.block, self.threads
-
-    @property
-    def has_running_roles(self) -> bool:
-        return not all(child.done for child in self.children)
 
 
 class Scheduler:

@@ -13,8 +13,8 @@ from tl2triton.ir import sizes
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.reference import control, memory, scalars
-from tl2triton.reference.coroutines import Scheduler, Strand
-from tl2triton.reference.lanes import AGENT, THREAD, Lanes
+from tl2triton.reference.coroutines import Scheduler
+from tl2triton.reference.lanes import AGENT, THREAD, Lanes, Strand
 from tl2triton.reference.machine import Call, Launch, Machine, TritonCaller
 from tl2triton.reference.monitor import Monitor
 

@@ -4,19 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from tl2triton.ir.expr import Var
+from tl2triton.ir.stmt import Stmt
 from tl2triton.reference.scalars import Array
-
-if TYPE_CHECKING:
-    from tl2triton.reference.coroutines import Strand
 
 THREAD = Var("thread")
 AGENT = Var("agent")
 """Who makes an access, for the sanitizer: a thread, or an iteration of the outermost `Parallel`."""
+
+
+@dataclass(eq=False)
+class Strand:
+    block: tuple[int, ...]
+    threads: frozenset[int]
+    children: list[Strand] = field(default_factory=list)
+    done: bool = False
+    result: Any = None
+    blocked_at: Stmt | None = None
+
+    @property
+    def actor(self) -> tuple[tuple[int, ...], frozenset[int]]:
+        """Strands with the same threads run one after the other, so to the sanitizer they are one."""
+        return self.block, self.threads
+
+    @property
+    def has_running_roles(self) -> bool:
+        return not all(child.done for child in self.children)
 
 
 @dataclass(eq=False)

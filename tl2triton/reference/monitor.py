@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from tl2triton.errors import Location
 from tl2triton.ir.stmt import Assume, Stmt
+from tl2triton.reference.lanes import Lanes
 from tl2triton.reference.memory import Elements
 from tl2triton.reference.scalars import Array
-
-if TYPE_CHECKING:
-    from tl2triton.reference.lanes import Lanes
 
 Kind = Literal["read", "write", "update", "atomic read"]
 """An update is an atomic, or one step of an accumulation."""

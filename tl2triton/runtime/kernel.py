@@ -21,6 +21,7 @@ from tl2triton.explain.text import text
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.program import Program
+from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.context import Facts, Options
 from tl2triton.pytorch import handles
@@ -160,7 +161,7 @@ class Kernel(TileLangMembers):
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.program, self.out_idx, self.options)
+        return fingerprint(without_schedule(self.program), self.out_idx, self.options)
 
     def variant(self, target: Any = None) -> Variant:
         """The variant last run, if it is for `target` or none is named; else that of the usual call."""

@@ -13,6 +13,7 @@ from tl2triton.backends.tile.vectorize import vectorize, vectorize_function
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel, Note, Program
+from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.cleanup.pipeline import tidy
 from tl2triton.lir.nodes import LoweredKernel, LoweredProgram, Steps, Symbol
 from tl2triton.passes.barriers import insert_barriers
@@ -38,11 +39,12 @@ from tl2triton.passes.optimize.strength import cheapen_conversions, share_recipr
 from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
 from tl2triton.passes.serialize.sequence import sequence_roles
+from tl2triton.passes.strip_schedule import strip_schedule
 
 # fmt: off
 CANONICALIZE: tuple[Pass, ...] = (
-    # Make one program in lockstep of the warp roles.
-    sequence_roles,
+    # Leave the schedule to Triton, and make one program in lockstep of the warp roles.
+    strip_schedule, sequence_roles,
     *LEGALIZE,
     # Decide which loops are axes of tiles and which are serial, and which thread runs an iteration.
     bound_parallel_loops, assign_iterations, retile_fills, simplify,
@@ -67,9 +69,9 @@ PASSES = (*CANONICALIZE, *OPTIMIZE, *FINALIZE)
 
 
 def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:
-    context = Context(program, facts or Facts(), options or Options(), list(program.notes))
+    context = Context(without_schedule(program), facts or Facts(), options or Options(), list(program.notes))
     kernels = tuple(_lower_kernel(kernel, context) for kernel in program.kernels)
-    return LoweredProgram(program, kernels, tuple(context.notes))
+    return LoweredProgram(context.program, kernels, tuple(context.notes))
 
 
 def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:

@@ -1,0 +1,55 @@
+"""Drops the schedule, for a back end that leaves it to Triton, and tells `explain()` what was dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tl2triton.ir import visit
+from tl2triton.ir.program import BufferLayout, Kernel
+from tl2triton.ir.schedule import (
+    AsyncWait,
+    Commit,
+    Directive,
+    ProxyFence,
+    SetOccupancy,
+    SetRegisters,
+    unscheduled_kernel,
+)
+from tl2triton.ir.stmt import Stmt
+from tl2triton.passes.context import Context
+
+_REGISTERS = "Triton allocates registers itself"
+_COPIES = "a copy is complete before the next statement uses it"
+_PRODUCTS = "a product is complete before the next statement uses it"
+
+Dropped = tuple[str, str, str]
+"""The subject, the decision and the reason of a note."""
+
+
+def strip_schedule(kernel: Kernel, context: Context) -> Kernel:
+    """Afterwards there is nothing of `ir.schedule`."""
+    for layout in kernel.layouts:
+        context.note("annotation", *_of_layout(layout), layout.loc)
+    for stmt in visit.walk(kernel.body):
+        for dropped in _of_statement(stmt):
+            context.note("annotation", *dropped, stmt.loc)
+    return unscheduled_kernel(kernel)
+
+
+def _of_layout(layout: BufferLayout) -> Dropped:
+    if layout.thread is not None:
+        return layout.buffer.name, "its layout names each element's thread", "Triton places the registers"
+    return layout.buffer.name, "its layout leaves the machine code as it is", "Triton swizzles banks itself"
+
+
+def _of_statement(stmt: Stmt) -> Iterator[Dropped]:
+    if isinstance(stmt, Directive):
+        yield f"T.{stmt.spelling}", "dropped", _reason(stmt)
+
+
+def _reason(directive: Directive) -> str:
+    if isinstance(directive, SetRegisters | SetOccupancy):
+        return _REGISTERS
+    if isinstance(directive, ProxyFence):
+        return _PRODUCTS if directive.writes == "registers" else _COPIES
+    return _PRODUCTS if isinstance(directive, Commit | AsyncWait) and directive.queue == "wgmma" else _COPIES
