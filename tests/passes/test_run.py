@@ -8,6 +8,7 @@ import tl2triton.language as T
 from tl2triton.backends.tile import pipeline
 from tl2triton.ir.stmt import Jump
 from tl2triton.ir.verify import InvalidIR
+from tl2triton.lir.cleanup.pipeline import CLEANUP
 from tl2triton.passes.context import Context, Facts
 from tl2triton.passes.legalize import LEGALIZE
 from tl2triton.passes.run import Runner
@@ -59,6 +60,8 @@ def test_each_kernel_and_variant_is_dumped_apart_in_the_order_of_the_passes(monk
     files = sorted(folders[0].glob("*.tir"))
     names = [file.stem.partition("-")[2] for file in files]
     assert names == ["input", *(step.__name__ for step in pipeline.PASSES), "insert_barriers"]
+    lowered = [file.stem.partition("-")[2] for file in sorted(folders[0].glob("*.lir"))]
+    assert lowered == ["emit", *(step.__name__ for step in CLEANUP), "ptxas_workarounds"]
     removed = names.index("remove_jumps")
     assert ["jump(" in file.read_text() for file in files[removed - 1 : removed + 1]] == [True, False]
 

@@ -24,6 +24,8 @@ _LARGEST_INLINE = 200
 
 def show(item: Any) -> str:
     """An expression, tile, buffer, statement or block in the user's names; a kernel or a program as a listing."""
+    if isinstance(item, Expr) and item.is_bulky:
+        return "(a long expression)"
     return (_Listing() if isinstance(item, Kernel | Program) else _Printer()).text(item)
 
 

@@ -52,10 +52,15 @@ class Runner:
         return kernel
 
     def run_lowered(
-        self, ir: IR, passes: Iterable[Callable[[IR], IR]], show: Callable[[IR], str], verify: Callable[[IR], None]
+        self,
+        ir: IR,
+        passes: Iterable[Callable[[IR], IR]],
+        show: Callable[[IR], str],
+        verify: Callable[[IR], None],
+        after: str = "emit",
     ) -> IR:
-        """Runs passes on lowered IR as a back end emitted it, given that IR's printer and verifier."""
-        self._inspect("emit", "lir", ir, show, verify)
+        """Runs passes on lowered IR as the step `after` left it, given that IR's printer and verifier."""
+        self._inspect(after, "lir", ir, show, verify)
         for step in passes:
             ir = step(ir)
             self._inspect(step.__name__, "lir", ir, show, verify)

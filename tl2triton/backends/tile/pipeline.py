@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tl2triton.backends.emit.grid import map_blocks
+from tl2triton.backends.tile.device_function import emit_function
 from tl2triton.backends.tile.plan import Plan, make_plan
 from tl2triton.backends.tile.ptxas_workarounds import Hazards
 from tl2triton.backends.tile.storage import choose_storage
@@ -14,8 +15,10 @@ from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.ir.schedule import without_schedule
-from tl2triton.lir.cleanup.pipeline import tidy
-from tl2triton.lir.nodes import LoweredKernel, LoweredProgram, Steps, Symbol
+from tl2triton.lir.cleanup.pipeline import CLEANUP
+from tl2triton.lir.nodes import Block, LoweredFunction, LoweredKernel, LoweredProgram, Symbol
+from tl2triton.lir.printer import show
+from tl2triton.lir.verify import verify
 from tl2triton.passes.barriers import insert_barriers
 from tl2triton.passes.buffers.forward import forward_copies
 from tl2triton.passes.buffers.multibuffer import collapse_rings
@@ -81,28 +84,30 @@ def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
         scratch = choose_storage(kernel, context)
         kernel, ordered = insert_barriers(kernel, context, scratch)
         runner.record("insert_barriers", kernel)
-        return _vectorized(kernel, context, scratch, ordered)
+        return _vectorized(kernel, runner, scratch, ordered)
 
 
 def _vectorized(
-    kernel: Kernel, context: Context, scratch: list[Buffer], ordered: set[Buffer], tma_in_loops: bool = True
+    kernel: Kernel, runner: Runner, scratch: list[Buffer], ordered: set[Buffer], tma_in_loops: bool = True
 ) -> LoweredKernel:
     """Plans and lowers a kernel; again without TMA in its loops, if ptxas would miscompile it with."""
+    context = runner.context
     notes = list(context.notes)
     plan = make_plan(kernel, context, scratch, ordered, tma_in_loops)
     blocks = map_blocks(kernel, context, plan)
-    lowered = tidy(vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks))
+    emitted = vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks)
+    lowered = runner.run_lowered(emitted, CLEANUP, show, verify)
     hazards = Hazards(lowered.body, context.facts.target)
     if not (hazards.with_tma and tma_in_loops):
-        return replace(lowered, body=hazards.guarded())
+        return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
     reason = "ptxas would miscompile a product whose left operand stays in registers"
     context.notes[:] = [*notes, Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc)]
-    return _vectorized(kernel, context, scratch, ordered, tma_in_loops=False)
+    return _vectorized(kernel, runner, scratch, ordered, tma_in_loops=False)
 
 
 def lower_function(
     kernel: Kernel, program: Program, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
-) -> tuple[list[Symbol], Steps, list[Symbol]]:
+) -> tuple[list[Symbol], Block, list[Symbol]]:
     """A one-block kernel over tiles as a device function: its parameters, its untidied steps and its results."""
     context = Context(program)
     with located(kernel.loc):
@@ -111,3 +116,18 @@ def lower_function(
         if scratch := choose_storage(kernel, context):
             raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
         return vectorize_function(insert_barriers(kernel, context, ())[0], context, Plan(), inputs, outputs)
+
+
+def lower_device_function(
+    kernel: Kernel, program: Program, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
+) -> LoweredFunction:
+    """A one-block kernel over tiles as a function that takes `inputs` and returns `outputs`."""
+    context = Context(program)
+    with located(kernel.loc):
+        runner = Runner(kernel, context)
+        # OPTIMIZE replaces buffers, and a device function's tiles belong to its caller.
+        kernel = runner.run(kernel, (*CANONICALIZE, *FINALIZE))
+        if scratch := choose_storage(kernel, context):
+            raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
+        emitted = emit_function(insert_barriers(kernel, context, ())[0], context, inputs, outputs)
+        return runner.run_lowered(emitted, CLEANUP, show, verify)
