@@ -1,4 +1,4 @@
-"""Hand-scheduled programs run in an order that respects their waits, or are refused."""
+"""Hand-scheduled programs run in an order that respects their waits, and their guards come off the tile operations."""
 
 import pytest
 import torch
@@ -84,9 +84,26 @@ def test_roles_that_count_their_stages_in_variables():
     assert not product(lift_guards, specialised_gemm(3, False, counters=True), 112).all(Arrive | Wait)
 
 
-def test_a_wait_that_never_ends_is_refused():
-    with pytest.raises(UnsupportedError, match=r"test_roles.py:\d+: this wait cannot be shown to end"):
-        pipeline.lower(specialised_gemm(2, arrivals=256).program)
+def test_a_wait_that_ends_on_no_call_is_refused():
+    @T.prim_func
+    def main(Y: T.Tensor((1,), f32)):
+        with T.Kernel(1, threads=64):
+            full = T.alloc_barrier(64)
+            if T.get_thread_binding() < 32:
+                T.barrier_wait(full, 0)
+                Y[0] = 1
+            else:
+                T.barrier_arrive(full)
+
+    with pytest.raises(UnsupportedError, match=r"test_roles.py:\d+: this wait never ends"):
+        pipeline.lower(main.program)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a failed assertion ends the CUDA context")
+def test_a_wait_that_hangs_on_this_call_is_named():
+    kernel = Kernel(specialised_gemm(2, arrivals=256))
+    with pytest.raises(AssertionError, match=r"test_roles.py:\d+: this wait never ends"):
+        kernel(torch.ones(16, 48).half(), torch.ones(48, 16).half(), torch.zeros(16, 16))
 
 
 def test_roles_that_pass_values_both_ways_take_turns():
@@ -112,7 +129,8 @@ def test_roles_that_pass_values_both_ways_take_turns():
     assert torch.equal(y, x.flip(1) * 2 + torch.arange(6)[:, None])
 
 
-def test_a_wait_covers_the_copy_that_follows_an_arrival():
+@pytest.mark.parametrize("waits_first", [True, False])
+def test_a_wait_covers_the_copy_that_follows_an_arrival(waits_first):
     @T.prim_func
     def main(X: T.Tensor((5, 32), f32), Y: T.Tensor((5, 32), f32)):
         with T.Kernel(1, threads=64):
@@ -125,9 +143,14 @@ def test_a_wait_covers_the_copy_that_follows_an_arrival():
                     T.barrier_arrive(free)
             else:
                 for k in T.serial(5):
-                    T.barrier_wait(free, k % 2 ^ 1)
+                    if waits_first:
+                        T.barrier_wait(free, k % 2 ^ 1)
+                    elif k > 0:
+                        T.barrier_wait(full, (k - 1) % 2)
                     if t == 32:
                         T.mbarrier_arrive_expect_tx(full, 128)
+                    if not waits_first:
+                        T.barrier_wait(free, k % 2 ^ 1)
                     T.tma_copy(X[k, :], tile, barrier=full)
 
     x, y = torch.randn(5, 32), torch.zeros(5, 32)
@@ -184,26 +207,6 @@ def test_roles_after_a_long_loop_are_still_put_in_order():
 
     kernel = sequence_roles(main.program.kernels[0], Context(main.program))
     assert [stmt.target.buffer.name for stmt in visit.walk(kernel.body) if isinstance(stmt, Store)] == ["tile", "Y"]
-
-
-def test_roles_whose_loops_differ_in_kind_are_refused():
-    @T.prim_func
-    def main(Y: T.Tensor((1,), "int32"), n: T.int32):
-        with T.Kernel(1, threads=64):
-            asked, answered, turn = T.alloc_barrier(32), T.alloc_barrier(32), T.alloc_var("int32")
-            if T.get_thread_binding() < 32:
-                for k in T.serial(n):
-                    T.barrier_wait(asked, k)
-                    T.barrier_arrive(answered)
-            else:
-                while turn < n:
-                    T.barrier_arrive(asked)
-                    T.barrier_wait(answered, turn)
-                    turn += 1
-                Y[0] = turn
-
-    with pytest.raises(UnsupportedError, match="no order of the roles was found"):
-        pipeline.lower(main.program)
 
 
 def test_named_barriers_order_the_roles():

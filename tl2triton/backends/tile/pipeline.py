@@ -42,12 +42,13 @@ from tl2triton.passes.optimize.strength import cheapen_conversions, share_recipr
 from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
 from tl2triton.passes.serialize.sequence import sequence_roles
+from tl2triton.passes.serialize.transactions import arrive_after_copies
 from tl2triton.passes.strip_schedule import strip_schedule
 
 # fmt: off
 CANONICALIZE: tuple[Pass, ...] = (
     # Leave the schedule to Triton, and make one program in lockstep of the warp roles.
-    strip_schedule, sequence_roles,
+    arrive_after_copies, strip_schedule, sequence_roles,
     *LEGALIZE,
     # Decide which loops are axes of tiles and which are serial, and which thread runs an iteration.
     bound_parallel_loops, assign_iterations, retile_fills, simplify,

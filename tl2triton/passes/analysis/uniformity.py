@@ -23,6 +23,11 @@ def axes_inside(stmt: Stmt, axes: Mapping[Var, int]) -> Mapping[Var, int]:
     return own if visit.is_tile_operation(stmt) else axes
 
 
+def spans_block(stmt: Collective, kernel: Kernel) -> bool:
+    """Whether all the threads of a block get one result."""
+    return stmt.op not in ("shuffle", "match") and stmt.stride == 1 and stmt.group >= kernel.threads
+
+
 def sites(body: Block, scope: Scope, axes: Mapping[Var, int]) -> Iterator[tuple[Stmt, Scope, Mapping[Var, int]]]:
     """Every statement, with its scope and the axes that it runs over."""
     for stmt in body:
@@ -83,8 +88,7 @@ class Uniformity:
             elif isinstance(stmt, If | While):
                 inner = control | self(stmt.condition)
             elif isinstance(stmt, Collective):
-                whole_block = stmt.op not in ("shuffle", "match") and stmt.stride == 1
-                self._of_var[stmt.result] = _NONE if whole_block and stmt.group >= self._kernel.threads else around
+                self._of_var[stmt.result] = _NONE if spans_block(stmt, self._kernel) else around
             elif isinstance(stmt, Atomic):
                 if stmt.result:
                     self._of_var[stmt.result] = around

@@ -19,10 +19,10 @@ from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt, Store
 from tl2triton.passes.analysis.liveness import locals_in
 from tl2triton.passes.analysis.moves import Content, Staleness, reads_any, without_unread
 from tl2triton.passes.analysis.rewriting import shortened, whole_scope
+from tl2triton.passes.analysis.threads import Threads
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.analysis.uniformity import Uniformity
 from tl2triton.passes.context import Context
-from tl2triton.passes.serialize.threads import Threads
 
 _MAX_NODES = 400
 _LARGE_TILE = 8192

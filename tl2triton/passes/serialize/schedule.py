@@ -13,9 +13,10 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Expr, Op, Space, Var
 from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Stmt, Store, Wait, While
 from tl2triton.passes.analysis.rewriting import allocate, inlined
+from tl2triton.passes.analysis.threads import Threads
 from tl2triton.passes.analysis.uniformity import Uniformity
-from tl2triton.passes.serialize.simulate import Await, Need, has_events
-from tl2triton.passes.serialize.threads import Threads
+from tl2triton.passes.serialize.simulate import Need
+from tl2triton.passes.serialize.skeleton import Await, has_events
 
 _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
 
@@ -35,6 +36,8 @@ class _Piece:
     guards: tuple[Expr, ...]
     threads: np.ndarray
     """The threads for which it keeps its place among other pieces."""
+    left: tuple[Expr, ...] = ()
+    """The branches that a binding was taken out of. Its value is of use only inside them."""
 
     @cached_property
     def inside(self) -> frozenset[Stmt]:
@@ -49,7 +52,9 @@ class _Piece:
         return isinstance(self.stmt, For | While) and has_events(self.stmt)
 
     def precedes(self, later: _Piece) -> bool:
-        return bool((self.threads & later.threads).any()) or not later.uses.isdisjoint(visit.bound_by(self.stmt))
+        in_other_arm = any(build.unary("not", x) in (*later.guards, *later.left) for x in (*self.guards, *self.left))
+        same_threads = not in_other_arm and bool((self.threads & later.threads).any())
+        return same_threads or not later.uses.isdisjoint(visit.bound_by(self.stmt))
 
 
 def _is_safe(node: Expr) -> bool:
@@ -99,12 +104,12 @@ class Scheduler:
 
     def _binding(self, let: Let, guards: tuple[Expr, ...]) -> _Piece:
         """A binding outside its branches, where every later piece sees it. One that all threads share stays so."""
-        mask = self.threads.possible(build.all_of(guards))
+        mask, left = self.threads.possible(build.all_of(guards)), guards
         if _is_safe(let.value):
             guards = ()
         elif mask.any() and self.threads.kernel.thread not in self.varies(let.value):
             guards = tuple(guard for guard in guards if self.threads.passing(guard) is None)
-        return _Piece(replace(let, value=_only_if(guards, let.value)), (), mask & bool(let.value.loads))
+        return _Piece(replace(let, value=_only_if(guards, let.value)), (), mask & bool(let.value.loads), left)
 
     # Ordering
 

@@ -1,45 +1,29 @@
 """Runs the control flow and the barriers of a kernel, and nothing else.
 
-Sizes, block ids and loaded values come from a `Sample`. A run in lockstep shows whether every wait would pass in the
-order written; a run with one strand for each role shows which arrivals each wait needs.
+Sizes, block ids and loaded values come from a `Sample`, so a run only suggests an order, and `proof` decides. A run
+with one strand for each role shows which arrivals each wait needs.
 """
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from tl2triton.errors import UnsupportedError
-from tl2triton.ir import visit
-from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Let, Parallel, Stmt, Store, Sync, Wait, While
-from tl2triton.passes.serialize.threads import Value, evaluate
+from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Let, Stmt, Store, Sync, Wait, While
+from tl2triton.passes.analysis.threads import Value, evaluate
+from tl2triton.passes.serialize.skeleton import Await, is_event
 
 _EXACT_STEPS = 400_000
 _SAMPLED_STEPS = 10_000
 
 Steps = Iterator[Stmt | None]
 """A strand yields the wait that blocks it, or None when it has made progress."""
-
-
-@dataclass(frozen=True, eq=False)
-class Await(Stmt):
-    """The second half of a named barrier: blocks until the threads' last arrival there is complete."""
-
-    name: Expr
-
-
-def is_event(stmt: Stmt) -> bool:
-    return isinstance(stmt, Arrive | Wait | Await) or (isinstance(stmt, Sync) and stmt.name is not None)
-
-
-def has_events(stmt: Stmt) -> bool:
-    return any(map(is_event, visit.walk((stmt,))))
 
 
 class Need(NamedTuple):
@@ -52,6 +36,12 @@ class Need(NamedTuple):
     wait: Stmt
     shared: int
     ahead: bool
+
+    @staticmethod
+    def between(arrival: Stmt, made: tuple[int, ...], wait: Stmt, at: tuple[int, ...]) -> Need:
+        pairs = list(zip(made, at, strict=False))
+        shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        return Need(arrival, wait, shared, shared < len(pairs) and made[shared] > at[shared])
 
 
 @dataclass(frozen=True)
@@ -70,61 +60,18 @@ class Sample:
         return noise // 4 % (self.size + 1) if noise % 4 else 0
 
 
-def skeleton(body: Block) -> Block:
-    """The barriers, with the control flow around them and the bindings and locals that it depends on."""
-    variables: set[Var] = set()
-    cells: set[Buffer] = set()
-
-    def kept(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            inner = visit.map_blocks(stmt, kept)
-            if isinstance(stmt, Parallel) and has_events(stmt):
-                raise UnsupportedError(
-                    "a barrier cannot be used inside T.Parallel", stmt.loc, "move it out of the loop"
-                )
-            if isinstance(stmt, If):
-                needed = bool(inner.body or inner.orelse)  # type: ignore[attr-defined]
-            elif isinstance(stmt, For | While):
-                needed = any(map(matters, visit.walk((inner,))))
-            else:
-                needed = isinstance(stmt, Jump | Sync) or matters(stmt)
-            if needed:
-                if not isinstance(stmt, If) or any(map(decides, visit.walk((inner,)))):
-                    note(stmt)
-                yield inner
-
-    def note(stmt: Stmt) -> None:
-        for node in visit.expressions(stmt):
-            variables.update(node.variables)
-            cells.update(load.buffer for load in node.loads if load.buffer.space is Space.LOCAL)
-
-    def matters(stmt: Stmt) -> bool:
-        if isinstance(stmt, Let | Store):
-            return stmt.var in variables if isinstance(stmt, Let) else stmt.target.buffer in cells
-        return is_event(stmt) or (isinstance(stmt, Jump) and stmt.kind == "return")
-
-    def decides(stmt: Stmt) -> bool:
-        return isinstance(stmt, Jump) or matters(stmt)
-
-    while True:
-        known = len(variables) + len(cells)
-        result = tuple(kept(body))
-        if len(variables) + len(cells) == known:
-            return result
-
-
-_Event = tuple[Stmt, tuple[int, ...]]
+Event = tuple[Stmt, tuple[int, ...]]
 """A statement, with the iteration of each loop around it."""
 
 
 @dataclass
-class _Barrier:
+class Barrier:
     phases: int = 0
     arrived: int = 0
-    arrivals: list[_Event] = field(default_factory=list)
-    completed_by: list[_Event] = field(default_factory=list)
+    arrivals: list[Event] = field(default_factory=list)
+    completed_by: list[Event] = field(default_factory=list)
 
-    def arrive(self, event: _Event, threads: int, count: int) -> None:
+    def arrive(self, event: Event, threads: int, count: int) -> None:
         self.arrivals.append(event)
         done, self.arrived = divmod(self.arrived + threads, count)
         if done:
@@ -137,19 +84,26 @@ class Run:
 
     def __init__(self, kernel: Kernel, body: Block, sample: Sample, roles: Sequence[np.ndarray]) -> None:
         self.kernel, self.sample = kernel, sample
-        self.barriers: dict[tuple[Buffer | None, int], _Barrier] = {}
+        self.barriers: dict[tuple[Buffer | None, int], Barrier] = {}
         self.needs: set[Need] = set()
         self.trips: dict[Stmt, int] = {}
         self.passed_waits: set[Stmt] = set()
         self.sampled = False
         """Whether the sample mattered."""
         self.steps = 0
-        self.strands = [_Strand(self, role) for role in roles]
+        self.strands = [self.strand(role) for role in roles]
         self.blocked = self._finish(body)
+
+    def strand(self, role: np.ndarray) -> Strand:
+        return Strand(self, role)
+
+    @property
+    def most_steps(self) -> int:
+        return _SAMPLED_STEPS if self.sampled and not self.sample.patient else _EXACT_STEPS
 
     def _finish(self, body: Block) -> Stmt | None:
         running = {strand: strand.block(body, np.ones(self.kernel.threads, bool), ()) for strand in self.strands}
-        while running and self.steps < (_SAMPLED_STEPS if self.sampled and not self.sample.patient else _EXACT_STEPS):
+        while running and self.steps < self.most_steps:
             waits: list[Stmt | None] = []
             for strand, steps in list(running.items()):
                 try:
@@ -166,23 +120,11 @@ class Run:
     def was_cut_short(self) -> bool:
         return bool(self.strands) and not self.blocked
 
-    def goes_beyond(self, other: Run) -> bool:
-        """Whether this run passed the wait that blocks another, and went round each loop at least as often."""
-        further = all(self.trips.get(loop, 0) >= trips for loop, trips in other.trips.items())
-        return further and other.blocked in self.passed_waits
-
-    def barrier(self, row: Buffer | None, index: int) -> _Barrier:
-        return self.barriers.setdefault((row, index), _Barrier())
-
-    def passed(self, barrier: _Barrier, wait: Stmt, at: tuple[int, ...]) -> None:
-        self.passed_waits.add(wait)
-        for arrival, made in barrier.completed_by:
-            pairs = list(zip(made, at, strict=False))
-            shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
-            self.needs.add(Need(arrival, wait, shared, shared < len(pairs) and made[shared] > at[shared]))
+    def barrier(self, row: Buffer | None, index: int) -> Barrier:
+        return self.barriers.setdefault((row, index), Barrier())
 
 
-class _Strand:
+class Strand:
     """Follows the control flow of all threads, and arrives and waits for its `own`."""
 
     def __init__(self, run: Run, own: np.ndarray) -> None:
@@ -242,7 +184,7 @@ class _Strand:
             elif isinstance(stmt, For | While):
                 yield from self._loop(stmt, active, at)
             else:
-                yield from self._event(stmt, active, at)
+                yield from self.event(stmt, active, at)
 
     def _loop(self, loop: For | While, active: np.ndarray, at: tuple[int, ...]) -> Steps:
         if isinstance(loop, For):
@@ -266,7 +208,7 @@ class _Strand:
             yield None
         self.jumped["break"], self.jumped["continue"] = outer["break"], outer["continue"]
 
-    def _event(self, stmt: Stmt, active: np.ndarray, at: tuple[int, ...]) -> Steps:
+    def event(self, stmt: Stmt, active: np.ndarray, at: tuple[int, ...]) -> Steps:
         run, mine = self.run, active & self.own
         if isinstance(stmt, Arrive):
             for index, threads in self._groups(stmt.index, active):
@@ -280,12 +222,12 @@ class _Strand:
                 for parity, _ in self._groups(stmt.parity, threads):
                     while barrier.phases % 2 == parity % 2:
                         yield stmt
-                run.passed(barrier, stmt, at)
+                self.passed(barrier, stmt, at)
         elif isinstance(stmt, Await):
             for name, _ in self._groups(stmt.name, mine):
                 while run.barrier(None, name).phases < self.tickets.get(name, 0):
                     yield stmt
-                run.passed(run.barrier(None, name), stmt, at)
+                self.passed(run.barrier(None, name), stmt, at)
         elif isinstance(stmt, Sync) and stmt.name is not None:
             for name, threads in self._groups(stmt.name, mine):
                 barrier, number, count = run.barrier(None, name), int(threads.sum()), stmt.count or len(active)
@@ -298,13 +240,7 @@ class _Strand:
                 yield stmt
         yield None
 
-
-def split_named_barriers(body: Block) -> Block:
-    """Writes each named barrier that waits as an arrival and an `Await`, so that other roles can run between."""
-
-    def split(stmt: Stmt) -> Stmt | Block:
-        if isinstance(stmt, Sync) and stmt.name is not None and stmt.wait:
-            return replace(stmt, wait=False), Await(stmt.name, loc=stmt.loc)
-        return stmt
-
-    return visit.transform(body, split)
+    def passed(self, barrier: Barrier, wait: Stmt, at: tuple[int, ...]) -> None:
+        self.run.passed_waits.add(wait)
+        for arrival, made in barrier.completed_by:
+            self.run.needs.add(Need.between(arrival, made, wait, at))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tl2triton.ir import ops
+from tl2triton.ir import build, ops
 from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Const, Expr, Op
 from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import If
 from tl2triton.passes.analysis.rewriting import inlined
 
 Value = Any
@@ -62,8 +63,8 @@ def evaluate(node: Expr, leaf: Callable[[Expr], Value]) -> Value:
     return (value - lowest) % (1 << node.dtype.bits) + lowest
 
 
-class _Unknown(Exception):
-    """An expression needs more than the thread index."""
+class Unknown(Exception):
+    """Raised by a `leaf` that has no value to give."""
 
 
 class Threads:
@@ -74,18 +75,32 @@ class Threads:
         self.index = np.arange(kernel.threads, dtype=np.int64)
         self.all = np.ones(kernel.threads, bool)
 
-    def passing(self, condition: Expr) -> np.ndarray | None:
-        """A mask over the threads, or None where more than the thread index decides."""
+    def values(self, node: Expr) -> np.ndarray | None:
+        """An integer for each thread, or None where more than the thread index decides."""
 
-        def leaf(node: Expr) -> Value:
-            if node is not self.kernel.thread:
-                raise _Unknown
+        def leaf(part: Expr) -> Value:
+            if part is not self.kernel.thread:
+                raise Unknown
             return self.index
 
         try:
-            return self.all & (evaluate(inlined(condition, self.scope), leaf) != 0)
-        except _Unknown:
+            return self.all * evaluate(inlined(node, self.scope), leaf)
+        except Unknown:
             return None
+
+    def passing(self, condition: Expr) -> np.ndarray | None:
+        """A mask over the threads, or None where more than the thread index decides."""
+        values = self.values(condition)
+        return None if values is None else values != 0
+
+    def classes(self, masks: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """The groups of threads that none of the masks tells apart."""
+        table = np.stack([self.all, *masks], axis=1)
+        return [(table == row).all(axis=1) for row in np.unique(table, axis=0)]
+
+    def arms(self, branch: If) -> tuple[np.ndarray, np.ndarray]:
+        """The threads that may take each arm of a branch."""
+        return self.possible(branch.condition), self.possible(build.unary("not", branch.condition))
 
     def possible(self, condition: Expr) -> np.ndarray:
         """The threads that the parts of a condition about the thread index do not rule out."""
