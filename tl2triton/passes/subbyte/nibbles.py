@@ -12,6 +12,7 @@ from tl2triton.ir.dtypes import INT32, INT64, UINT8, UINT32, DType
 from tl2triton.ir.expr import Buffer, Const, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, If, Jump, Parallel, Stmt, Store
+from tl2triton.passes.analysis.effects import may_alias
 from tl2triton.passes.analysis.rewriting import allocate, inlined, replace_bits, shortened, whole_scope
 from tl2triton.passes.context import Context
 
@@ -100,9 +101,11 @@ class Nibbles:
         bound = {var for stmt in visit.walk(loop.stmt.body) for var in visit.bound_by(stmt)}
         if isinstance(loop.stmt, Parallel):
             bound.add(self.kernel.thread)
-        written = visit.written(loop.stmt.body)
-        steady = all(load.buffer.space is Space.GLOBAL and load.buffer.root not in written for load in node.loads)
+        steady = all(load.buffer.space is Space.GLOBAL and self._is_steady(loop, load) for load in node.loads)
         return steady and node.variables.isdisjoint(bound)
+
+    def _is_steady(self, loop: _Loop, load: Load) -> bool:
+        return not any(may_alias(load.buffer, x, self.context.facts) for x in visit.written(loop.stmt.body))
 
     def _paired(self, loop: _Loop, element: Load) -> tuple[Var, Load] | None:
         """The axis that runs along whole bytes of a row, and the byte when that axis counts bytes."""
@@ -121,11 +124,10 @@ class Nibbles:
 
     def _fetch_pairs(self, loop: _Loop) -> tuple[list[Stmt], Block]:
         """Loops that read each byte once, and the body reading what they fetched."""
-        written = visit.written(loop.stmt.body)
         fetches: list[Stmt] = []
         fetched: dict[Expr, Expr] = {}
         for load in dict.fromkeys(load for stmt in visit.walk(loop.stmt.body) for load in visit.loads_of(stmt)):
-            if load.buffer.root not in written and (paired := self._paired(loop, load)):
+            if (paired := self._paired(loop, load)) and self._is_steady(loop, load):
                 axis, byte = paired
                 pairs = loop.temporary(f"{load.buffer.name}_pairs", loop.halved(axis))
                 fetches += loop.over_pairs(axis, Store(build.load(pairs, loop.axes), byte, loc=loop.stmt.loc))
@@ -153,8 +155,8 @@ class Nibbles:
         """Whether nothing else in the loop can see that a store comes late."""
         targets = [target for stmt in visit.walk(loop.stmt.body) if (target := visit.target_of(stmt))]
         reads = [load for stmt in visit.walk(loop.stmt.body) for load in visit.loads_of(stmt)]
-        own = store.target.buffer.root
-        return sum(access.buffer.root is own for access in (*targets, *reads)) == 1
+        own, facts = store.target.buffer, self.context.facts
+        return sum(may_alias(access.buffer, own, facts) for access in (*targets, *reads)) == 1
 
     # Single elements
 
