@@ -55,7 +55,10 @@ def _store(machine: Machine, stmt: Store, lanes: Lanes) -> None:
     if stmt not in machine.launch.survey.accumulations:
         machine.store(elements, machine.value(stmt.value, lanes), lanes)
         return
-    machine.monitor.access("update", elements, lanes)
+    if stmt in machine.launch.survey.owned:
+        machine.monitor.access("update", elements, lanes)
+    else:
+        machine.monitor.access("write", elements, lanes, machine.value(stmt.value, lanes))
     for turn in turns(lanes.each(elements.offsets)):
         held = elements[turn]
         held.write(machine.value(stmt.value, lanes.take(turn), {stmt.target: held.read()}))

@@ -32,6 +32,8 @@ class Survey:
         self.written = visit.written(kernel.body)
         self.accumulations: set[Store] = set()
         """Stores such as `x[i] = x[i] + f(i, j)`, to which every iteration of a `Parallel` contributes."""
+        self.owned: set[Store] = set()
+        """The accumulations in which iterations that meet are taken to be one thread's, so that they do not race."""
         self._find_accumulations(kernel.body, frozenset(), {})
         self.takes_turns = cache(_takes_turns)
         self.synchronises = cache(_synchronises)
@@ -60,10 +62,12 @@ class Survey:
         for stmt in body:
             if isinstance(stmt, Let):
                 sources[stmt.var] = _behind(stmt.value, sources)
-            elif isinstance(stmt, Store) and stmt.target.buffer.space in (Space.SHARED, Space.FRAGMENT):
-                drops_an_axis = not axes <= _behind(stmt.target, sources)
-                if drops_an_axis and any(_folds(stmt.value, stmt.target, op) for op in ops.COMBINERS):
+            elif isinstance(stmt, Store) and axes and any(_folds(stmt.value, stmt.target, op) for op in ops.COMBINERS):
+                space, drops_an_axis = stmt.target.buffer.space, not axes <= _behind(stmt.target, sources)
+                if space is not Space.LOCAL:
                     self.accumulations.add(stmt)
+                if space is Space.FRAGMENT or (space is Space.SHARED and drops_an_axis):
+                    self.owned.add(stmt)
             for block in visit.blocks(stmt):
                 self._find_accumulations(block, axes.union(stmt.axes if isinstance(stmt, Parallel) else ()), sources)
 
