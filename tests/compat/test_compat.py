@@ -282,6 +282,7 @@ def test_early_ways_to_a_kernel(tilelang):
 
     kernel = tilelang.JITKernel(window, [1], "cython", "cuda")
     assert isinstance(kernel, tilelang.JITKernel) and not isinstance(window, tilelang.JITKernel)
+    assert tilelang.JITKernel.from_tilelang_function(window, out_idx=[1]).fingerprint == kernel.fingerprint
     kernel.get_profiler().assert_allclose(reference)
     mod, params = tilelang.lower(window)
     tilelang.Profiler(mod, params, [1], tilelang.TensorSupplyType.One).assert_allclose(reference)

@@ -13,6 +13,7 @@ from tests.tracing import counting, execute, fails, ints, program, run, zeros
 from tl2triton import CompileError, UnsupportedError, limits
 
 
+@pytest.mark.filterwarnings("ignore:.*is rebound in a run-time")
 def test_a_constant_is_rebound_and_a_variable_is_stored():
     @run(out := zeros(4))
     def _(Y):

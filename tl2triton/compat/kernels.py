@@ -25,6 +25,10 @@ class _KernelClass(type):
 class JITKernel(metaclass=_KernelClass):
     """Takes the arguments of `compile`. Every kernel is an instance."""
 
+    @classmethod
+    def from_tilelang_function(cls, tilelang_func: Any, **kwargs: Any) -> Kernel:
+        return jit.compile(tilelang_func, **kwargs)
+
 
 @dataclass(frozen=True)
 class CompiledArtifact:

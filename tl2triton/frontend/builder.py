@@ -113,6 +113,10 @@ class Builder:
         self.unnamed: set[Var | Buffer] = set()
         self.effects: dict[Var, list[Stmt]] = {}
         """The statements behind each result of the expression being evaluated; see `frontend.lazy`."""
+        self.bindings: dict[int, Any] = {}
+        """What each Python variable was last bound to, by the identity of its cell; see `frontend.rebinding`."""
+        self.stepped: dict[Any, None] = {}
+        self.warnings: dict[Location | None, str] = {}
         self._from_thread: dict[Var, Expr] = {}
         """The value of each name that is computed from the thread index."""
         self._bound: set[Var] = set()

@@ -22,8 +22,8 @@ _SIZES = "__sizes"
 def key_of(value: Any) -> Any:
     """Equal for two build-time arguments only if they build the same program, which 1 and 1.0 need not."""
     if isinstance(value, Mapping):
-        return dict, frozenset((name, key_of(item)) for name, item in value.items())
-    if type(value) in (tuple, list):
+        return dict, *((key_of(name), key_of(item)) for name, item in value.items())
+    if isinstance(value, tuple | list):
         return type(value), *map(key_of, value)
     if isinstance(value, set):
         return frozenset(map(key_of, value))
@@ -35,7 +35,7 @@ class Front:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.source = function, Source(function)
-        self.signature = inspect.signature(self.source.function)
+        self.signature = self.source.signature
         self._takes_any_keyword = any(param.kind is param.VAR_KEYWORD for param in self.signature.parameters.values())
         self.is_eager: bool | None = None
         """None until a call shows which style it is."""
@@ -47,7 +47,7 @@ class Front:
             inner = [node for node in ast.walk(self.source.definition) if isinstance(node, ast.FunctionDef)][1:]
         except CompileError:
             # A factory needs no source.
-            if not any(map(parameters.is_run_time, self.source.function.__annotations__.values())):
+            if not any(parameters.is_run_time(param.annotation) for param in self.signature.parameters.values()):
                 return {}
             raise
         if any("prim_func" in ast.unparse(mark) for node in inner for mark in node.decorator_list):

@@ -22,7 +22,7 @@ from tl2triton.ir.expr import Buffer
 def run_time_parameters(source: Source) -> dict[str, Any]:
     """The annotation of each parameter that is given at run time; one declared in the body starts as a pointer."""
     found = {}
-    for name, param in inspect.signature(source.function).parameters.items():
+    for name, param in source.signature.parameters.items():
         if name in source.declarations and _may_be_run_time(source, source.declarations[name], unknown=True):
             found[name] = TensorType
         elif param.annotation is not param.empty and _may_be_run_time(source, param.annotation, unknown=False):
@@ -80,7 +80,7 @@ class Template:
 
     def __init__(self, source: Source, run_time: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
         self._source, self._run_time, self._fixed = source, run_time, fixed
-        self._signature, self._body = inspect.signature(source.function), functions.rewritten(source)
+        self._signature, self._body = source.signature, functions.rewritten(source)
         builder, _ = functions.trace(source, run_time, self._call, {}, probing=True)
         self.places: dict[str, list[Place]] = {name: [] for name in builder.unknown_consts}
         names: dict[Any, str] = {var: name for name, var in builder.unknown_consts.items()}

@@ -13,7 +13,7 @@ from typing import Any
 
 from tl2triton import limits
 from tl2triton.errors import CompileError, Location, UnsupportedError
-from tl2triton.frontend import hooks, parameters, transformer
+from tl2triton.frontend import hooks, parameters, rebinding, transformer
 from tl2triton.frontend.arrays import Array
 from tl2triton.frontend.builder import Builder, activated, active, current
 from tl2triton.frontend.locations import blamed
@@ -72,18 +72,18 @@ class Macro:
 
     def __init__(self, function: Callable[..., Any], anywhere: bool = False) -> None:
         """With `anywhere`, a call outside a build runs the plain function."""
-        self._source, self._anywhere = Source(function), anywhere
+        self._source, self._anywhere = Source(function, active() is not None), anywhere
         functools.update_wrapper(self, function)
 
     @functools.cached_property
     def _prepared(self) -> tuple[Callable[..., Any], inspect.Signature, set[str]]:
         references = set()
-        for name, annotation in self._source.function.__annotations__.items():
+        for name, param in self._source.signature.parameters.items():
             # Other annotations mean nothing on a macro, and need not be valid.
             with contextlib.suppress(Exception):
-                if self._source.evaluate(annotation) in (Ref, Variable):
+                if self._source.evaluate(param.annotation) in (Ref, Variable):
                     references.add(name)
-        return rewritten(self._source), inspect.signature(self._source.function), references
+        return rewritten(self._source), self._source.signature, references
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -159,6 +159,7 @@ def trace(
 def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
     """The function that a finished builder holds."""
     loc = source.location()
+    rebinding.warn(builder)
     for start in builder.unfinished_loops:
         raise UnsupportedError(
             "a plain function leaves this run-time loop early", start, "make the function a @T.macro"
@@ -231,7 +232,7 @@ def prim_func(function: Callable[..., Any] | None = None, **_: Any) -> Any:
         return prim_func
     source = Source(function)
     run_time, fixed = {}, {}
-    for name, param in inspect.signature(source.function).parameters.items():
+    for name, param in source.signature.parameters.items():
         if name in source.declarations and param.annotation is param.empty:
             run_time[name] = parameters.TensorType
         elif param.annotation is not param.empty:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import flow, lazy, values
+from tl2triton.frontend import flow, lazy, rebinding, values
 from tl2triton.frontend.arrays import Array, Barrier, Pointer, Region, region
 from tl2triton.frontend.builder import Builder, active, current
 from tl2triton.frontend.flow import Branch, Looping, Repeating, decided
@@ -24,14 +28,44 @@ __all__ = ["Branch", "Looping", "Repeating", "declare"]
 Thunk = Callable[[], Any]
 
 
-def bind(name: str, value: Any, previous: Thunk | None = None) -> Any:
+def assign(name: str, value: Any, variable: Thunk) -> Any:
     """`name = value`: stores into the variable that the name holds, or gives what the name is to hold now."""
-    builder = current()
-    builder.effects.clear()
     try:
-        held = previous() if previous and name != "_" else None
+        held = variable() if name != "_" else None
     except NameError:
         held = None
+    value = bind(name, value, held)
+    if variable.__closure__ and name != "_" and value is not held:
+        rebinding.bound(current(), variable.__closure__[0], value)
+    return value
+
+
+def target(name: str, variable: Thunk) -> Any:
+    """What a name is to hold that a `for` or `with` has bound."""
+    value = bind(name, variable())
+    if variable.__closure__:
+        rebinding.bound(current(), variable.__closure__[0], value, is_target=True)
+    return value
+
+
+def mention(value: Any, name: str = "", variable: Thunk | None = None) -> Any:
+    """A name in an expression. `variable` is given for one that is bound in several places."""
+    if variable and variable.__closure__ and (builder := active()):
+        rebinding.read(builder, variable.__closure__[0], name)
+    return value.mention if isinstance(value, Ref) else value
+
+
+def updated(value: Any) -> Any:
+    """The left side of `name += value`, which TileLang never changes in place."""
+    return copy.copy(value) if isinstance(value, list | set | dict | np.ndarray) else value
+
+
+def bind(name: str, value: Any, held: Any = None) -> Any:
+    """What a name that holds `held` is to hold once it is given `value`."""
+    builder = current()
+    builder.effects.clear()
+    if isinstance(value, Ref) and value is value.mention:
+        value = read(value)
     if isinstance(value, flow.DeviceLoop) and value.assignable:
         value = values.wrap(value.enter(builder))
     if isinstance(held, Ref) and not held.frame.closed and _is_storable(value):
@@ -82,7 +116,7 @@ def _settled(builder: Builder, name: str, value: Any) -> Any:
 
 
 def read(value: Any) -> Any:
-    """A name on the right of `=`: a variable gives its value, not itself."""
+    """A variable's value, in place of the variable."""
     return values.wrap(value.parts) if isinstance(value, Ref) else value
 
 
@@ -90,7 +124,8 @@ def hold(value: Any) -> Any:
     """The right side of an assignment to several targets, read before any of them is written."""
     if type(value) in (tuple, list):
         return type(value)(map(hold, value))
-    if isinstance(value, Value | Vector) and any(part.loads for part in value.parts):
+    is_mention = isinstance(value, Ref) and value is value.mention
+    if is_mention or (isinstance(value, Value | Vector) and any(part.loads for part in value.parts)):
         return bind("_", value)
     return value
 
@@ -98,7 +133,7 @@ def hold(value: Any) -> Any:
 def by_reference(name: str, value: Any) -> Any:
     """The argument for a macro's parameter that is annotated `T.Ref`."""
     if isinstance(value, Ref | Array):
-        return value
+        return value.variable if isinstance(value, Ref) else value
     if isinstance(value, Region):
         return value.settled()
     if isinstance(value, Value) and isinstance(values.expr(value), Load):
@@ -141,7 +176,7 @@ def negate(value: Any) -> Any:
 
 
 def contains(item: Any, container: Any) -> Any:
-    if isinstance(item, Symbolic) and isinstance(container, tuple | list | set | frozenset | range):
+    if isinstance(item, Symbolic) and isinstance(container, tuple | list | range | Set | Mapping):
         return reduce(lambda found, other: found | (item == other), container, Value(build.FALSE))
     return item in container
 
@@ -153,12 +188,17 @@ def chain(left: Any, compare: Callable[[Any, Any], Any], right: Thunk, *rest: An
     return logical("and", result, lambda: chain(middle, *rest)) if rest else result
 
 
-def holds(test: Any, message: str) -> bool:
-    """`assert`: a run-time condition is checked at the launch or on the device."""
+def holds(test: Any, message: str, formatted: Thunk | None = None) -> bool:
+    """`assert`: a run-time condition is checked at the launch or on the device.
+
+    `message` serves where there is no `formatted` one, or that needs a value which is known only at run time.
+    """
     known = decided(test)
     if isinstance(known, bool):
         return known
     builder = current()
+    with contextlib.suppress(CompileError, TypeError):
+        message = str(formatted()) if formatted else message
     if builder.launch is not None:
         builder.emit(Assert(known, message))
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ from dataclasses import replace
 from types import CodeType, FrameType, TracebackType
 
 from tl2triton.errors import CompileError, Location
+from tl2triton.frontend import files
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -42,7 +42,7 @@ def _chain(lines: Iterable[tuple[CodeType, int]]) -> Location | None:
     for code, line in lines:
         if _is_users(code.co_filename):
             inline = loc and code.co_name.startswith("<") and loc.file == code.co_filename
-            text = linecache.getline(code.co_filename, line).strip()
+            text = files.line_of(code, line)
             loc = Location(code.co_filename, line, text, loc.caller if loc and inline else loc)
     return loc
 

@@ -4,41 +4,20 @@ from __future__ import annotations
 import __future__
 
 import ast
-import contextlib
 import inspect
-import linecache
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, ForwardRef
 
 from tl2triton import syntax
 from tl2triton.errors import CompileError, Location, located
+from tl2triton.frontend import files
 from tl2triton.frontend.transformer import Transformer
 
 _POSTPONED = __future__.annotations.compiler_flag
-
-
-@lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    """The functions of a file, by name and first line."""
-    found, pending = {}, [syntax.parse(text.removeprefix("\ufeff"))]
-    while pending:
-        node: Any = pending.pop()
-        if isinstance(node, ast.FunctionDef):
-            found[node.name, min([node.lineno, *(mark.lineno for mark in node.decorator_list)])] = node
-        pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]  # type: ignore[misc]
-    return found
-
-
-def _lines(function: FunctionType) -> list[str]:
-    filename = function.__code__.co_filename
-    linecache.checkcache(filename)
-    with contextlib.suppress(OSError):
-        return linecache.getlines(filename, function.__globals__) or inspect.findsource(function.__code__)[0]
-    return []
 
 
 def _own_statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -48,8 +27,12 @@ def _own_statements(node: ast.AST) -> Iterator[ast.AST]:
             yield from _own_statements(child)
 
 
+def _nonlocal_names(definition: ast.FunctionDef) -> set[str]:
+    return {name for node in _own_statements(definition) if isinstance(node, ast.Nonlocal) for name in node.names}
+
+
 def _enclosing_locals(code: CodeType) -> dict[str, Any]:
-    """The variables of the running functions that `code` is nested in; postponed annotations do not capture them."""
+    """The variables of the running functions that `code` is nested in; deferred annotations capture none."""
     found: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -59,53 +42,75 @@ def _enclosing_locals(code: CodeType) -> dict[str, Any]:
     return found
 
 
+def _annotated_names(definition: ast.FunctionDef) -> set[str]:
+    """The names that the annotations of a function's parameters, and those in its body, use."""
+    owners = (*ast.walk(definition.args), *_own_statements(definition))
+    annotations = filter(None, (getattr(owner, "annotation", None) for owner in owners))
+    return {node.id for annotation in annotations for node in ast.walk(annotation) if isinstance(node, ast.Name)}
+
+
 @lru_cache(maxsize=1024)
-def _rewritten(definition: ast.FunctionDef, filename: str, free: tuple[str, ...]) -> CodeType:
+def _rewritten(text: files.Text, definition: ast.FunctionDef, free: tuple[str, ...]) -> CodeType:
     node = pickle.loads(pickle.dumps(definition))
-    parameters = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
-    node.body = Transformer(frozenset(arg.arg for arg in parameters)).block(node.body)
+    node.body = Transformer(node).block(node.body)
     # The function's own name must not become a variable of the wrapper, or a recursive macro would not find itself.
-    node.decorator_list, node.name = [], "__tl_function"
+    node.decorator_list, node.name, node.type_params = [], "__tl_function", []
     wrapper: Any = syntax.parse(f"def wrapper({', '.join(free)}): pass")
     wrapper.body[0].body = [node]
-    code = compile(wrapper, filename, "exec", flags=_POSTPONED, dont_inherit=True)
+    # Assertions are part of the program, whatever Python's -O says.
+    code = compile(wrapper, text.filename, "exec", flags=_POSTPONED, dont_inherit=True, optimize=0)
     while code.co_name != node.name:
         code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
-    return code.replace(co_name=definition.name)
+    code = code.replace(co_name=definition.name)
+    files.attribute(code, text.trusted_copy)
+    return code
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14, an annotation may name what does not exist, and is then a `ForwardRef`."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 class Source:
-    """A user's function, with the variables that were visible where it was defined."""
+    """A user's function, with its text and the variables that were visible where it was defined."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, in_build: bool = False) -> None:
+        """As in TileLang, a closure's values are those that it has now; one defined `in_build` follows Python."""
         self.function = inspect.unwrap(function) if callable(function) else function
         if not isinstance(self.function, FunctionType):
             raise TypeError(f"expected a Python function, got {type(function).__name__}")
-        self.code = self.function.__code__
+        self.code, self.signature = self.function.__code__, signature_of(self.function)
+        files.keep(self.function)
         self._cells = dict(zip(self.code.co_freevars, self.function.__closure__ or (), strict=True))
-        self._enclosing = _enclosing_locals(self.code) if self.code.co_flags & _POSTPONED else {}
+        self._captured = {} if in_build else self._closure()
+        self._enclosing = {}
+        if self.code.co_flags & inspect.CO_NESTED and (self.code.co_flags & _POSTPONED or sys.version_info >= (3, 14)):
+            visible, wanted = _enclosing_locals(self.code), _annotated_names(self._found[1]) if self._found else ()
+            self._enclosing = {name: visible[name] for name in sorted(wanted) if name in visible}
 
     def _closure(self) -> dict[str, Any]:
-        found = {}
-        for name, cell in self._cells.items():
-            with contextlib.suppress(ValueError):
-                found[name] = cell.cell_contents
-        return found
+        return {name: cell.cell_contents for name, cell in self._cells.items() if cell != CellType()}
 
     @cached_property
+    def _found(self) -> tuple[files.Text, ast.FunctionDef] | None:
+        return files.definition_of(self.function)
+
+    @property
     def definition(self) -> ast.FunctionDef:
-        code = self.code
-        with contextlib.suppress(SyntaxError, KeyError):
-            return _definitions("".join(_lines(self.function)))[code.co_name, code.co_firstlineno]
-        hint = "define it with `def` in a file, or in a notebook cell with no %% magic; import a changed file again"
-        loc = Location(code.co_filename, code.co_firstlineno)
-        raise CompileError(f"cannot find the source of {code.co_name}", loc, hint)
+        if self._found is None:
+            hint = "define it with `def` in a file, or in a notebook cell with no %% magic; import a changed file again"
+            raise CompileError(f"cannot find the source of {self.code.co_name}", self.location(), hint)
+        return self._found[1]
 
     def location(self, node: Any = None) -> Location:
-        line = self.code.co_firstlineno
-        with contextlib.suppress(CompileError):
-            line = (node or self.definition).lineno
-        return Location(self.code.co_filename, line, linecache.getline(self.code.co_filename, line).strip())
+        if self._found is None:
+            return Location(self.code.co_filename, self.code.co_firstlineno)
+        text, line = self._found[0], (node or self.definition).lineno
+        return Location(text.filename, line, text.lines[line - 1].strip())
 
     def parameter_location(self, name: str) -> Location:
         return self.location(next(n for n in ast.walk(self.definition.args) if getattr(n, "arg", None) == name))
@@ -120,17 +125,21 @@ class Source:
         """The value of an annotation, which may be postponed."""
         if isinstance(annotation, ast.expr):
             annotation = ast.unparse(annotation)
+        if isinstance(annotation, ForwardRef):
+            annotation = annotation.__forward_arg__
         if type(annotation) is not str:
             return annotation
-        return eval(annotation, {**self.function.__globals__, **self._enclosing, **self._closure()})
+        return eval(annotation, {**self.function.__globals__, **self._enclosing, **self._closure(), **self._captured})
 
     def rewritten(self, hooks: Mapping[str, Any]) -> Callable[..., Any]:
-        mentioned = {n.id for note in self.declarations.values() for n in ast.walk(note) if isinstance(n, ast.Name)}
-        extra = {**{name: self._enclosing[name] for name in sorted(mentioned & self._enclosing.keys())}, **hooks}
-        cells = {**{name: CellType(value) for name, value in extra.items()}, **self._cells}
+        definition, original = self.definition, self.function
+        assert self._found is not None
+        shared = _nonlocal_names(definition)
+        fixed = {**self._enclosing, **self._captured, **hooks}
+        own = (name for name in fixed if name not in shared and (name in self._captured or name not in self._cells))
+        cells = {**self._cells, **{name: CellType(fixed[name]) for name in own}}
         with located(self.location()):
-            code = _rewritten(self.definition, self.code.co_filename, tuple(cells))
-        original = self.function
+            code = _rewritten(self._found[0], definition, tuple(cells))
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
         function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections import Counter
 from typing import Any
 
 from tl2triton.errors import UnsupportedError
@@ -45,24 +46,21 @@ def _placed(node: Any, origin: ast.AST) -> Any:
     return node
 
 
-def _value_of(node: ast.expr) -> ast.expr:
-    """`node`, with each name that could be its result read as a value."""
-    if isinstance(node, ast.Name):
-        return _placed(_hook("read", node), node)
-    if isinstance(node, ast.IfExp):
-        node.body, node.orelse = _value_of(node.body), _value_of(node.orelse)
-    elif isinstance(node, ast.BoolOp):
-        node.values = [_value_of(value) for value in node.values]
-    elif isinstance(node, ast.Tuple):
-        node.elts = [_value_of(element) for element in node.elts]
-    return node
+def _rebound(function: ast.FunctionDef) -> set[str]:
+    """The names that a function may bind more than once."""
+    nodes = list(ast.walk(function))
+    places = Counter(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    places.update(node.arg for node in nodes if isinstance(node, ast.arg))
+    places.update(name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names)
+    return {name for name, count in places.items() if count > 1}
 
 
 class Transformer(ast.NodeTransformer):
-    """Rewrites the body of one function, in place. `parameters` are the names that an annotation may declare."""
+    """Rewrites the body of one function, in place."""
 
-    def __init__(self, parameters: frozenset[str]) -> None:
-        self._parameters = parameters
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self._parameters = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
+        self._rebound = _rebound(function)
         self._numbers = itertools.count()
         self._loops: list[str] = []
 
@@ -83,7 +81,7 @@ class Transformer(ast.NodeTransformer):
 
     def _binding(self, target: ast.expr, value: ast.expr) -> list[ast.stmt]:
         if isinstance(target, ast.Name):
-            return [_assign(target.id, _hook("bind", target.id, value, _lambda(_name(target.id))))]
+            return [_assign(target.id, _hook("assign", target.id, value, _lambda(_name(target.id))))]
         if not isinstance(target, ast.Tuple | ast.List):
             return [ast.Assign([self.visit(target)], value)]
         pattern: list[ast.expr] = []
@@ -99,10 +97,10 @@ class Transformer(ast.NodeTransformer):
         """Names what a `for` or `with` has bound."""
         nodes = ast.walk(target) if target else ()
         names = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-        return [_assign(name, _hook("bind", name, _name(name))) for name in names]
+        return [_assign(name, _hook("target", name, _lambda(_name(name)))) for name in names]
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        value = self.visit(_value_of(node.value))
+        value = self.visit(node.value)
         if len(node.targets) == 1:
             return self._binding(node.targets[0], value)
         shared = self._temporary()
@@ -114,11 +112,12 @@ class Transformer(ast.NodeTransformer):
             return self.generic_visit(node)
         result = self._temporary()
         update = ast.AugAssign(_name(result, store=True), node.op, self.visit(node.value))
-        return [_assign(result, _name(node.target.id)), update, *self._binding(node.target, _name(result))]
+        old = _hook("updated", self.visit_Name(_name(node.target.id)))
+        return [_assign(result, old), update, *self._binding(node.target, _name(result))]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is not None:
-            return self._binding(node.target, self.visit(_value_of(node.value)))
+            return self._binding(node.target, self.visit(node.value))
         if not isinstance(node.target, ast.Name) or node.target.id not in self._parameters:
             return ast.Pass()
         name = node.target.id
@@ -126,7 +125,7 @@ class Transformer(ast.NodeTransformer):
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         name = node.target.id
-        node.value = _placed(_hook("bind", name, self.visit(_value_of(node.value)), _lambda(_name(name))), node)
+        node.value = _placed(_hook("assign", name, self.visit(node.value), _lambda(_name(name))), node)
         return node
 
     # Statements
@@ -164,7 +163,7 @@ class Transformer(ast.NodeTransformer):
         return ast.If(_method(self._loops[-1], "jump", "continue"), [node], [])
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        node.value = node.value and self.visit(_value_of(node.value))
+        node.value = node.value and self.visit(node.value)
         return ast.If(_hook("leaves", node.value is not None), [node], [])
 
     def visit_With(self, node: ast.With) -> ast.stmt:
@@ -173,9 +172,8 @@ class Transformer(ast.NodeTransformer):
         return ast.With([self.generic_visit(item) for item in node.items], [body])  # type: ignore[misc]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        literal = isinstance(node.msg, ast.Constant)
-        message = str(node.msg.value) if literal else ast.unparse(node.test)  # type: ignore[union-attr]
-        return ast.Assert(_hook("holds", self.visit(node.test), message), node.msg)
+        text, message = ast.unparse(node.test), node.msg and self.visit(node.msg)
+        return ast.Assert(_hook("holds", self.visit(node.test), text, message and _lambda(message)), message)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         """A function defined inside is a macro, unless its decorators make it something else."""
@@ -186,12 +184,21 @@ class Transformer(ast.NodeTransformer):
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
         return node
 
+    def visit_match_case(self, node: ast.match_case) -> ast.match_case:
+        node.guard, node.body = node.guard and self.visit(node.guard), self.block(node.body)
+        return node
+
     def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> ast.expr:
         raise UnsupportedError("a kernel or macro cannot be a generator")
 
     visit_YieldFrom = visit_Yield
 
     # Expressions
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        return _hook("mention", node, *((node.id, _lambda(_name(node.id))) if node.id in self._rebound else ()))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return _hook("either", self.visit(node.test), _lambda(self.visit(node.body)), _lambda(self.visit(node.orelse)))

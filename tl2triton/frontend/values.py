@@ -198,8 +198,11 @@ class Vector(Symbolic):
 class Ref(Symbolic):
     """A mutable scalar: a `T.alloc_var`, or what a macro's parameter annotated `T.Ref` stands for."""
 
-    def __init__(self, targets: Sequence[Load], frame: Frame) -> None:
+    def __init__(self, targets: Sequence[Load], frame: Frame, variable: Ref | None = None) -> None:
         self.targets, self.frame = tuple(targets), frame
+        self.variable = self if variable is None else variable
+        self.mention = Ref(targets, frame, self) if variable is None else self
+        """What its name gives in an expression. A name that is bound to that gets the value, not the variable."""
 
     @property
     def parts(self) -> tuple[Expr, ...]:
