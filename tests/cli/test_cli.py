@@ -254,3 +254,10 @@ def test_the_source_may_be_a_pipe(command):
 
 def test_an_output_that_names_a_folder_makes_no_file(command, tmp_path):
     assert command("translate k.py -D n=8 -o new/")[0] == 2 and not (tmp_path / "new").exists()
+
+
+def test_values_typed_as_in_the_source(command):
+    status, out, _ = command("translate k.py -D n=4*4 -D dtype=T.float16")
+    assert status == 0 and "torch.float16" in out and "torch.float32" not in out
+    status, _, err = command("translate k.py -D n=4k")
+    assert status == 1 and "'4k'" in err

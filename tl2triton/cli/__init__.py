@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="name=value",
-            help="a value that a kernel is built with: a Python literal, else a string",
+            help="a value that a kernel is built with: a literal, an expression such as T.float16, else a string",
         )
         made.add_argument("--arch", action=action, metavar="A", help=f"{', '.join(TARGETS)} (default: {default_arch})")
         return made
@@ -57,6 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except (CompileError, SanitizerError) as error:
         print(error, file=sys.stderr)
+        return 1
+    except ImportError as error:
+        if error.name != "triton":
+            raise
+        print(f"tl2triton: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

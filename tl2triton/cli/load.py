@@ -8,10 +8,8 @@ import inspect
 import io
 import linecache
 import os
-import shlex
 import sys
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -19,9 +17,11 @@ from typing import Any
 
 from tl2triton import syntax
 from tl2triton.cli.errors import UsageError, users_code
+from tl2triton.cli.values import as_python_reads, parse_definitions, value_of
 from tl2triton.compat import install
 from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.functions import prim_func
+from tl2triton.frontend.source import signature_of
 from tl2triton.runtime import jit
 from tl2triton.runtime.kernel import Kernel
 
@@ -31,41 +31,23 @@ _RUNS_ON_IMPORT = (
 )
 
 
-def parse_values(definitions: Sequence[str]) -> dict[str, Any]:
-    values = {}
-    for definition in definitions:
-        name, equals, text = definition.partition("=")
-        if not equals or not name.isidentifier():
-            raise UsageError(f"expected -D name=value, got -D {shlex.quote(definition)}")
-        try:
-            value = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = text
-        values[_as_python_reads(name)] = value
-    return values
-
-
-def _as_python_reads(name: str) -> str:
-    """The micro sign in a source file, for one, names the Greek letter."""
-    return unicodedata.normalize("NFKC", name)
-
-
 def split_source(source: str) -> tuple[Path, str | None]:
     file, colon, name = source.rpartition(":")
     if not colon or not name.isidentifier() or Path(source).exists():
         return Path(source), None
-    return Path(file), _as_python_reads(name)
+    return Path(file), as_python_reads(name)
 
 
 def load_kernels(source: str, definitions: Sequence[str]) -> dict[str, Kernel]:
     """The kernels that `FILE[:NAME]` means, by name. What the file prints goes to standard error."""
-    (path, name), values = split_source(source), parse_values(definitions)
+    (path, name), texts = split_source(source), parse_definitions(definitions)
     with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
         module = _run_file(path)
         found = {key: _buildable(value) for key, value in _chosen(module, path, name).items()}
         with users_code(str(path)):
-            _check_values(found, values)
-            return {key: _build(key, item, values) for key, item in found.items()}
+            taken = {key: _takes(item, texts, module) for key, item in found.items()}
+            _check_values(found, taken, texts)
+            return {key: _build(key, item, taken[key]) for key, item in found.items()}
 
 
 @contextlib.contextmanager
@@ -144,13 +126,13 @@ def _returns_program(function: FunctionType) -> bool:
     except (OSError, SyntaxError):
         return False
 
-    def value_of(node: ast.expr) -> Any:
+    def resolved(node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
-            return getattr(value_of(node.value), node.attr, None)
-        return value_of(node.func) if isinstance(node, ast.Call) else function.__globals__.get(getattr(node, "id", ""))
+            return getattr(resolved(node.value), node.attr, None)
+        return resolved(node.func) if isinstance(node, ast.Call) else function.__globals__.get(getattr(node, "id", ""))
 
     definitions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    programs = {node.name for node in definitions if any(value_of(item) is prim_func for item in node.decorator_list)}
+    programs = {node.name for node in definitions if any(resolved(item) is prim_func for item in node.decorator_list)}
     results = (node.value for node in nodes if isinstance(node, ast.Return) and node.value)
     return any(isinstance(node, ast.Name) and node.id in programs for result in results for node in ast.walk(result))
 
@@ -161,22 +143,31 @@ def _buildable(value: Any) -> Any:
     return inner if isinstance(inner, jit.JitFunction) else value
 
 
-def _takes(item: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+def _takes(item: Any, texts: Mapping[str, str], module: ModuleType) -> dict[str, Any]:
     """Those of the values that are meant for an item."""
     if isinstance(item, Kernel | PrimFunc):
         return {}
-    parameters = inspect.signature(inspect.unwrap(item)).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return dict(values)
-    own = {name: value for name, value in values.items() if name in parameters}
-    sizes = item.missing(**own) if isinstance(item, jit.JitFunction) else ()
-    return {name: value for name, value in values.items() if name in own or name in sizes}
+    parameters, strings = signature_of(inspect.unwrap(item)).parameters, _strings(str(module.__file__))
+
+    def read(name: str) -> Any:
+        parameter = parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+        return value_of(texts[name], parameter, vars(module), strings)
+
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    own = {name: read(name) for name in texts if takes_any or name in parameters}
+    sizes = item.missing(**own) if isinstance(item, jit.JitFunction) and not takes_any else ()
+    return own | {name: read(name) for name in texts if name in sizes}
+
+
+def _strings(file: str) -> set[str]:
+    nodes = ast.walk(syntax.parse("".join(linecache.getlines(file))))
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
 def _missing(item: Any, values: Mapping[str, Any]) -> list[str]:
     if isinstance(item, jit.JitFunction):
         return item.missing(**values)
-    parameters = () if isinstance(item, Kernel | PrimFunc) else inspect.signature(item).parameters.values()
+    parameters = () if isinstance(item, Kernel | PrimFunc) else signature_of(item).parameters.values()
     named = (
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     )
@@ -185,14 +176,13 @@ def _missing(item: Any, values: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _check_values(found: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-    taken = {name: _takes(item, values) for name, item in found.items()}
+def _check_values(found: Mapping[str, Any], taken: Mapping[str, Mapping[str, Any]], given: Iterable[str]) -> None:
     problems = [
         f"{name} needs {' '.join(f'-D {value}=...' for value in missing)}"
         for name, item in found.items()
         if (missing := _missing(item, taken[name]))
     ]
-    unused = [name for name in values if not any(name in own for own in taken.values())]
+    unused = [name for name in given if not any(name in own for own in taken.values())]
     if unused and not problems:
         problems.append(f"{' or '.join(found)} takes no value named {', '.join(unused)}")
     if problems:
@@ -201,7 +191,7 @@ def _check_values(found: Mapping[str, Any], values: Mapping[str, Any]) -> None:
 
 def _build(name: str, item: Any, values: Mapping[str, Any]) -> Kernel:
     if not isinstance(item, Kernel | PrimFunc):
-        item = (item.compile if isinstance(item, jit.JitFunction) else item)(**_takes(item, values))
+        item = (item.compile if isinstance(item, jit.JitFunction) else item)(**values)
     if isinstance(item, jit.JitFunction | PrimFunc):
         item = item.compile() if isinstance(item, jit.JitFunction) else jit.compile(item)
     if not isinstance(item, Kernel):

@@ -39,6 +39,8 @@ def constant(name: str) -> Any:
 
 def named_size(name: str) -> Value:
     """The dynamic size that a bare name in a shape stands for."""
+    if name[:1].isdigit():
+        raise CompileError(f"the size {name!r} is a string that starts with a digit", hint="give an integer, or a name")
     return Value(_NAMED_SIZES.setdefault(name, Var(name, INT32)))
 
 
