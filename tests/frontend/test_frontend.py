@@ -105,6 +105,23 @@ def test_a_variable_as_a_bound_is_read_each_iteration():
     assert out.item() == 3
 
 
+@pytest.mark.parametrize(
+    ("start", "stop", "step"), [(2**31 - 2, 2**31 + 2, 1), (2**31 + 2, 5, 1), (5, 2**32 - 1, 2**30)]
+)
+def test_a_loop_over_uint32_runs_past_int32(start, stop, step):
+    @run(torch.tensor([start, stop], dtype=torch.uint32), out := zeros(3, dtype=torch.int64))
+    def _(Bounds, Y):
+        for k in T.serial(Bounds[0], Bounds[1], step):
+            Y[0] += 1
+            Y[1] += k
+        for k in T.serial(Bounds[1]):
+            if k == 3:
+                break
+            Y[2] += 1
+
+    assert out.tolist() == [len(range(start, stop, step)), sum(range(start, stop, step)), 3]
+
+
 def test_conditions_mix_constants_and_run_time_values():
     @run(counting(6), out := zeros(6))
     def _(X, Y):

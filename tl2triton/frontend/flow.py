@@ -13,7 +13,7 @@ from tl2triton.frontend.builder import Builder, current
 from tl2triton.frontend.replicas import in_order
 from tl2triton.frontend.values import Index, Symbolic, Value
 from tl2triton.ir import build, visit
-from tl2triton.ir.dtypes import INT32, INT64
+from tl2triton.ir.dtypes import INT32, INT64, UINT32
 from tl2triton.ir.expr import Const, Expr, Space, Var
 from tl2triton.ir.schedule import unscheduled
 from tl2triton.ir.stmt import Block, For, If, Jump, Layout, Let, Parallel, Pipeline, Stmt, Store, While
@@ -88,6 +88,10 @@ class DeviceLoop:
         builder.close(depth)
 
 
+def _may_pass_int32(builder: Builder, bound: Expr) -> bool:
+    return bound.dtype.bits == 64 or (bound.dtype is UINT32 and builder.scope.bounds(bound)[1] > INT32.highest)
+
+
 def open_for(
     builder: Builder,
     start: Expr,
@@ -97,7 +101,11 @@ def open_for(
     stages: int = 0,
     pipeline: Pipeline | None = None,
 ) -> Var:
-    element = INT64 if any(bound.dtype.bits == 64 for bound in (start, stop, step)) else INT32
+    is_count = build.as_int(start) in (0, 1) and not isinstance(stop, Const) and build.as_int(step) == 1
+    if is_count and stop.dtype is UINT32 and _may_pass_int32(builder, stop):
+        # Single steps would take 2**31 iterations to leave int32, so the index stays that narrow.
+        stop = build.cast(build.binary("min", stop, INT32.highest), INT32)
+    element = INT64 if any(_may_pass_int32(builder, bound) for bound in (start, stop, step)) else INT32
     var = builder.variable("i", element)
     start, stop, step = (build.cast(bound, element) for bound in (start, stop, step))
     builder.open_statement("loop", For(var, start, stop, step, (), kind, stages, pipeline), _rereading_its_bound)
