@@ -16,7 +16,7 @@ def kernel(plain, flag=True, count=1, scale=1.0, mode="sum", bias=None, dtype=T.
 
 def read(definition):
     ((name, text),) = parse_definitions([definition]).items()
-    return value_of(text, inspect.signature(kernel).parameters[name], {"BLOCK": 64}, {"auto", "off"})
+    return value_of(text, inspect.signature(kernel).parameters[name], {"BLOCK": 64, "T": T}, {"auto", "off"})
 
 
 @pytest.mark.parametrize(

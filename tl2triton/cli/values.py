@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from tl2triton import language, syntax
+from tl2triton import syntax
 from tl2triton.cli.errors import UsageError
 
 _CONSTANTS = {"true": True, "false": False}
 _SWITCHES = {"yes": True, "on": True, "y": True, "no": False, "off": False, "n": False}
 _NOTHING = ("none", "null")
-_ALWAYS_KNOWN = {"T": language, "torch": torch, "math": math, "float": float}
+_ALWAYS_KNOWN = {"torch": torch, "math": math, "float": float}
 _EXPECTED = {bool: "True or False", int: "an integer", float: "a number"}
 
 
