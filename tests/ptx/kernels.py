@@ -74,7 +74,9 @@ def executing(arch="sm_90", **settings):
             mock.patch.object(kernel, "_builds", {}),
             mock.patch.object(compiler, "compile_binary", compile_to_ptx),
             mock.patch.object(launchers, "on_gpu", launcher),
-            mock.patch.dict(dispatch.HELPERS, multiprocessors=lambda device: facts.target.multiprocessors),
+            mock.patch.object(
+                dispatch, "HELPERS", {**dispatch.HELPERS, "multiprocessors": lambda d: facts.target.multiprocessors}
+            ),
         ):
             return _LOAD(kernel, torch.device("cuda", 0), facts, options)
 
