@@ -16,7 +16,7 @@ from tl2triton.runtime.kernel import Kernel
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_103", "gfx90a", "gfx950", "gfx1100"])
 def test_a_product_compiles_for(arch):
-    assert arch in Kernel(matmul(K=32)).build(arch).assembly
+    assert arch in Kernel(matmul(K=32, dtype="float32")).build(arch).assembly
 
 
 @pytest.mark.parametrize(("name", "known"), [("sm_90a", "sm_90"), ("sm_100f", "sm_100"), ("gfx90a:xnack-", "gfx90a")])

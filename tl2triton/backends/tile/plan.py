@@ -88,7 +88,7 @@ class _Planner:
         plan.cooperative = any(isinstance(stmt, Sync) for stmt in self.stmts)
 
     def choose_warps(self) -> None:
-        written = max(padded(self.kernel.threads) // 32, 1)
+        written = max(padded(self.kernel.threads) // self.target.warp_size, 1)
         if self.options.num_warps or not self.free:
             warps, reason = self.options.num_warps or written, "as asked"
         elif self.gemms:
@@ -98,7 +98,7 @@ class _Planner:
         elif self.kernel.thread in visit.variables(self.kernel.body):
             warps, reason = written, "one lane for each thread"
         else:
-            warps = warps_for_tile(max(self.use.lanes.values(), default=1), self.kernel.threads)
+            warps = warps_for_tile(max(self.use.lanes.values(), default=1), self.kernel.threads, self.target.warp_size)
             reason = "by the size of the largest tile"
         self.plan.num_warps = warps = min(warps, 1024 // self.target.warp_size)
         self.context.note("launch", self.kernel.name, f"{warps} warps", reason, self.kernel.loc)

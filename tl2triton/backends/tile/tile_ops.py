@@ -10,6 +10,7 @@ from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
 from tl2triton.errors import UnsupportedError
+from tl2triton.hardware.target import PORTABLE
 from tl2triton.ir import build, dtypes
 from tl2triton.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from tl2triton.ir.stmt import Gemm, Reduce, Scan, Tile, TileCall
@@ -139,16 +140,18 @@ def gemm(builder: Builder, stmt: Gemm) -> None:
     if old and stmt.clear is not build.FALSE:
         old = tn.where([builder.evaluate(stmt.clear)], scalars.identity("add", result), old)
     inside = old is not None and (result is total or (result.is_float and total.is_float and result.bits < total.bits))
-    product = _dot(a, b, tn.converted(old, total) if old and inside else None, total)
+    # Portable code leaves the precision to Triton, whose default is tf32 on NVIDIA's GPUs. Most of AMD's refuse it.
+    target = builder.context.facts.target
+    precision = "tf32" if dtype is FLOAT32 and target.has_tf32 and target is not PORTABLE else None
+    product = _dot(a, b, tn.converted(old, total) if old and inside else None, total, precision)
     product = tn.converted(product, result)
     _write(builder, stmt.c, scalars.combine("add", old, product) if old and not inside else product)
 
 
-def _dot(a: Tensor, b: Tensor, old: Tensor | None, total: DType) -> Tensor:
+def _dot(a: Tensor, b: Tensor, old: Tensor | None, total: DType, precision: str | None = None) -> Tensor:
     if UINT8 in (a.dtype, b.dtype):
         return _unsigned_dot(a, b, old)
     operands = (a.value, b.value, *([old.value] if old else []))
-    precision = "tf32" if a.dtype is FLOAT32 else None
     out_dtype = None if total is FLOAT32 else total
     return tn.make("dot", total, (a.axes[0], b.axes[1]), *operands, input_precision=precision, out_dtype=out_dtype)
 
