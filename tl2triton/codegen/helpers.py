@@ -9,7 +9,7 @@ import triton.language as tl
 @triton.jit
 def floordiv(a, b):
     """Division that rounds down. Triton's `//` truncates, except on constants; this is right for both."""
-    quotient = a // b
+    quotient = opaque(a) // b
     rest = a - quotient * b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
 
@@ -17,14 +17,14 @@ def floordiv(a, b):
 @triton.jit
 def floormod(a, b):
     """The remainder that has the sign of `b`."""
-    rest = a % b
+    rest = opaque(a) % b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @triton.jit
 def ceildiv(a, b):
     """Division that rounds up, whatever the signs."""
-    quotient = a // b
+    quotient = opaque(a) // b
     rest = a - quotient * b
     return tl.where((rest != 0) & ((rest < 0) == (b < 0)), quotient + 1, quotient)
 
@@ -67,6 +67,28 @@ def combine_max_nan(a, b):
 @triton.jit
 def combine_min_nan(a, b):
     return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def atomic_extreme(ptr, value, mask, is_max: tl.constexpr, sem: tl.constexpr):
+    """Atomic max or min of floats that skips NaN, and returns the old values. Triton's own compare bits."""
+    # A NaN of the right sign loses to everything.
+    word: tl.constexpr = tl.int64 if value.dtype == tl.float64 else tl.int32
+    losing: tl.constexpr = -1 if is_max else (1 << word.primitive_bitwidth - 1) - 1
+    value = tl.where(value == value, value.to(word, bitcast=True), losing).to(word).to(value.dtype, bitcast=True)
+    old = _atomic_on_bits(ptr, value, mask, is_max, sem)
+    # One of the other sign in memory wins, so it is swapped out. If another thread did so first, its number goes back.
+    mask = mask & (old != old) & ((old.to(word, bitcast=True) >= 0) == is_max) & (value == value)
+    other = tl.atomic_xchg(ptr.to(tl.pointer_type(word)), value.to(word, bitcast=True), mask=mask, sem=sem)
+    other = other.to(value.dtype, bitcast=True)
+    mask = mask & (other == other)
+    _atomic_on_bits(ptr, other, mask, is_max, sem)
+    return tl.where(mask, other, old)
+
+
+@triton.jit
+def _atomic_on_bits(ptr, value, mask, is_max: tl.constexpr, sem: tl.constexpr):
+    return tl.atomic_max(ptr, value, mask=mask, sem=sem) if is_max else tl.atomic_min(ptr, value, mask=mask, sem=sem)
 
 
 @triton.jit
@@ -148,3 +170,73 @@ def take(x, index: tl.constexpr):
 def finished(product):
     """`product`, waited for. Otherwise ptxas may overwrite its left operand's registers while it still runs."""
     return tl.where(launched(), product, tl.zeros_like(product))
+
+
+@triton.jit
+def opaque(x):
+    """`x`, hidden from a faulty rewrite of Triton's. LLVM, which runs later, removes the product."""
+    return x * launched()
+
+
+@triton.jit
+def unaligned(x):
+    """A vector of integers, of which Triton may take only the first of each run to be a multiple of anything."""
+    return tl.where(launched(), x, tl.arange(0, x.shape[0]).to(x.dtype))
+
+
+@triton.jit
+def to_e4m3(x):
+    """Rounds to the nearest even. On sm_89 Triton first drops 13 bits, so the next one up records if any was set."""
+    bits = x.to(tl.int32, bitcast=True)
+    return ((bits | (bits & 8191) + 8191) & -8192).to(tl.float32, bitcast=True).to(tl.float8e4nv)
+
+
+@triton.jit
+def to_e5m2(x):
+    """Rounds to the nearest even, and saturates. Before sm_90, Triton's own conversion does not."""
+    size = tl.minimum(tl.abs(x), 57344.0)
+    # The last place of this power of two is that of the result, so an addition does the rounding.
+    power = (tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 113) + 21 << 23).to(tl.float32, bitcast=True)
+    bits = (size + power - power).to(tl.float16).to(tl.int16, bitcast=True) >> 8
+    bits = tl.where(x == x, bits | x.to(tl.int32, bitcast=True) >> 24 & 128, 127)
+    return bits.to(tl.uint8).to(tl.float8e5, bitcast=True)
+
+
+@triton.jit
+def power(x, y):
+    """`x ** y` in float32, as precise as CUDA's `powf`. libdevice's loses bits to a large `y`."""
+    x, y = tl.broadcast(tl.cast(x, tl.float32), tl.cast(y, tl.float32))
+    size, times = tl.abs(x), tl.minimum(tl.maximum(y, -1e30), 1e30)
+    high, low = _long_log2(size)
+    half = tl.minimum(tl.maximum(tl.floor(times * high * 0.5 + 0.5), -100.0), 100.0)
+    scale = (half.to(tl.int32) + 127 << 23).to(tl.float32, bitcast=True)
+    result = tl.exp2(tl.fma(times, low, tl.fma(times, high, half * -2.0))) * scale * scale
+    at_end = (size == 0) | (size == float("inf"))
+    result = tl.where(at_end, tl.where((size > 1) == (y > 0), float("inf"), 0.0), result)
+    whole = tl.floor(y) == y
+    odd = whole & (tl.floor(y * 0.5) != y * 0.5)
+    result = tl.where(odd & (x.to(tl.int32, bitcast=True) < 0), result * -1.0, result)
+    result = tl.where((x != x) | (y != y) | ((x < 0) & ~(whole | at_end)), float("nan"), result)
+    return tl.where((y == 0) | (x == 1), 1.0, result)
+
+
+@triton.jit
+def _long_log2(x):
+    """The logarithm of a positive float32 as the sum of two, from the series of 2 atanh(u) = log(m)."""
+    tiny = x < 1e-30
+    bits = tl.where(tiny, x * 16777216.0, x).to(tl.int32, bitcast=True)
+    exponent = bits - 0x3F3504F3 >> 23  # puts m within a factor of sqrt(2) of 1
+    n = (bits - (exponent << 23)).to(tl.float32, bitcast=True) - 1.0
+    whole = (exponent - tl.where(tiny, 24, 0)).to(tl.float32)
+    inverse = 1.0 / (n + 2.0)
+    u = n * inverse
+    u_low = tl.fma(u, n * -1.0, tl.fma(u, -2.0, n)) * inverse
+    square = u * u
+    square_low = tl.fma(u * 2.0, u_low, tl.fma(u, u, square * -1.0))
+    rest = (
+        (((square * 0.22195308 + 0.26230818) * square + 0.3205989) * square + 0.41219857) * square + 0.57707804
+    ) * square - 7.028462e-09
+    series = tl.fma(square, 0.9617967, 2.88539)
+    series_low = tl.fma(square, 0.9617967, 2.88539 - series) + (square * rest + square_low * 0.9617967 + 3.851926e-08)
+    high = tl.fma(u, series, whole)
+    return high, tl.fma(u, series, whole - high) + (u * series_low + u_low * series)

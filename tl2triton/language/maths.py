@@ -159,9 +159,10 @@ def trunc(x: Any, span: Any = None) -> Any:
     return _whole("trunc", x)
 
 
-def round(x: Any, rounding_mode: str = "ties-to-even", span: Any = None) -> Any:
+def round(x: Any, rounding_mode: str | None = "ties-to-even", span: Any = None) -> Any:
     """Rounds to the nearest whole number: "ties-to-even" or "ties-away-from-zero"."""
     modes = {"ties-to-even": "rint", "ties-away-from-zero": "round_away"}
+    rounding_mode = "ties-to-even" if rounding_mode is None else rounding_mode
     if rounding_mode not in modes:
         raise CompileError(f"{rounding_mode!r} is not a rounding mode", hint=f"use {' or '.join(modes)}")
     return _whole(modes[rounding_mode], x)

@@ -10,7 +10,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-from tl2triton.ir.dtypes import BOOL, INT32
+from tl2triton.ir.dtypes import BOOL, E4M3, E5M2, INT32
 from tl2triton.ir.ops import FUNCTIONS
 from tl2triton.ir.verify import InvalidIR
 from tl2triton.lir import type_rules as rules
@@ -122,6 +122,7 @@ OPS: dict[str, Op] = {
     "clz": Op("libdevice.clz", rules.bit_count, NONE),
     "philox": Op("tl.philox", rules.philox, NONE),
     **_maths(),
+    "power": Op("helpers.power", rules.maths(2), NONE),
     # Types. A scalar is converted with `cast`, since the interpreter may hold it as a Python number.
     "cast": Op("tl.cast", rules.cast, NONE, Trait.RECASTS | Trait.MAKES_TENSOR),
     "to": Op("to", rules.cast, NONE, Trait.RECASTS | Trait.AWAITS, Form.METHOD),
@@ -156,6 +157,7 @@ OPS: dict[str, Op] = {
     "descriptor_store": Op("store", rules.descriptor_store, ACTS, Trait.TMA, Form.METHOD),
     "descriptor_add": Op("atomic_add", rules.descriptor_store, ACTS, Trait.TMA, Form.METHOD),
     **{f"atomic_{name}": Op(f"tl.atomic_{name}", rules.atomic, ACTS) for name in _ATOMICS},
+    "atomic_extreme": Op("helpers.atomic_extreme", rules.atomic, ACTS),
     "atomic_extreme_16": Op("helpers.atomic_extreme_16", rules.atomic, ACTS, Trait.LOOPS),
     "barrier": Op("tl.debug_barrier", rules.fixed(VOID), ACTS),
     "grid_sync": Op("helpers.grid_sync", rules.grid_sync, ACTS, Trait.LOOPS),
@@ -163,6 +165,11 @@ OPS: dict[str, Op] = {
     "program_id": Op("tl.program_id", rules.fixed(Type(INT32)), NONE, Trait.MAKES_TENSOR),
     "num_programs": Op("tl.num_programs", rules.fixed(Type(INT32)), NONE, Trait.MAKES_TENSOR),
     "launched": Op("helpers.launched", rules.fixed(Type(BOOL)), NONE),
+    # Ways round faults of Triton.
+    "opaque": Op("helpers.opaque", elementwise(1, NUMBERS), NONE),
+    "unaligned": Op("helpers.unaligned", elementwise(1, INTEGERS), NONE),
+    "to_e4m3": Op("helpers.to_e4m3", lambda x: Type(E4M3, x.type.shape), NONE),
+    "to_e5m2": Op("helpers.to_e5m2", lambda x: Type(E5M2, x.type.shape), NONE),
     # Ways round faults of ptxas, which work only where they stand.
     "afresh": Op("helpers.afresh", rules.same, ACTS),
     "finished": Op("helpers.finished", rules.same, ACTS),

@@ -166,12 +166,13 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
         pointer = pointer if dtype is word else _pointing_to(pointer, word)
         value = tn.constant(0, word) if stmt.op == "load" else tn.reinterpreted(value, word)
     operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _mask(masks, axes)
-    if dtype.bits >= 32 or (stmt.op == "add" and dtype.is_float and dtype.bits == 16):
+    if stmt.op in ("max", "min") and dtype.is_float and dtype.bits >= 16:
+        everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
+        name, order = ("atomic_extreme_16", ()) if dtype.bits == 16 else ("atomic_extreme", (stmt.order,))
+        operation = tn.make(name, dtype, axes, *operands, everywhere.value, stmt.op == "max", *order)
+    elif dtype.bits >= 32 or (stmt.op == "add" and dtype.is_float and dtype.bits == 16):
         name = {"load": "or", "store": "xchg", "exchange": "xchg"}.get(stmt.op, stmt.op)
         operation = tn.make(f"atomic_{name}", value.dtype, axes, *operands, mask=mask, sem=stmt.order)
-    elif stmt.op in ("max", "min") and dtype.is_float and dtype.bits == 16:
-        everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
-        operation = tn.make("atomic_extreme_16", dtype, axes, *operands, everywhere.value, stmt.op == "max")
     else:
         raise UnsupportedError(f"Triton has no atomic {stmt.op} on {dtype}", hint="use a 32-bit buffer")
     if not stmt.result:

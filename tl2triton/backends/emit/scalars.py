@@ -108,6 +108,8 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
             return combine("mul", x, constant(inverse.value, inverse.dtype))
     if name == "copysign":
         return _copysign(*args)
+    if name == "pow" and x.dtype is FLOAT32 and not context.options.fast_math:
+        return apply("power", FLOAT32, *args)
     if name == "div" or ops.function_of(name):
         return _widened(lambda *wide: _function("divide" if name == "div" else name, wide, context), x.dtype, *args)
     return _STRUCTURAL[name](node, *args)
@@ -127,7 +129,11 @@ def _function(name: str, args: Sequence[Tensor], context: Context) -> Tensor:
 
 
 def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
-    """Triton's `//` and `%` truncate, which is also the floor where nothing is negative."""
+    """Triton's `//` and `%` truncate, which is also the floor where nothing is negative.
+
+    It takes the quotients of a run such as 0, 1, 2, ... to be alike and the remainders to be a run, which is false
+    below zero (its #7749). So a dividend that may be negative is made opaque, here or in the helper.
+    """
     name, by = node.name, build.as_int(node.args[1])
     spelling = "%" if name.endswith("mod") else "//"
     natural = node.dtype.kind == "uint" or all(scope.bounds(arg)[0] >= 0 for arg in node.args)
@@ -136,7 +142,7 @@ def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
         if natural and fits and node.dtype in (INT32, INT64):
             return apply("cdiv", a.dtype, a, replace(b, value=bare(b)))
     elif natural or name.startswith("trunc"):
-        return infix(spelling, a if natural or a.axes else _as_tensor(a), b)
+        return infix(spelling, a if natural else apply("opaque", a.dtype, a) if a.axes else _as_tensor(a), b)
     elif by and is_power_of_two(by):
         return (
             combine("and", a, constant(by - 1, a.dtype))

@@ -10,6 +10,7 @@ from tl2triton.backends.tile.device_function import emit_function
 from tl2triton.backends.tile.plan import Plan, make_plan
 from tl2triton.backends.tile.ptxas_workarounds import Hazards
 from tl2triton.backends.tile.storage import choose_storage
+from tl2triton.backends.tile.triton_workarounds import triton_workarounds
 from tl2triton.backends.tile.vectorize import vectorize, vectorize_function
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
@@ -97,7 +98,7 @@ def _vectorized(
     plan = make_plan(kernel, context, scratch, ordered, tma_in_loops)
     blocks = map_blocks(kernel, context, plan)
     emitted = vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks)
-    lowered = runner.run_lowered(emitted, CLEANUP, show, verify)
+    lowered = runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context.facts.target)), show, verify)
     hazards = Hazards(lowered.body, context.facts.target)
     if not (hazards.with_tma and tma_in_loops):
         return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
@@ -131,4 +132,4 @@ def lower_device_function(
         if scratch := choose_storage(kernel, context):
             raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
         emitted = emit_function(insert_barriers(kernel, context, ())[0], context, inputs, outputs)
-        return runner.run_lowered(emitted, CLEANUP, show, verify)
+        return runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context.facts.target)), show, verify)

@@ -1,0 +1,25 @@
+"""Rewriting every value, or every statement, of lowered IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tl2triton.lir.nodes import Block, Stmt, Value, parts
+from tl2triton.lir.visit import map_blocks, map_operands, post_order, with_parts
+
+
+def map_statements(body: Block, change: Callable[[Stmt, Stmt], Iterable[Stmt]]) -> Block:
+    """Inner statements first. `change` is given each one as it was, and with its blocks rewritten."""
+    return tuple(new for old in body for new in change(old, map_blocks(old, lambda b: map_statements(b, change))))
+
+
+def map_values(body: Block, change: Callable[[Value, Value], Value]) -> Block:
+    """Inner values first. `change` is given each one as it was, and with its parts rewritten."""
+
+    def rewritten(root: Value) -> Value:
+        done: dict[int, Value] = {}
+        for old in post_order([root]):
+            done[id(old)] = change(old, with_parts(old, [done[id(part)] for part in parts(old)]))
+        return done[id(root)]
+
+    return map_statements(body, lambda _, stmt: [map_operands(stmt, rewritten)])
