@@ -27,6 +27,8 @@ def unpack(builder: Builder, loop: Parallel) -> bool:
     for let in reversed(lets):
         assert isinstance(let, Let)
         value = visit.substitute(value, {let.var: let.value})
+        if value.size > _MAX_NODES:
+            return False
     if not store.target.variables.isdisjoint(var for let in lets for var in visit.bound_by(let)):
         return False
     found = next(((var, n) for var in loop.axes for n in _WIDTHS if _unpacks(builder, value, var, n)), None)
