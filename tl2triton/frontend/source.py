@@ -18,6 +18,8 @@ from tl2triton.frontend import files
 from tl2triton.frontend.transformer import Transformer
 
 _POSTPONED = __future__.annotations.compiler_flag
+_FORWARDREF = 3
+"""`annotationlib.Format.FORWARDREF`, which earlier Pythons cannot import."""
 
 
 def _own_statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -69,9 +71,7 @@ def _rewritten(text: files.Text, definition: ast.FunctionDef, free: tuple[str, .
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """From Python 3.14, an annotation may name what does not exist, and is then a `ForwardRef`."""
     if sys.version_info >= (3, 14):
-        import annotationlib
-
-        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+        return inspect.signature(function, annotation_format=_FORWARDREF)
     return inspect.signature(function)
 
 
