@@ -23,6 +23,8 @@ from tl2triton.passes.context import Facts
 from tl2triton.runtime.cuda import allocate
 
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+_LEAST_ADDRESS = 1 << 32
+"""A GPU's memory lies above this. A lower address may be sound, and only costs the full checks."""
 
 
 @functools.cache
@@ -95,7 +97,8 @@ class Dispatcher:
     def caller(self, tuned: bool, prepare: Callable[..., Any], recent: list[Any]) -> Callable[..., Any]:
         """The whole call. In a new situation `prepare` gives a (runner, variant); `recent[0]` is the last one used."""
         call = self.call
-        plain, key, ready = map(self._names.fresh, ("plain", "key", "ready"))
+        plain, unaligned, key, ready = map(self._names.fresh, ("plain", "unaligned", "key", "ready"))
+        others = [f"({guard.test})" for guard in self.guards if guard.fact != "unaligned"]
         table, recent_name = self._share("table", {}), self._share("recent", recent)
         scalars = [param for param in call.inputs if isinstance(param, Var)]
         quick = [self._unpacked, call.find_device(checked=False), *map(self._quick_scalar, scalars)]
@@ -105,7 +108,8 @@ class Dispatcher:
             *(f"if not {plain}:", *indented(self._checked())),
             *self._completed(),
             *self._addressed(),
-            f"{key} = {tuple_of([call.device, *self._tests, *self._magnitudes * tuned])}",
+            *self._unaligned(unaligned),
+            f"{key} = {tuple_of([call.device, unaligned, *others, *self._magnitudes * tuned])}",
             f"{ready} = {table}.get({key})",
             f"if {ready} is None:",
             *indented(call.check_tensors()),
@@ -181,6 +185,18 @@ class Dispatcher:
 
     def _addressed(self) -> list[str]:
         return [f"{name} = {self.call.address(tensor)}" for tensor, name in self._addresses.items()]
+
+    def _unaligned(self, name: str) -> list[str]:
+        """Binds `name` to what the guards on alignment say, or to None in the usual call, which one test passes.
+
+        That test also finds a tensor whose storage was freed: its address is only its offset in the storage.
+        """
+        call, guards = self.call, [guard for guard in self.guards if guard.fact == "unaligned"]
+        low = " or ".join(f"{a} < {_LEAST_ADDRESS}" for tensor, a in self._addresses.items() if tensor in call.inputs)
+        tests = dict.fromkeys(filter(None, (low, *(test for guard in guards for test in guard.tests))))
+        unusual = [f"if {low}:", *indented(call.check_tensors())] if low else []
+        unusual.append(f"{name} = {tuple_of(f'({guard.test})' for guard in guards)}")
+        return [f"{name} = None", f"if {' or '.join(tests) or False}:", *indented(unusual)]
 
     def _quick_scalar(self, param: Var) -> str:
         name, dtype = self.call.name[param], param.dtype

@@ -5,6 +5,7 @@ A module's launcher and the runtime's binder are both made of them.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +16,17 @@ from tl2triton.codegen.launcher.values import python_expression, torch_type, tor
 from tl2triton.codegen.names import Names
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir import build, sizes, visit
+from tl2triton.ir.algebra import Scope
 from tl2triton.ir.alignment import alignable
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
 from tl2triton.ir.printer import show
-from tl2triton.ir.program import Program
+from tl2triton.ir.program import Kernel, Program
 from tl2triton.passes.context import Facts
 
 _MAX_GRID = 65_535
+_MOST_PAIRS = 5
+"""For each tensor. Past this many tests of two tensors for overlap, sorting them all is quicker, and far shorter."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ class Call:
             yield from (f"if {self.present(tensor)}:", f"    {line}") if tensor in self.optional else (line,)
 
     def check_sizes(self, ranges: bool) -> Iterator[str]:
-        """The program's own conditions, and with `ranges` that each size fits its type."""
+        """The program's own conditions, its grids, and with `ranges` that each size fits its type."""
         for size in self.sizes:
             if size.dtype.bits < (64 if ranges else 32):
                 name, message = self.name[size], f"{size.name}: expected a size that fits {size.dtype}, got "
@@ -196,6 +200,19 @@ class Call:
             involved = sorted(check.condition.variables, key=lambda var: var.name)
             values = "".join(f" + {f', got {var.name} = '!r} + str({self.name[var]})" for var in involved)
             yield f"    raise ValueError({message!r}{values})"
+        for kernel in self.program.kernels:
+            with located(kernel.loc):
+                yield from self._check_grid(kernel)
+
+    def _check_grid(self, kernel: Kernel) -> Iterator[str]:
+        """An extent of zero runs nothing. A negative one is a mistake, which CUDA refuses too."""
+        scope = Scope.of(self.program, kernel)
+        for extent in dict.fromkeys(kernel.grid):
+            if scope.bounds(extent)[0] < 0 and not scope.proves(build.binary("ge", extent, 0)):
+                launched = "" if kernel.condition is build.TRUE else f"{self.value(kernel.condition)} and "
+                message = f"{self.program.name}: expected a grid extent of 0 or more, got {show(extent)} = "
+                yield f"if {launched}{self.value(extent)} < 0:"
+                yield f"    raise ValueError({message!r} + str({self.value(extent)}))"
 
     # Results
 
@@ -251,11 +268,16 @@ class Call:
 
     def _overlaps(self, address: Callable[[Buffer], str]) -> Iterator[Guard]:
         given = [tensor for tensor in self.tensors if tensor in self.touched]
-        for position, a in enumerate(given):
-            for b in given[position + 1 :]:
-                if a in self.written or b in self.written:
-                    test = f"-{self._bytes(a)} < {address(a)} - {address(b)} < {self._bytes(b)}"
-                    yield Guard("overlapping", None, (test,), f"{a.name} and {b.name} share no memory")
+        written = set(self.written).intersection(given)
+        if math.comb(len(given), 2) - math.comb(len(given) - len(written), 2) > _MOST_PAIRS * len(given):
+            spans = ", ".join(f"({address(tensor)}, {self._bytes(tensor)}, {tensor in written})" for tensor in given)
+            test = f"{self.helper('overlap')}({spans})"
+            yield Guard("overlapping", None, (test,), "no tensor that is written shares memory with another")
+            return
+        for a, b in itertools.combinations(given, 2):
+            if a in written or b in written:
+                test = f"-{self._bytes(a)} < {address(a)} - {address(b)} < {self._bytes(b)}"
+                yield Guard("overlapping", None, (test,), f"{a.name} and {b.name} share no memory")
 
     def _bytes(self, tensor: Buffer) -> str:
         bits = tensor.dtype.bits

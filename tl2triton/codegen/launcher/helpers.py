@@ -28,6 +28,8 @@ def check_tensor(
         raise ValueError(f"{name}: expected a dense tensor, got {tensor.layout}")
     if type(tensor) is not torch.Tensor and tensor.numel() and not tensor.data_ptr():
         raise TypeError(f"{name}: expected a tensor with memory of its own, got {type(tensor).__name__}")
+    if not tensor.untyped_storage().size() and tensor.numel():
+        raise ValueError(f"{name}: expected a tensor with memory, got one whose storage was freed")
     if tensor.is_neg():
         raise ValueError(f"{name}: expected the values in memory, got a negated view; call resolve_neg()")
     if strides is None and not tensor.is_contiguous():
@@ -55,7 +57,10 @@ def as_address(name: str, value: object, device: torch.device) -> int:
     if isinstance(value, torch.Tensor):
         if value.device != device:
             raise ValueError(f"{name}: expected device {device}, got {value.device}")
-        return value.data_ptr()
+        address = value.data_ptr()
+        if address < 1 << 32 and value.numel() and not value.untyped_storage().size():
+            raise ValueError(f"{name}: expected a tensor with memory, got one whose storage was freed")
+        return address
     if value is not None and not isinstance(value, int):
         raise TypeError(f"{name}: expected a torch.Tensor or an address, got {type(value).__name__}")
     return value or 0
@@ -71,6 +76,16 @@ def device_of(*args: object) -> torch.device:
 
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def overlap(*spans: tuple[int, int, bool]) -> bool:
+    """Whether memory that is written is also in another span. Each is an address, a size and whether it is written."""
+    end = written_end = 0
+    for start, size, written in sorted(spans):
+        if start < (end if written else written_end):
+            return True
+        end, written_end = max(end, start + size), max(written_end, start + size if written else 0)
+    return False
 
 
 def compute(operation: str, dtype: torch.dtype, *values: float) -> float:
