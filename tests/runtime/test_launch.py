@@ -75,8 +75,8 @@ def driver(monkeypatch):
     monkeypatch.setattr(device, "cuda_driver", lambda: driver)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM + index, raising=False)
-    for name in ("_load", "_primary_context"):
-        monkeypatch.setattr(cuda, name, getattr(cuda, name).__wrapped__)
+    monkeypatch.setattr(cuda, "_primary_context", cuda._primary_context.__wrapped__)
+    monkeypatch.setattr(cuda, "_LOADED", {})
     return driver
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import operator
 import re
 import struct
@@ -45,6 +46,8 @@ _PROMOTE_128_BYTES = 2
 _COOPERATIVE = (c_int * 18)(2, 0, 1)
 _COOPERATIVE_LAUNCH_TOO_LARGE = 720
 _DEFAULT_SHARED_BYTES = 48 << 10
+
+_LOADED: dict[tuple[bytes, str, int, int], c_void_p] = {}
 
 
 @functools.cache
@@ -97,9 +100,15 @@ def _on_device(index: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-@functools.cache
+def _function(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
+    """A module is loaded once and never unloaded, since a CUDA graph may outlive the kernel object."""
+    key = hashlib.sha256(cubin).digest(), name, shared, index
+    if key not in _LOADED:
+        _LOADED[key] = _load(cubin, name, shared, index)
+    return _LOADED[key]
+
+
 def _load(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
-    """A module is never unloaded, since a CUDA graph may outlive the kernel object."""
     module, function, static = c_void_p(), c_void_p(), c_int()
     with _on_device(index):
         _call("cuModuleLoadData", byref(module), cubin)
@@ -163,7 +172,7 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
         offsets.append(struct.calcsize(layout))
         layout += code
     pack = struct.Struct(layout).pack_into
-    function = _load(binary.asm["cubin"], binary.name, binary.metadata.shared, index)
+    function = _function(binary.asm["cubin"], binary.name, binary.metadata.shared, index)
     threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
     attributes, count = ctypes.addressof(_COOPERATIVE), int(kernel.cooperative)
     start = hardware.cuda_driver().cuLaunchKernelEx

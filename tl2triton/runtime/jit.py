@@ -8,17 +8,21 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from tl2triton.errors import CompileError
 from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
 from tl2triton.hardware.target import PORTABLE
 from tl2triton.language.directives import configs_of_flags
 from tl2triton.pytorch import handles
+from tl2triton.runtime import forks
+from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.toolchain.failures import pass_over
 
@@ -78,11 +82,17 @@ def _in_threads(makers: Sequence[Callable[[], Kernel]], workers: int | None, ign
         return list(pool.map(built, makers))
 
 
-class _Family(NamedTuple):
-    """The kernels of an eager-style function for one set of build-time arguments, by what `read` gives."""
+@dataclass(slots=True)
+class _Known:
+    """The kernels for one set of build-time arguments, valid while what the function read is `unchanged`.
 
-    read: Callable[[Sequence[Any]], tuple[Any, ...]]
+    An eager-style function has one for each result of `read`. A factory has no `read`, and one `kernel`.
+    """
+
+    unchanged: Callable[[], bool] | None
+    read: Callable[[Sequence[Any]], tuple[Any, ...]] | None
     kernels: dict[tuple[Any, ...], Kernel]
+    kernel: Kernel
 
 
 class JitFunction:
@@ -96,8 +106,8 @@ class JitFunction:
         self.handle = handles.handle_for(self)
         self._lock = threading.RLock()
         self._split: Callable[..., Any] | None = None
-        self._known: dict[Hashable, Any] = {}
-        """For the key of a call's build-time arguments: a factory's kernel, or a `_Family`."""
+        self._known: dict[Hashable, _Known] = {}
+        self._watches: dict[Hashable, Watch] = {}
         self._templates: dict[Hashable, Template] = {}
         self._kernel_cache: dict[Hashable, Kernel] = {}
         self._recent: Kernel | None = None
@@ -135,11 +145,12 @@ class JitFunction:
         try:
             arguments, key = self._split(*args, **kwargs)  # type: ignore[misc]
             known = self._known[key]
-            if type(known) is _Family:
+            if known.unchanged is None or known.unchanged():
+                if known.read is None:
+                    self._recent = known.kernel
+                    return known.kernel, None
                 self._recent = kernel = known.kernels[known.read(arguments)]
                 return kernel, arguments
-            self._recent = known
-            return known, None
         except (LookupError, TypeError, AttributeError):
             pass
         return self._resolve_anew(args, kwargs)
@@ -148,19 +159,21 @@ class JitFunction:
         if self._split and self._front.is_eager:
             # Reports a missing tensor as Python would, not as the size that it leaves unknown.
             self._split(*args, **kwargs)
-        kernel = self.compile(*args, **kwargs)
-        self._split = self._split or self._front.splitter()
-        arguments, key = self._split(*args, **kwargs)
-        if not self._front.is_eager:
-            self._known[key] = kernel
-            return kernel, None
-        if key not in self._known:
-            given, named = self._front.given(args, kwargs)
-            self._known[key] = _Family(self._template(given).reader(named), {})
-        # A size that the usual tensor does not show, because it came as None, is looked up in full each time.
-        with contextlib.suppress(LookupError, TypeError, AttributeError):
-            self._known[key].kernels[self._known[key].read(arguments)] = kernel
-        return kernel, arguments
+        with forks.postponed(), self._lock:
+            kernel, watch = self._compile(args, kwargs)
+            self._split = self._split or self._front.splitter()
+            arguments, key = self._split(*args, **kwargs)
+            known, unchanged = self._known.get(key), watch.unchanged if watch else None
+            if not self._front.is_eager:
+                self._known[key] = _Known(unchanged, None, {}, kernel)
+                return kernel, None
+            if known is None or known.unchanged is not unchanged:
+                given, named = self._front.given(args, kwargs)
+                known = self._known[key] = _Known(unchanged, self._template(given).reader(named), {}, kernel)
+            # A size that the usual tensor does not show, because it came as None, is looked up in full each time.
+            with contextlib.suppress(LookupError, TypeError, AttributeError):
+                known.kernels[known.read(arguments)] = kernel  # type: ignore[misc]
+            return kernel, arguments
 
     def sanitize(self, /, *args: Any, **kwargs: Any) -> Any:
         """Evaluates a call with checks, and returns what the call returns."""
@@ -181,32 +194,77 @@ class JitFunction:
                 raise TypeError(f"{name} selects a kernel, so it must be hashable, which this {kind} is not") from None
         return tuple(keys.values())
 
+    @functools.cached_property
+    def _watcher(self) -> Watcher:
+        try:
+            return Watcher(self.func, self._front.source.definition)
+        except CompileError:  # A factory needs no source.
+            return Watcher(self.func, None)
+
+    def _fixed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The build-time arguments."""
+        front = self._front
+        return {name: value for name, value in given.items() if not (front.takes_tensors() and name in front.run_time)}
+
+    def _watch(self, given: Mapping[str, Any]) -> tuple[Hashable, Watch]:
+        """The key of the build-time arguments, and a watch on what else the function may read."""
+        fixed = self._fixed(given)
+        key = self._key(fixed)
+        watch = self._watches.get(key)
+        if watch is None or not watch.unchanged():
+            watch = self._watches[key] = self._watcher.watch(fixed.values())
+        return key, watch
+
+    def _built(self, given: Mapping[str, Any], cache: dict[Hashable, Any], more: Hashable, build: Any) -> Any:
+        """What `build` gives, unless that is None: once for each state of what the function reads, and each `more`."""
+        key, watch = self._watch(given)
+        if (key, watch.state, more) in cache:
+            return cache[key, watch.state, more]
+        made = build()
+        if self._watcher.has_learnt(watch):
+            self._watches.clear()
+            self._known.clear()
+            _, watch = self._watch(given)
+        if made is not None:
+            cache[key, watch.state, more] = made
+        return made
+
     def _template(self, given: Mapping[str, Any]) -> Template:
-        key = self._key({name: value for name, value in given.items() if name not in self._front.run_time})
-        if key not in self._templates or self._front.absent(given):
-            self._templates[key] = self._front.template(given)
-        return self._templates[key]
+        self._front.require(given)
+        return self._built(given, self._templates, (), lambda: self._front.template(given))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel for these arguments, not run. A `T.const` size given by name may stand in for a tensor."""
+        with forks.postponed(), self._lock:
+            return self._compile(args, kwargs)[0]
+
+    def _compile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kernel, Watch]:
         front = self._front
         given, named = front.given(args, kwargs)
-        key: Hashable
-        with self._lock:
-            if not front.takes_tensors():
-                key = self._key({**given, **named}), tuple(given), tuple(named)
-                if key not in self._kernel_cache and (made := front.made(args, kwargs)) is not None:
-                    self._kernel_cache[key] = made if isinstance(made, Kernel) else compile(made, **self.settings)
-            if front.is_eager:
-                template = self._template(given)
-                sizes = template.sizes([given.get(name) for name in front.run_time], named)
-                key = template, sizes, key_of({n: value for n, value in named.items() if n not in template.places})
-                if key not in self._kernel_cache:
-                    self._kernel_cache[key] = self._eager_kernel(template.build(sizes, named))
-            self._recent = self._kernel_cache[key]
-            return self._recent
+        if not front.takes_tensors():
+            more = self._key(named), tuple(given), tuple(named)
+            kernel = self._built(given, self._kernel_cache, more, lambda: self._made(args, kwargs))
+        if front.is_eager:
+            template = self._template(given)
+            sizes = template.sizes([given.get(name) for name in front.run_time], named)
+            others = key_of({name: value for name, value in named.items() if name not in template.places})
+            kernel = self._built(
+                given, self._kernel_cache, (sizes, others), lambda: self._eager_kernel(template, given, sizes, named)
+            )
+        self._recent = kernel
+        return kernel, self._watch(given)[1]
 
-    def _eager_kernel(self, built: PrimFunc) -> Kernel:
+    def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel | None:
+        made = self._front.made(args, kwargs)
+        return made if made is None or isinstance(made, Kernel) else compile(made, **self.settings)
+
+    def _eager_kernel(
+        self, template: Template, given: Mapping[str, Any], sizes: Sequence[int], named: Mapping[str, Any]
+    ) -> Kernel:
+        # The template holds the arguments of an earlier call. A list among them may have changed since.
+        if any(isinstance(value, Mapping | list | set | tuple) for value in self._fixed(given).values()):
+            template = self._front.template(given)
+        built = template.build(sizes, named)
         if self.out_idx is not None:
             raise ValueError(f"{built.__name__} is eager-style, so it takes no out_idx: return tensors from T.empty")
         return compile(built, **self.settings)

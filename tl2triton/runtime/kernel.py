@@ -25,7 +25,7 @@ from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.context import Facts, Options
 from tl2triton.pytorch import handles
-from tl2triton.runtime import launchers, settings, tuning
+from tl2triton.runtime import forks, launchers, settings, tuning
 from tl2triton.runtime.dispatch import Dispatcher, Situation
 from tl2triton.runtime.tilelang_api import TileLangMembers
 from tl2triton.runtime.variant import Build, Variant, build
@@ -207,7 +207,7 @@ class Kernel(TileLangMembers):
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        with self._lock, located(self.program.loc):
+        with forks.postponed(), self._lock, located(self.program.loc):
             return vars(self).setdefault("_dispatcher", Dispatcher(self.program, self.out_idx))
 
     @cached_property
@@ -217,14 +217,15 @@ class Kernel(TileLangMembers):
     @cached_property
     def _launch(self) -> Call:
         dispatcher = self._dispatcher
-        with self._lock, located(self.program.loc):
+        with forks.postponed(), self._lock, located(self.program.loc):
             return dispatcher.caller(self.tune, self._prepare, self._recent)
 
     def variants(self, facts: Facts, options: Options) -> Iterator[Variant]:
         """One for each candidate, best first. Each is lowered when it is reached."""
         for candidate in select.candidates(options):
             if (facts, candidate) not in self._variants:
-                self._variants.setdefault((facts, candidate), Variant(self.program, self.out_idx, facts, candidate))
+                with forks.postponed():
+                    self._variants.setdefault((facts, candidate), Variant(self.program, self.out_idx, facts, candidate))
             yield self._variants[facts, candidate]
 
     def variant_for(self, facts: Facts, options: Options) -> Variant:
@@ -232,7 +233,8 @@ class Kernel(TileLangMembers):
 
     def _build(self, facts: Facts, options: Options) -> Build:
         if (facts, options) not in self._builds:
-            built = build(self.variants(facts, options))
+            with forks.postponed():
+                built = build(self.variants(facts, options))
             self._builds[facts, options] = self._builds[facts, built.variant.options] = built
         return self._builds[facts, options]
 
@@ -247,7 +249,7 @@ class Kernel(TileLangMembers):
 
     def _prepare(self, device: torch.device, arguments: list[Any]) -> Ready:
         dispatcher = self._dispatcher
-        with self._lock:
+        with forks.postponed(), self._lock:
             situation, _ = dispatcher.bind(device, arguments)
             facts = self._facts(situation)
             options = self._tuned(situation, facts, arguments) if self.tune else self.options

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from tl2triton.backends.select import Candidate
 from tl2triton.cache import store
@@ -18,6 +19,7 @@ from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.passes.context import Context, Facts
+from tl2triton.runtime import forks
 from tl2triton.toolchain import compiler
 from tl2triton.toolchain.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.toolchain.ptxas import Miscompiled
@@ -42,11 +44,20 @@ def argument_type(arg: Argument) -> str:
     return f"*{_type_name(arg.dtype)}"
 
 
+class _Source:
+    """Keeps a module's text in `linecache` for as long as a module that was made of it lives."""
+
+    live: ClassVar[weakref.WeakValueDictionary[str, _Source]] = weakref.WeakValueDictionary()
+
+    def __init__(self, path: str) -> None:
+        weakref.finalize(self, lambda: path in _Source.live or linecache.cache.pop(path, None))
+
+
 def load_module(source: str) -> dict[str, Any]:
     """Runs a generated module. Triton reads a function's text back, so `linecache` has it even with no file."""
     path = str(store.source_file(source) or f"<tl2triton-{hashlib.sha256(source.encode()).hexdigest()[:16]}>")
+    names: dict[str, Any] = {"__name__": "generated", "__source__": _Source.live.setdefault(path, _Source(path))}
     linecache.cache[path] = (len(source), None, [f"{line}\n" for line in source.split("\n")], path)
-    names: dict[str, Any] = {"__name__": "generated"}
     exec(compile(source, path, "exec", dont_inherit=True), names)
     return names
 
@@ -64,11 +75,13 @@ class Variant:
 
     @cached_property
     def module(self) -> module.Module:
-        return module.generate([module.Entry(self.lowered.source.name, self.specialization, self.out_idx)])
+        with forks.postponed():
+            return module.generate([module.Entry(self.lowered.source.name, self.specialization, self.out_idx)])
 
     @cached_property
     def functions(self) -> dict[LoweredKernel, Any]:
         names = load_module(self.module.source)
+        compiler.unregister(names)
         return {kernel: names[self.module.functions[kernel]] for kernel in self.lowered.kernels}
 
     @cached_property

@@ -9,6 +9,7 @@ import base64
 import functools
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -98,6 +99,13 @@ def is_observed() -> bool:
 def can_compile() -> bool:
     """False where TRITON_INTERPRET has made Triton's own functions interpreted ones."""
     return isinstance(triton.language.sum, triton.JITFunction) and not triton.knobs.runtime.interpret
+
+
+def unregister(module: Mapping[str, Any]) -> None:
+    """Takes a module's functions out of the table in which later Tritons keep every jit function alive, by name."""
+    registry = getattr(sys.modules[triton.JITFunction.__module__], "_triton_jit_function_registry", {})
+    for name in module:
+        registry.pop(f"{module['__name__']}:{name}", None)
 
 
 def lacking_resource(error: Exception) -> str | None:
