@@ -32,6 +32,8 @@ from tl2triton.passes.serialize.simulate import Barrier, Event, Need, Run, Sampl
 from tl2triton.passes.serialize.skeleton import Work, has_waits, is_event, is_wait, skeleton
 
 _STEPS = 6_000
+_FIRST_RUNS, _LAST_RUNS = 10, 3
+"""Of a statement in a loop, only these are compared; those between repeat them."""
 _MOST_POINTS = 1 << 17
 _SLOWDOWN = 3
 _WARP = 32
@@ -150,7 +152,7 @@ def _races_between(a: _Access, b: _Access, places: dict[Stmt, _Place], roles: in
     in_order = _lockstep_time(a, places[a.work]) < _lockstep_time(b, places[b.work])
     for (first, buffer, effect, mine), (second, other, its_effect, theirs) in itertools.product(a.elements, b.elements):
         clash = buffer is other and (effect != its_effect or effect == "write")
-        if clash and mine[0] <= theirs[-1] and theirs[0] <= mine[-1] and np.isin(mine, theirs).any():
+        if clash and mine.min() <= theirs.max() and theirs.min() <= mine.max() and np.isin(mine, theirs).any():
             yield Race(
                 buffer, first, second, Need.between(first, a.at, second, b.at), wins(a, b), wins(a, b) and in_order
             )
@@ -179,19 +181,27 @@ class _TimedRun(Run):
         self.cycles = {work: _cycles(work.stmt) for work in visit.walk(body) if isinstance(work, Work)}
         super().__init__(threads.kernel, body, sample, roles)
 
-    most_steps = _STEPS  # type: ignore[assignment]
+    @property
+    def most_steps(self) -> int:
+        return _STEPS if self.sampled else 5 * _STEPS
 
     def strand(self, role: np.ndarray) -> Strand:
         return _TimedStrand(self, role)
 
+    @property
+    def spaces(self) -> tuple[Space, ...]:
+        """A sample may be no valid call, so global memory counts only without one."""
+        return (Space.SHARED,) if self.sampled else (Space.SHARED, Space.GLOBAL)
+
     def unordered(self) -> Iterator[tuple[_Access, _Access]]:
-        """Pairs that may touch one buffer. A sample may be no valid call, so global memory counts only without one."""
-        spaces = (Space.SHARED,) if self.sampled else (Space.SHARED, Space.GLOBAL)
-        touched = {x: {y.root for y in visit.buffers((x.stmt,)) if y.space in spaces} for x in self.cycles}
+        """Pairs that may touch one buffer."""
+        touched = {x: {y.root for y in visit.buffers((x.stmt,)) if y.space in self.spaces} for x in self.cycles}
         written = {work: visit.written((work.stmt,)) & buffers for work, buffers in touched.items()}
         by_work: dict[Work, list[_Access]] = defaultdict(list)
         for access in self.accesses:
             by_work[access.work].append(access)
+        for runs in by_work.values():
+            del runs[_FIRST_RUNS:-_LAST_RUNS]
         for x, y in itertools.combinations(by_work, 2):
             if written[x] & touched[y] or written[y] & touched[x]:
                 pairs = itertools.product(by_work[x], by_work[y])
@@ -292,7 +302,7 @@ class _Footprint:
 
     def _access(self, stmt: Stmt, load: Load, values: dict[object, Value], mask: np.ndarray) -> Iterator[Any]:
         buffer = load.buffer
-        if buffer.space not in (Space.SHARED, Space.GLOBAL) or _is_conditional(load, stmt):
+        if buffer.space not in self.run.spaces or _is_conditional(load, stmt):
             return
         indices = [np.asarray(self._value(index, values)) for index in load.indices]
         shape = np.broadcast_shapes(*(index.shape for index in indices), (1,) * mask.ndim)
@@ -306,10 +316,11 @@ class _Footprint:
         address, mask = np.broadcast_arrays(address, mask)
         effect = "atomic" if isinstance(stmt, Atomic) else "write"
         if mask.any():
-            yield stmt, buffer.root, effect if load is visit.target_of(stmt) else "read", np.unique(address[mask])
+            yield stmt, buffer.root, effect if load is visit.target_of(stmt) else "read", address[mask]
 
     def _uniform(self, node: Expr, values: dict[object, Value]) -> int:
-        if len(found := np.unique(self._value(node, values))) != 1:
+        found = np.ravel(self._value(node, values))
+        if not found.size or (found != found[0]).any():
             raise Unknown
         return int(found[0])
 
