@@ -46,6 +46,7 @@ MAY_IMPORT = {
 }
 """In order. Beside these, a package may import the modules of `BASE`."""
 DEPENDENCIES = {"tl2triton", "triton", "torch", "astor", "numpy", "ml_dtypes", "tqdm"}
+LATER_STDLIB = {"annotationlib"}
 OPTIONAL = {"compat": {"pytest"}}
 
 
@@ -110,7 +111,7 @@ def test_no_modules_import_each_other():
 
 @pytest.mark.parametrize("name", sorted(MAY_IMPORT))
 def test_only_declared_libraries_are_imported(name):
-    allowed = {*DEPENDENCIES, *OPTIONAL.get(name, ()), *sys.stdlib_module_names}
+    allowed = {*DEPENDENCIES, *OPTIONAL.get(name, ()), *sys.stdlib_module_names, *LATER_STDLIB}
     assert not {pair for pair in imported_by(name) if pair[1].partition(".")[0] not in allowed}
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import tl2triton.language as T
-from tl2triton.backends.tile.pipeline import lower_function
+from tl2triton.backends.tile.pipeline import lower_device_function
 from tl2triton.codegen.function import DeviceCode
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
@@ -19,13 +18,9 @@ from tl2triton.frontend.builder import current
 from tl2triton.frontend.parameters import TensorType
 from tl2triton.frontend.source import Source
 from tl2triton.ir import build, visit
-from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Space, Var
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.stmt import Jump, Parallel, Store
-from tl2triton.lir.cleanup.pipeline import tidy_function
-from tl2triton.lir.nodes import Assign, Attribute, Do, Items, Step, Symbol, Value, call, operator
-from tl2triton.passes.analysis.access_maps import tile_shape
 from tl2triton.passes.canonicalize.views import resolve_views
 from tl2triton.passes.context import Context
 from tl2triton.passes.subbyte.unpack import unpack_subbyte
@@ -40,17 +35,14 @@ def export_macro(macro: Any, /, *args: Any, **kwargs: Any) -> Any:
     macro's order. It returns what the macro returns, then each tile that the macro changed.
     """
     source = Source(macro)
-    bound = inspect.signature(source.function).bind(*args, **kwargs)
+    bound = source.signature.bind(*args, **kwargs)
     traced = _Traced(macro if isinstance(macro, functions.Macro) else functions.Macro(macro), bound)
     program = traced.run(source)
     with located(program.loc):
         kernel, inputs, outputs = _enclosed(program, traced.inputs, traced.returned)
-        params, body, results = lower_function(kernel, program, inputs, outputs)
-        entry = [step for item, param in zip(inputs, params, strict=True) for step in _entry(item, param)]
-        shaped = [_reshaped(result, tile_shape(b), _shape(b)) for b, result in zip(outputs, results, strict=True)]
-        steps, result = tidy_function((*entry, *body), params, shaped[0] if len(shaped) == 1 else Items(tuple(shaped)))
+        lowered = lower_device_function(kernel, program, inputs, outputs)
         code = DeviceCode(Names())
-        function = code.function(program.name, dict.fromkeys(params), steps, result)
+        function = code.function(program.name, dict.fromkeys(lowered.params), lowered.body)
     return load_module(to_source([*code.imports(), *code.definitions, function]))[function.name]
 
 
@@ -126,28 +118,3 @@ def _enclosed(
 def _copy(source: Buffer, target: Buffer) -> Parallel:
     axes = tuple(Var("i") for _ in source.shape)
     return Parallel(axes, source.shape, (Store(build.load(target, axes), build.load(source, axes)),))
-
-
-def _shape(buffer: Buffer) -> tuple[int, ...]:
-    """A tile's shape for the caller: unit axes stay, and Triton needs powers of two."""
-    return tuple(map(padded, buffer.dims))
-
-
-def _reshaped(value: Value, old: tuple[int, ...], new: tuple[int, ...]) -> Value:
-    if old == new:
-        return value
-    return call("tl.reshape", value, new) if old else call("tl.broadcast_to", value, new)
-
-
-def _entry(item: Buffer | Var, param: Symbol) -> Iterator[Step]:
-    """Converts a scalar. A tile of another type or shape is refused, since Triton would promote or broadcast it."""
-    if isinstance(item, Var):
-        yield Assign(param, call("tl.cast", param, item.dtype))
-        return
-    shape = _shape(item)
-    same_type = operator("==", Attribute(param, "dtype"), item.dtype)
-    yield Do(call("tl.static_assert", same_type, f"{item.name} must be {item.dtype}"))
-    same_shape = operator("==", Attribute(param, "shape"), shape)
-    yield Do(call("tl.static_assert", same_shape, f"{item.name} must have shape {shape}"))
-    if shape != tile_shape(item):
-        yield Assign(param, _reshaped(param, shape, tile_shape(item)))

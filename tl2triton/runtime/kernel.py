@@ -192,7 +192,7 @@ class Kernel(TileLangMembers):
     def explain(self, html: bool = False, target: Any = None) -> str:
         """What became of each buffer, loop and annotation."""
         variant = self.variant(target)
-        return (page if html else text)(Report(variant.lowered, variant.module.source, variant.facts))
+        return (page if html else text)(Report(variant.lowered, variant.module, variant.facts))
 
     def build(self, target: Any = None) -> Build:
         """Compiles what `variant(target)` describes; the GPU need not be there. Portable code is built for sm_90."""

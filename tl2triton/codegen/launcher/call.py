@@ -22,6 +22,7 @@ from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.schedule import without_schedule
 from tl2triton.passes.context import Facts
 
 _MAX_GRID = 65_535
@@ -70,6 +71,7 @@ class Call:
     """Writes the host code for one program. Users' names come from `names`, and their text appears only quoted."""
 
     def __init__(self, program: Program, out_idx: Sequence[int], names: Names, helper: Callable[[str], str]) -> None:
+        program = without_schedule(program)
         self.program, self.names, self.helper = program, names, helper
         self.outputs: list[Any] = [program.params[position] for position in out_idx]
         self.inputs = [param for param in program.params if param not in self.outputs]
