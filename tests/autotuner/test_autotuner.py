@@ -210,3 +210,35 @@ def test_a_crash_of_the_compiler_is_no_ordinary_failure(timed, monkeypatch):
         tuner.run(**QUICK)
     with pytest.warns(tl2triton.FallbackWarning, match="AttributeError.*the autotuner skips {'block': 32}"):
         assert tuner.run(**QUICK).config == {"block": 16}
+
+
+def test_each_trial_is_reported_and_a_remembered_result_once(timed):
+    configs, records = [{"block": 64}, {"block": 32, "factor": 3}, {"block": 16}], []
+    tuner = AutoTuner.from_kernel(scale, configs).set_compile_args([1], "auto", "cython")
+    tuner.set_profile_args(ref_prog=lambda x: x * 2).run(**QUICK, on_trial=records.append)
+    assert [(record["index"], record["config"]) for record in records] == list(enumerate(configs))
+    assert [(record["status"], record["validation"], record["latency_ms"]) for record in records] == [
+        ("compile_error", "not_run", None),
+        ("benchmark_error", "unknown", None),
+        ("ok", "passed", 2),
+    ]
+    assert "too large" in records[0]["error"] and records[2]["error"] is None
+    tuner.run(**QUICK, on_trial=records.append)
+    assert [record["status"] for record in records[3:]] == ["cache_hit"]
+
+
+def test_a_sink_that_fails_does_not_stop_the_tuning(timed, caplog):
+    function = tuned_scale(blocks(8, 16))
+    assert function.get_tunner().run(on_trial=lambda record: 1 / 0).config == {"block": 16}
+    assert (caplog.text.count("on_trial failed"), function.warmup) == (1, 0)
+
+
+def test_a_changed_setting_is_tuned_again(timed):
+    class Settings:
+        size = 16
+
+    tuned = tl2triton.autotune(configs=blocks(16, 32), **QUICK)(lambda given, block=8: scale(given.size, block))
+    settings = Settings()
+    assert tuned(settings).config == {"block": 16}
+    settings.size = 64
+    assert tuned(settings).config == tuned(settings).config == {"block": 32} and len(timed) == 3

@@ -35,7 +35,7 @@ MAY_IMPORT = {
         *("hardware", "ir", "frontend", "language", "reference", "lir", "passes", "backends", "codegen"),
         *("cache", "interpreter", "toolchain", "explain", "profiler", "pytorch"),
     },
-    "autotuner": {"hardware", "cache", "toolchain", "profiler", "pytorch", "runtime"},
+    "autotuner": {"hardware", "frontend", "cache", "toolchain", "profiler", "pytorch", "runtime"},
     "export": {
         *("hardware", "ir", "frontend", "language", "lir", "passes", "backends", "codegen"),
         *("toolchain", "pytorch", "runtime"),

@@ -9,6 +9,7 @@ import tl2triton
 import tl2triton.language as T
 from tests.support import DEVICE
 from tl2triton import CompileError, Kernel
+from tl2triton.profiler import KernelParam
 
 
 def scaled_by(n, factor, dtype="int32"):
@@ -137,3 +138,16 @@ def test_bad_calls_name_the_argument(warm):
             call()
     with pytest.warns(UserWarning, match="no parameter or T.const named blok"):
         eager.compile(M=2, N=2, blok=8)
+
+
+def test_tilelangs_members_describe_the_function_and_its_kernel():
+    make = tl2triton.jit(scaled_by, target="sm_80", verbose=True)
+    assert (make.mode, make.target, make.verbose, make.compile_flags) == ("auto", "sm_80", True, None)
+    kernel = make(4, 2)
+    assert make.is_lazy_mode() and make.func_source.startswith("def scaled_by(")
+    ((name, usage),) = kernel.resource_usage.items()
+    assert (name, usage.n_spills) == ("scaled_kernel", 0) and usage.n_regs == kernel.n_regs > 0
+    assert kernel.n_max_threads == 32 * kernel.lowered().kernels[0].num_warps
+    assert [KernelParam.from_buffer(param) for param in kernel.prim_func.params] == kernel.params
+    assert KernelParam.from_var(T.dynamic("n")) == KernelParam("int32", [], "n")
+    assert kernel.get_profiler().with_default_adapter(make(4, 0)).func is make(4, 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +21,10 @@ from tl2triton.autotuner.tuner import (
     keywords,
     tune,
 )
+from tl2triton.frontend.source import signature_of
 from tl2triton.pytorch import handles
 from tl2triton.runtime import jit as plain
+from tl2triton.runtime.captures import Watch
 
 Configs = Sequence[Config] | Callable[..., Sequence[Config]]
 
@@ -46,7 +47,7 @@ def _listed(configs: Configs, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """A function is given the call's arguments; in older programs, as the two values `(args, kwargs)`."""
     if not callable(configs):
         return list(configs)
-    is_old = [str(param).partition(":")[0] for param in inspect.signature(configs).parameters.values()] == _OLD_FORM
+    is_old = [str(param).partition(":")[0] for param in signature_of(configs).parameters.values()] == _OLD_FORM
     return list(configs(args, kwargs) if is_old else configs(*args, **kwargs))
 
 
@@ -57,8 +58,9 @@ class TunedFunction:
         functools.update_wrapper(self, function, updated=())
         self.jit_impl, self.configs, self._args, self._ignored = function, configs, args, ignored
         self.handle = handles.handle_for(self)
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         self._tuner_cache: dict[Hashable, tuple[Any, AutotuneResult | None]] = {}
+        self._watches: dict[Hashable, Watch] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -81,6 +83,17 @@ class TunedFunction:
         function, result = self._best(args, kwargs, called=False)
         return self._labelled(function.compile(*args, **kwargs, **keywords(result.config if result else {})), result)
 
+    def get_tunner(self) -> AutoTuner:
+        """The same search as an `AutoTuner`. The spelling is TileLang's."""
+        tuner = AutoTuner(self.jit_impl.func, self.configs).set_compile_args(**self.jit_impl.settings)
+        return tuner.set_profile_args(**vars(self._args))
+
+    def __getattr__(self, name: str) -> Any:
+        """The options of a trial, such as `warmup`."""
+        if name not in ProfileArgs.__dataclass_fields__:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._args, name)
+
     def get_tir(self, *args: Any, **kwargs: Any) -> Any:
         return self.compile(*args, **kwargs).prim_func
 
@@ -98,7 +111,7 @@ class TunedFunction:
         given = {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
         spare = args[len(self._signature.parameters) :]
         key = _likeness([spare, {name: value for name, value in given.items() if name not in self._ignored}])
-        if key not in self._tuner_cache:
+        if key not in self._tuner_cache or not (key in self._watches and self._watches[key].unchanged()):
             configs = _listed(self.configs, args, kwargs)
             check_configs(configs, self.jit_impl)
             if any(name in given for config in configs for name in keywords(config)):
@@ -109,6 +122,7 @@ class TunedFunction:
             else:
                 result = self._tune(configs, args, kwargs, called)
                 self._tuner_cache[key] = self._configured(result.config), result
+            self._watches[key] = self.jit_impl.watch({n: v for n, v in given.items() if n not in self._ignored})
         return self._tuner_cache[key]
 
     def _tune(

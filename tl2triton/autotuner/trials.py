@@ -63,6 +63,7 @@ class Trial:
     kernel: Any = None
     latency: float | None = None
     error: Exception | None = None
+    compiled: bool = False
 
     @property
     def reason(self) -> str:
@@ -109,6 +110,7 @@ def _precompile(trial: Trial) -> None:
             trial.kernel.get_kernel_source()
         else:
             trial.kernel.build()
+    trial.compiled = True
 
 
 def compile_all(trials: Sequence[Trial]) -> None:
@@ -139,10 +141,11 @@ class Bench:
                     what = "is a scalar" if param.is_scalar() else "has a dynamic shape"
                     raise ValueError(f"{param.name} {what}, so tuning needs set_autotune_inputs(...) or supply_prog")
 
-    def run_all(self, trials: Sequence[Trial]) -> None:
+    def run_all(self, trials: Sequence[Trial], ended: Callable[[int, Trial], None]) -> None:
         with tqdm(trials, "Timing") as progress:
-            for trial in progress:
+            for index, trial in enumerate(progress):
                 trial.attempt(self._run)
+                ended(index, trial)
                 progress.set_postfix(best_ms=self.best)
 
     def reference_latency(self, kernel: Any) -> float | None:

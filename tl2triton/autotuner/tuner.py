@@ -12,9 +12,11 @@ import torch
 
 from tl2triton.autotuner.describe import describe
 from tl2triton.autotuner.inputs import get_autotune_inputs
+from tl2triton.autotuner.records import Reporter, Sink
 from tl2triton.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
 from tl2triton.cache import store
 from tl2triton.cache.fingerprint import first_fields, later_fields
+from tl2triton.frontend.source import signature_of
 from tl2triton.hardware import device
 from tl2triton.runtime import jit
 
@@ -22,6 +24,7 @@ Config = Mapping[str, Any]
 
 PASS_CONFIGS = "pass_configs"
 """The one key of a configuration that is not an argument of the function."""
+_COMPILE_ARGS = ("execution_backend", "target_host", "verbose", PASS_CONFIGS, "compile_flags")
 
 
 @dataclass
@@ -57,7 +60,7 @@ def check_configs(configs: Sequence[Config], function: Callable[..., Any]) -> No
     for config in configs:
         if not isinstance(config, Mapping):
             raise TypeError(f"configs: expected a list of dicts of arguments, got the item {config!r}")
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     unknown = {name for config in configs for name in keywords(config)} - parameters.keys()
     if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         raise ValueError(f"Unused keys in config: the function has no parameter {', '.join(sorted(unknown))}")
@@ -71,13 +74,15 @@ def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | Non
     return store.lasting_key(gpu, *programs, *map(describe, [*settings, *(inputs or ())]))
 
 
-def _measure(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> dict[str, Any]:
+def _measure(
+    trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None, reporter: Reporter
+) -> dict[str, Any]:
     bench = Bench(args, inputs)
     for trial in trials:
         if trial.kernel:
             bench.check_inputs(trial.kernel)
     compile_all(trials)
-    bench.run_all(trials)
+    bench.run_all(trials, reporter.trial)
     latencies = {n: trial.latency for n, trial in enumerate(trials) if trial.latency is not None}
     if not latencies:
         first = trials[0]
@@ -97,6 +102,7 @@ def tune(
     configs: Sequence[Config],
     args: ProfileArgs,
     given_inputs: Callable[[], Sequence[Any] | None],
+    on_trial: Sink | None = None,
 ) -> AutotuneResult:
     """Finds the fastest kernel that `make` gives for one of `configs`, or recalls it.
 
@@ -107,12 +113,14 @@ def tune(
         trial.attempt(lambda trial: setattr(trial, "kernel", make(trial.config)))
     remember = os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0").lower() in ("", "0", "false")
     inputs = given_inputs()
-    key = _key(trials, args, inputs)
+    key, reporter = _key(trials, args, inputs), Reporter(on_trial, args)
     found = store.load("autotune", key) if remember else None
     if found is None:
-        found = _measure(trials, args, inputs)
+        found = _measure(trials, args, inputs, reporter)
         if remember:
             store.save("autotune", key, found)
+    else:
+        reporter.cache_hit()
     best = trials[found["best"]]
     failures = [(dict(configs[n]), reason) for n, reason in found["failures"]]
     result = AutotuneResult(found["latency"], dict(best.config), found["ref_latency"], best.kernel, failures)
@@ -133,9 +141,11 @@ class AutoTuner:
     def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> AutoTuner:
         return cls(kernel, configs)
 
-    def set_compile_args(self, out_idx: Any = None, target: Any = None, **options: Any) -> AutoTuner:
+    def set_compile_args(self, out_idx: Any = None, target: Any = None, *more: Any, **options: Any) -> AutoTuner:
         """Takes the arguments of `compile`, and fields of `ProfileArgs`."""
-        trial, rest = split_options(options)
+        if len(more) > len(_COMPILE_ARGS):
+            raise TypeError(f"set_compile_args takes at most {len(_COMPILE_ARGS) + 2} positional arguments")
+        trial, rest = split_options(dict(**dict(zip(_COMPILE_ARGS, more, strict=False)), **options))
         self.compile_args = {"out_idx": out_idx, "target": target, **rest}
         self.profile_args = replace(self.profile_args, **trial)
         return self
@@ -158,14 +168,18 @@ class AutoTuner:
         benchmark_multi_gpu: bool = False,
         early_stop: bool | None = None,
         early_stop_factor: float | None = None,
+        on_trial: Sink | None = None,
     ) -> AutotuneResult:
-        """Compiles are always parallel and trials use the current device, so the options for those change nothing."""
+        """Compiles are always parallel and trials use the current device, so the options for those change nothing.
+
+        `on_trial` is given a record of each configuration, or a single one where the result was remembered.
+        """
         changes: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
         changes.update(early_stop=early_stop, early_stop_factor=early_stop_factor)
         args = replace(self.profile_args, **{name: value for name, value in changes.items() if value is not None})
         configs = list(self.configs() if callable(self.configs) else self.configs)
         check_configs(configs, self.fn)
-        return tune(self._make, configs, args, lambda: get_autotune_inputs() or self.inputs)
+        return tune(self._make, configs, args, lambda: get_autotune_inputs() or self.inputs, on_trial)
 
     __call__ = run
 

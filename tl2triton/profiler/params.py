@@ -23,6 +23,14 @@ class KernelParam:
     shape: list[Any]
     name: str = ""
 
+    @classmethod
+    def from_buffer(cls, buffer: Any) -> KernelParam:
+        return cls(buffer.dtype, list(buffer.shape), buffer.name)
+
+    @classmethod
+    def from_var(cls, var: Any) -> KernelParam:
+        return cls(var.dtype, [], str(expr(var).name))  # type: ignore[attr-defined]
+
     def is_scalar(self) -> bool:
         return not self.shape
 

@@ -43,6 +43,11 @@ class Profiler:
     def __call__(self, *args: Any) -> Any:
         return self.func(*args)
 
+    def with_default_adapter(self, adapter: Any) -> Profiler:
+        """Makes another kernel with the same parameters the one that is run."""
+        self.func = self.adapter = adapter
+        return self
+
     # Existing programs call these two, underscores and all.
     def _get_params(self, with_output: bool = False) -> list[KernelParam]:
         return [param for n, param in enumerate(self.params) if with_output or n not in self.result_idx]

@@ -31,6 +31,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from tl2triton.errors import CompileError
+from tl2triton.frontend.source import Source
+
 _LIBRARIES = frozenset(("tl2triton", "tilelang", "tvm", "torch", "triton", "numpy", *sys.stdlib_module_names))
 _READS_EVERY_ATTRIBUTE = frozenset(("getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"))
 _READS_A_TENSOR = frozenset(("item", "tolist", "numpy"))
@@ -132,21 +135,27 @@ class Watch:
 
 
 class Watcher:
-    """Makes the watches of one function. `definition` adds the names in its annotations, which have no bytecode."""
+    """Makes the watches of one function. Its source adds the names in annotations, which have no bytecode."""
 
-    def __init__(self, function: Callable[..., Any], definition: ast.FunctionDef | None) -> None:
-        self._function = function
-        nodes = [node for stmt in (definition.body if definition else ()) for node in _in_annotations(stmt)]
+    def __init__(self, function: Callable[..., Any], source: Source) -> None:
+        self._function, self._source, nodes = function, source, []
+        with contextlib.suppress(CompileError):  # A factory needs no source.
+            nodes = [node for stmt in source.definition.body for node in _in_annotations(stmt)]
         self._variables = {node.id for node in nodes if isinstance(node, ast.Name)}
         self._attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         self._outputs: dict[tuple[int, str, str], _Place] = {}
 
     def watch(self, arguments: Iterable[Any]) -> Watch:
-        search, function = _Search(self._attributes), inspect.unwrap(self._function)
+        search, function = _Search(self._attributes), self._source.function
         own = {*function.__code__.co_varnames, *function.__code__.co_cellvars, *function.__code__.co_freevars}
         search.variables(function, sorted(self._variables - own))
         search.follow(function)
-        search.run([self._function], arguments)
+        # The source keeps the values that a closure had when the function was decorated.
+        kept = [self._function]
+        for name in (*function.__code__.co_freevars, *(self._variables - own)):
+            with contextlib.suppress(NameError):
+                kept.append(self._source.evaluate(name))
+        search.run(kept, arguments)
         return Watch(place for key, place in search.places.items() if key not in self._outputs)
 
     def has_learnt(self, watch: Watch) -> bool:

@@ -14,7 +14,6 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from tl2triton.errors import CompileError
 from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
@@ -24,6 +23,7 @@ from tl2triton.pytorch import handles
 from tl2triton.runtime import forks
 from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.runtime.tilelang_api import TileLangJitMembers
 from tl2triton.toolchain.failures import pass_over
 
 
@@ -95,7 +95,7 @@ class _Known:
     kernel: Kernel
 
 
-class JitFunction:
+class JitFunction(TileLangJitMembers):
     """A function under `jit` or `kernel`. A call of a factory gives a kernel; an eager-style call runs one."""
 
     def __init__(self, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:
@@ -196,35 +196,36 @@ class JitFunction:
 
     @functools.cached_property
     def _watcher(self) -> Watcher:
-        try:
-            return Watcher(self.func, self._front.source.definition)
-        except CompileError:  # A factory needs no source.
-            return Watcher(self.func, None)
+        return Watcher(self.func, self._front.source)
 
     def _fixed(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The build-time arguments."""
         front = self._front
         return {name: value for name, value in given.items() if not (front.takes_tensors() and name in front.run_time)}
 
-    def _watch(self, given: Mapping[str, Any]) -> tuple[Hashable, Watch]:
+    def watch(self, given: Mapping[str, Any]) -> Watch:
+        """A watch on the values that the function may read, given these arguments, and that may change."""
+        with forks.postponed(), self._lock:
+            return self._watcher.watch(self._fixed(given).values())
+
+    def _watched(self, given: Mapping[str, Any]) -> tuple[Hashable, Watch]:
         """The key of the build-time arguments, and a watch on what else the function may read."""
-        fixed = self._fixed(given)
-        key = self._key(fixed)
+        key = self._key(self._fixed(given))
         watch = self._watches.get(key)
         if watch is None or not watch.unchanged():
-            watch = self._watches[key] = self._watcher.watch(fixed.values())
+            watch = self._watches[key] = self.watch(given)
         return key, watch
 
     def _built(self, given: Mapping[str, Any], cache: dict[Hashable, Any], more: Hashable, build: Any) -> Any:
         """What `build` gives, unless that is None: once for each state of what the function reads, and each `more`."""
-        key, watch = self._watch(given)
+        key, watch = self._watched(given)
         if (key, watch.state, more) in cache:
             return cache[key, watch.state, more]
         made = build()
         if self._watcher.has_learnt(watch):
             self._watches.clear()
             self._known.clear()
-            _, watch = self._watch(given)
+            _, watch = self._watched(given)
         if made is not None:
             cache[key, watch.state, more] = made
         return made
@@ -252,7 +253,7 @@ class JitFunction:
                 given, self._kernel_cache, (sizes, others), lambda: self._eager_kernel(template, given, sizes, named)
             )
         self._recent = kernel
-        return kernel, self._watch(given)[1]
+        return kernel, self._watched(given)[1]
 
     def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel | None:
         made = self._front.made(args, kwargs)
@@ -292,6 +293,10 @@ class JitFunction:
         return _in_threads(makers, num_workers, ignore_error)
 
     # Looking inside
+
+    @property
+    def mode(self) -> str:
+        return {None: "auto", True: "eager", False: "lazy"}[self._front.is_eager]
 
     def _shown(self, /, *args: Any, **kwargs: Any) -> Kernel:
         return self._recent if self._recent and not args and not kwargs else self.compile(*args, **kwargs)

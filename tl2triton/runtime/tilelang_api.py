@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,17 @@ if TYPE_CHECKING:
 def _write(path: str | os.PathLike[str], text: str) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(text, encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class ResourceUsage:
+    """What each thread of one `T.Kernel` takes. Spills are counted in 32-bit words."""
+
+    n_regs: int
+    n_spills: int
+    scratch_bytes: int
+    n_max_threads: int
+    extra: dict[str, str] = field(default_factory=dict)
 
 
 class TileLangMembers(abc.ABC):
@@ -118,3 +131,52 @@ class TileLangMembers(abc.ABC):
     @property
     def n_spills(self) -> int:
         return self.build().spills // 4
+
+    @property
+    def n_max_threads(self) -> int:
+        """A binary is built for one size of block."""
+        return max((usage.n_max_threads for usage in self.resource_usage.values()), default=0)
+
+    @property
+    def resource_usage(self) -> dict[str, ResourceUsage]:
+        """By the name of each kernel's function."""
+        usage = {}
+        for binary in self.build().kernels:
+            code, threads = binary.code, binary.code.warps * binary.request.target.warp_size
+            usage[binary.name] = ResourceUsage(code.registers, code.spilled_bytes // 4, code.spilled_bytes, threads)
+        return usage
+
+
+class _Setting:
+    """Reads the decorator's argument of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, function: Any, owner: type | None = None) -> Any:
+        return self if function is None else function.settings.get(self._name)
+
+
+class TileLangJitMembers(abc.ABC):
+    """Those of TileLang's decorated functions."""
+
+    func: Callable[..., Any]
+    settings: Mapping[str, Any]
+    execution_backend = _Setting()
+    target = _Setting()
+    target_host = _Setting()
+    verbose = _Setting()
+    debug_root_path = _Setting()
+    compile_flags = _Setting()
+
+    @property
+    @abc.abstractmethod
+    def mode(self) -> str:
+        """A factory's is "lazy", and an eager-style function's "eager". It is "auto" until a call shows which."""
+
+    def is_lazy_mode(self) -> bool:
+        return self.mode == "lazy"
+
+    @property
+    def func_source(self) -> str:
+        return inspect.getsource(self.func)
