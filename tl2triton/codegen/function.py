@@ -98,11 +98,8 @@ class DeviceCode(Carrier):
         with located(kernel.source.loc):
             return self.function(hint, params, kernel.body)
 
-    def function(
-        self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, result: Value | None = None
-    ) -> ast.FunctionDef:
+    def function(self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
-        body = (*body, Return(result)) if result else body
         writer = _Writer(self, body)
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
         node = syntax.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]

@@ -6,13 +6,12 @@ import ast
 import contextlib
 import linecache
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from tl2triton import syntax
 from tl2triton.codegen.function import source_tag
-from tl2triton.codegen.launcher.function import Specialization
-from tl2triton.codegen.module import Entry, Module, generate
+from tl2triton.codegen.module import Module
 from tl2triton.errors import Location
 from tl2triton.ir.program import Note
 from tl2triton.lir.nodes import LoweredProgram
@@ -40,15 +39,8 @@ class Line:
 @dataclass(frozen=True)
 class Report:
     lowered: LoweredProgram
-    given: Module | str
+    module: Module
     facts: Facts
-
-    @cached_property
-    def module(self) -> Module:
-        if isinstance(self.given, Module):
-            return self.given
-        entry = Entry(self.lowered.source.name, Specialization(self.lowered, self.facts))
-        return replace(generate([entry]), source=self.given)
 
     @property
     def title(self) -> str:

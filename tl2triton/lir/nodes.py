@@ -13,7 +13,7 @@ from tl2triton.errors import Location
 from tl2triton.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from tl2triton.ir.expr import Buffer, Expr
 from tl2triton.ir.program import Kernel, Note, Program
-from tl2triton.lir.types import STATIC, UNKNOWN, Compound, Type
+from tl2triton.lir.types import STATIC, Compound, Type
 
 
 class Value:
@@ -126,17 +126,6 @@ def lift(value: Any) -> Value:
     return Literal(value)
 
 
-def call(path: str, *args: Any) -> Call:
-    return Call(path.removeprefix("tl."), Type(UNKNOWN), tuple(map(lift, args)))
-
-
-operator = call
-
-
-def Attribute(value: Value, name: str) -> Call:
-    return call(f"{name}_of", value)
-
-
 def parts(value: Value) -> tuple[Value, ...]:
     """The values directly inside a value."""
     if isinstance(value, Call):
@@ -154,8 +143,6 @@ class Stmt:
 
 
 Block = tuple[Stmt, ...]
-Step = Stmt
-Steps = Block
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from tl2triton.lir.cleanup.conditions import assign_long_conditions
@@ -10,7 +10,6 @@ from tl2triton.lir.cleanup.copies import fold_copies
 from tl2triton.lir.cleanup.cse import name_repeated_values
 from tl2triton.lir.cleanup.dce import remove_dead_code, remove_unused_arguments
 from tl2triton.lir.cleanup.value_numbering import reuse_variables
-from tl2triton.lir.nodes import Block, Lowered, LoweredFunction, Return, Symbol, Value
 
 CLEANUP: tuple[Callable[[Any], Any], ...] = (
     assign_long_conditions,
@@ -23,14 +22,3 @@ CLEANUP: tuple[Callable[[Any], Any], ...] = (
     remove_unused_arguments,
 )
 """Each takes a `LoweredKernel` or a `LoweredFunction`, and gives the same kind."""
-
-
-def tidy(lowered: Lowered) -> Lowered:
-    for step in CLEANUP:
-        lowered = step(lowered)
-    return lowered
-
-
-def tidy_function(body: Block, params: Collection[Symbol], result: Value) -> tuple[Block, Value]:
-    *stmts, last = tidy(LoweredFunction(None, tuple(params), (*body, Return(result)))).body  # type: ignore[arg-type]
-    return tuple(stmts), last.value  # type: ignore[attr-defined]
