@@ -4,6 +4,7 @@ import importlib
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TL2TRITON_VERIFY", "1")
 
 import pytest
 import torch

@@ -25,7 +25,7 @@ class Program:
     """A decoded kernel."""
 
     def __init__(self, text):
-        self._module = parser.parse(text)
+        self.text, self._module = text, parser.parse(text)
         entries = [function for function in self._module.functions.values() if function.is_entry]
         if len(entries) != 1:
             raise Unsupported(f"expected one entry, got {len(entries)}")

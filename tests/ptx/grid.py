@@ -24,6 +24,10 @@ def extent(tensor):
     return start, start + (last + 1) * tensor.element_size() * (tensor.numel() > 0)
 
 
+def padded(shape):
+    return (*np.atleast_1d(shape).tolist(), 1, 1)[:3]
+
+
 def execute(
     program, grid, block, args, *, shared_bytes=0, ranges=(), cooperative=False, ahead=None, max_steps=MAX_STEPS
 ):
@@ -32,7 +36,7 @@ def execute(
     The kernel may touch the tensors among its arguments, and the (start, end) `ranges` of addresses. Blocks run in
     batches, in order; with `cooperative`, all at once. `Machine` says what `ahead` does.
     """
-    grid, block = ((*np.atleast_1d(shape).tolist(), 1, 1)[:3] for shape in (grid, block))
+    grid, block = padded(grid), padded(block)
     threads, blocks = math.prod(block), math.prod(grid)
     if not 0 < threads <= 1024 or program.entry.threads not in (None, threads):
         raise ValueError(f"{program.entry.name} cannot run in blocks of {threads} threads")
@@ -41,7 +45,7 @@ def execute(
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     constants = [(memory.ctypes.data, memory.ctypes.data + memory.size) for memory in program.constants]
     memory = Global([span for span in (*ranges, *map(extent, tensors), *constants) if span[0] < span[1]])
-    params = _params(program, args)
+    params = Params(packed_params(program, args))
     # A byte of shared memory has up to 24 bytes of records.
     weight = threads * (4 * len(program.register_kinds) + program.sizes["local"]) + 25 * shared_bytes
     batch = max(blocks if cooperative else min(_BATCH_THREADS // threads, _BATCH_BYTES // weight), 1)
@@ -51,7 +55,7 @@ def execute(
             Machine(program, members, memory, params, shared_bytes, ahead, max_steps).run()
 
 
-def _params(program, args):
+def packed_params(program, args):
     content = bytearray(program.sizes["param"])
     for (param, offset), arg in zip(program.params, args, strict=True):
         arg = extent(arg)[0] if isinstance(arg, torch.Tensor) else arg
@@ -59,4 +63,4 @@ def _params(program, args):
         if len(given) != param.size:
             raise ValueError(f"{param.name}: expected {param.size} bytes, got {len(given)}")
         content[offset : offset + param.size] = given
-    return Params(content)
+    return content

@@ -36,26 +36,32 @@ def _ranges():
         yield from (span for span in extents if start <= span[0] and span[1] <= start + storage.nbytes())
 
 
+class Session(list):
+    """The `Compiled` of each kernel that has been loaded, and the warp that launches let run `ahead`."""
+
+    ahead = None
+
+
 class _Launcher:
-    def __init__(self, compiled, settings):
-        self._compiled, self._settings = compiled, settings
+    def __init__(self, compiled, session):
+        self._compiled, self._session = compiled, session
 
     def describer(self, arg):
         dtype, block = getattr(torch, arg.dtype.name), list(arg.block)
         return lambda address, shape, strides: (TensorDescriptor(Address(address, dtype), [*shape], [*strides], block),)
 
     def launch(self, x, y, z, /, *args):
-        self._compiled.launch((x, y, z), args, ranges=list(_ranges()), **self._settings)
+        self._compiled.launch((x, y, z), args, ranges=list(_ranges()), ahead=self._session.ahead)
 
 
 @contextlib.contextmanager
-def executing(arch="sm_90", **settings):
-    """Kernels first called on CPU tensors inside this run as PTX. It gives a list that gains each `Compiled`.
+def executing(arch="sm_90", ahead=None):
+    """Kernels first called on CPU tensors inside this run as PTX. It gives a `Session`.
 
-    A kernel that names an NVIDIA target keeps it; the others are planned for `arch`. The settings are those of
-    `execute`.
+    A kernel that names an NVIDIA target keeps it; the others are planned for `arch`.
     """
-    target, seen = TARGETS[arch], []
+    target, session = TARGETS[arch], Session()
+    session.ahead = ahead
 
     def compile_to_ptx(request, *_, **__):
         compiled = Compiled(request.ast_source, dict(request.options), request.target.capability)
@@ -63,20 +69,19 @@ def executing(arch="sm_90", **settings):
         return compiler.Binary(request, compiled.asm, metadata)
 
     def launcher(kernel, binary, device):
-        seen.append(binary.metadata.compiled)
-        return _Launcher(seen[-1], settings)
+        session.append(binary.metadata.compiled)
+        return _Launcher(session[-1], session)
 
     def load(kernel, device, facts, options):
         if device.type != "cpu":
             return _LOAD(kernel, device, facts, options)
         facts = facts if facts.target.backend == "cuda" else replace(facts, target=target)
+        helpers = dispatch.HELPERS | {"multiprocessors": lambda device: facts.target.multiprocessors}
         with (
             mock.patch.object(kernel, "_builds", {}),
             mock.patch.object(compiler, "compile_binary", compile_to_ptx),
             mock.patch.object(launchers, "on_gpu", launcher),
-            mock.patch.object(
-                dispatch, "HELPERS", {**dispatch.HELPERS, "multiprocessors": lambda d: facts.target.multiprocessors}
-            ),
+            mock.patch.object(dispatch, "HELPERS", helpers),
         ):
             return _LOAD(kernel, torch.device("cuda", 0), facts, options)
 
@@ -85,7 +90,7 @@ def executing(arch="sm_90", **settings):
         mock.patch.object(torch.Tensor, "data_ptr", _data_ptr),
         mock.patch.dict(dispatch._HELPERS, few_blocks=lambda device: 4 * target.multiprocessors),
     ):
-        yield seen
+        yield session
 
 
 def run(prim_func, *args, arch="sm_90", ahead=None, **options):

@@ -12,6 +12,7 @@ BITS = ("b16", "b32", "b64")
 UNSIGNED = ("u16", "u32", "u64")
 SIGNED = ("s16", "s32", "s64")
 INTEGERS = (*UNSIGNED, *SIGNED)
+SHORT_PAIRS = ("u16x2", "s16x2")
 BYTES = ("b8", "u8", "s8")
 HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 FLOATS = ("f32", "f64", "f32x2", *HALVES)
@@ -26,6 +27,7 @@ DTYPES = {
     **{name: np.dtype(f"{'i' if name[0] == 's' else 'u'}{int(name[1:]) // 8}") for name in (*BITS, *INTEGERS, *BYTES)},
     **{name: np.dtype(dtype) for name, dtype in _FLOATS.items()},
     **{f"{name}x2": np.dtype(f"u{2 * np.dtype(_FLOATS[name]).itemsize}") for name in ("f16", "bf16", "f32", *FP8)},
+    **dict.fromkeys(SHORT_PAIRS, np.dtype(np.uint32)),
 }
 """A pair is held as one unsigned number."""
 
@@ -55,6 +57,18 @@ def unpacked(values, kind):
 def packed(rows):
     """Each row as one unsigned number."""
     return np.ascontiguousarray(rows).view(f"u{rows.shape[1] * rows.itemsize}")[:, 0]
+
+
+def pairwise(function, kind):
+    """`function`, applied to the lower elements of pairs and to the upper ones, if the type is a pair."""
+    if not kind.endswith("x2"):
+        return function
+
+    def on_pairs(*operands):
+        rows = np.broadcast_arrays(*(unpacked(operand, kind.removesuffix("x2")) for operand in operands))
+        return packed(function(*(row.ravel() for row in rows)).reshape(-1, 2))
+
+    return on_pairs
 
 
 def integer(text):

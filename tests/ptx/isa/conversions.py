@@ -5,7 +5,7 @@ import numpy as np
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa.rounding import MODES, TO_INTEGER, canonical, clamped, flushed, rounded, two_sum
 from tests.ptx.isa.table import Formula, computes
-from tests.ptx.types import DTYPES, FP8, HALVES, INTEGERS, packed, size_of, unpacked
+from tests.ptx.types import DTYPES, FP8, HALVES, INTEGERS, packed, pairwise, size_of
 
 _INTEGERS = ("u8", "s8", *INTEGERS)
 _FLOATS = ("f32", "f64", *HALVES, *(f"{kind}x2" for kind in FP8))
@@ -86,5 +86,5 @@ def _between_floats(opcode, target, source):
     if target != element and source == "f32":
         return Formula(pair, (target,), (source, source))
     if target != element and source != origin and (element in FP8) != (origin in FP8):
-        return Formula(lambda a: packed(single(unpacked(a, origin).ravel()).reshape(-1, 2)), (target,), (source,))
+        return Formula(pairwise(single, source), (target,), (source,))
     raise Unsupported(f"there is no {opcode.text}")

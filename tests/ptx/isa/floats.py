@@ -9,7 +9,7 @@ import numpy as np
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa.rounding import MODES, canonical, clamped, error_of, flushed, fused, rounded, two_sum
 from tests.ptx.isa.table import Formula, computes
-from tests.ptx.types import FLOATS, bits_of, packed, unpacked
+from tests.ptx.types import FLOATS, bits_of, pairwise
 
 _APPROXIMATIONS = {
     "ex2": (np.exp2, ("f32", "f16", "f16x2", "bf16", "bf16x2")),
@@ -44,17 +44,12 @@ def _formula(opcode, kind, count, compute, clamps=()):
     """Adds what all float instructions share: pairs, `.ftz`, clamping, and the one NaN."""
     flushes = kind != "f64" and opcode.has("ftz")
     clamp = opcode.take(*clamps) if kind != "f64" else None
-    element = kind.removesuffix("x2")
 
     def single(*operands):
         result = flushed(compute(*map(flushed, operands))) if flushes else compute(*operands)
         return canonical(clamped(result, 1 if clamp == "sat" else None) if clamp else result)
 
-    def pair(*operands):
-        rows = np.broadcast_arrays(*(unpacked(operand, element) for operand in operands))
-        return packed(single(*(row.ravel() for row in rows)).reshape(-1, 2))
-
-    return Formula(single if kind == element else pair, (kind,), (kind,) * count)
+    return Formula(pairwise(single, kind), (kind,), (kind,) * count)
 
 
 def _sum(a, b, kind, mode):

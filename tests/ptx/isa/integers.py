@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa.table import Formula, computes
-from tests.ptx.types import DTYPES, INTEGERS, SIGNED, bits_of, size_of, unpacked
+from tests.ptx.types import DTYPES, INTEGERS, SHORT_PAIRS, SIGNED, bits_of, pairwise, size_of, unpacked
 
 
 def _doubled(kind):
@@ -51,13 +51,14 @@ def _carrying(opcode, compute, kinds):
 
 @computes("add", "sub", "addc", "subc")
 def add(opcode):
-    kind, adds = opcode.type(*INTEGERS), opcode.name.startswith("add")
+    kind = opcode.type(*INTEGERS, *SHORT_PAIRS) if opcode.name == "add" else opcode.type(*INTEGERS)
+    adds = opcode.name.startswith("add")
     if opcode.name.endswith("c") or "cc" in opcode.modifiers:
         return _carrying(opcode, _add_with_carry if adds else _subtract_with_borrow, (kind, kind))
     compute = np.add if adds else np.subtract
     if kind == "s32" and opcode.has("sat"):
         return Formula(lambda a, b: compute(a.astype(np.int64), b).clip(-(2**31), 2**31 - 1), (kind,), (kind, kind))
-    return Formula(compute, (kind,), (kind, kind))
+    return Formula(pairwise(compute, kind), (kind,), (kind, kind))
 
 
 @computes("mul")
@@ -106,10 +107,10 @@ def sign(opcode):
 
 @computes("min", "max")
 def extreme(opcode):
-    kind, choose = opcode.type(*INTEGERS), np.minimum if opcode.name == "min" else np.maximum
-    if kind == "s32" and opcode.has("relu"):
-        return Formula(lambda a, b: np.maximum(choose(a, b), 0), (kind,), (kind, kind))
-    return Formula(choose, (kind,), (kind, kind))
+    kind, choose = opcode.type(*INTEGERS, *SHORT_PAIRS), np.minimum if opcode.name == "min" else np.maximum
+    if kind in ("s32", "s16x2") and opcode.has("relu"):
+        return Formula(pairwise(lambda a, b: np.maximum(choose(a, b), 0), kind), (kind,), (kind, kind))
+    return Formula(pairwise(choose, kind), (kind,), (kind, kind))
 
 
 @computes("sad")
