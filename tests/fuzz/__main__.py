@@ -1,4 +1,8 @@
+import os
 import sys
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TL2TRITON_VERIFY", "1")
 
 from tests.fuzz.campaign import main
 

@@ -1,4 +1,4 @@
-"""Runs many random programs, on the GPU if there is one, and saves those that fail."""
+"""Runs many random programs, as PTX or on the GPU if there is one, and saves those that fail."""
 
 import argparse
 import collections
@@ -10,25 +10,44 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.fuzz import damage, judge, products, programs
+from tests.fuzz import damage, indices, judge, products, programs, reductions, roles
 from tests.fuzz.shrink import shrink
-from tests.support import DEVICE
 
-GENERATORS = {"general": programs.program, "products": products.program}
+GENERATORS = {
+    "general": programs.program,
+    "products": products.program,
+    "indices": indices.program,
+    "reductions": reductions.program,
+    "roles": roles.program,
+}
+MIX = (
+    "products",
+    "general",
+    "indices",
+    "reductions",
+    "general",
+    "roles",
+    "general",
+    "indices",
+    "reductions",
+    "general",
+)
+"""A seed's last digit picks its generator."""
 PATIENCE = 120
 """Seconds that one program may take."""
 
 
 def source_of(seed, options):
     generator = random.Random(seed)
-    source = GENERATORS[options.only or ("general" if seed % 4 else "products")](generator)
+    source = GENERATORS[options.only or MIX[seed % len(MIX)]](generator)
     return damage.damaged(source, generator) if options.damage else source
 
 
 def attempt(source, options):
     """(verdict, None), or (what tells this failure from others, its whole text)."""
     try:
-        return (judge.judge_damaged if options.damage else judge.judge_valid)(source, options.compile), None
+        judge_one = judge.judge_damaged if options.damage else judge.judge_valid
+        return judge_one(source, options.compile, options.on), None
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         gist = re.sub(r"\S*\d\S*", "_", str(error).partition("\n")[0])[:80]
@@ -57,7 +76,7 @@ class Worker:
         try:
             if self.connection.poll(PATIENCE):
                 verdict, text = self.connection.recv()
-                if text and DEVICE == "cuda":
+                if text and self.options.on == "gpu":
                     self.stop()
                 return verdict, text
             verdict = "the process hangs"
@@ -78,10 +97,11 @@ def _arguments():
     parser.add_argument("programs", nargs="+", help="how many programs, or the files of saved ones")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed; the others count up")
     parser.add_argument("--only", choices=GENERATORS, help="use one generator")
+    parser.add_argument("--on", choices=judge.RUNNERS, default=judge.RUNNER, help="what runs the generated code")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing new after this long")
     parser.add_argument("--damage", action="store_true", help="damage each program first")
-    parser.add_argument("--compile", action="store_true", help="with no GPU, also compile each for one")
+    parser.add_argument("--compile", action="store_true", help="with no GPU, also assemble each for one")
     parser.add_argument("--shrink", type=int, default=0, help="shorten and print this many of each distinct failure")
     parser.add_argument("--save", type=Path, help="a folder for the failing programs")
     return parser.parse_args()
@@ -96,7 +116,7 @@ def _sources(options):
 
 def main():
     options = _arguments()
-    multiprocessing.set_forkserver_preload(["torch", "tl2triton.runtime.kernel", "tl2triton.language"])
+    multiprocessing.set_forkserver_preload(["torch", "tests.fuzz.judge", "tl2triton.language"])
     deadline, pending, verdicts = time.monotonic() + options.seconds, iter(_sources(options)), collections.Counter()
 
     def work(worker):
@@ -121,7 +141,7 @@ def main():
 
     with ThreadPoolExecutor(options.jobs) as threads:
         list(threads.map(work, [Worker(options) for _ in range(options.jobs)]))
-    print(f"{verdicts.total()} programs on {DEVICE}")
+    print(f"{verdicts.total()} programs on {options.on}")
     for verdict, count in verdicts.most_common():
         print(f"{count:6}  {verdict}")
     return not verdicts.keys() <= set(judge.VERDICTS)

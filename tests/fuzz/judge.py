@@ -2,6 +2,7 @@
 
 import runpy
 import tempfile
+import warnings
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -11,16 +12,20 @@ import torch
 from triton.errors import TritonError
 
 import tl2triton
+from tests import ptx
 from tests.fuzz import barriers
 from tests.fuzz.expressions import STORED
 from tests.support import DEVICE
 from tl2triton.errors import CompileError, SanitizerError
 from tl2triton.ir import build, sizes
 from tl2triton.ir.expr import Var
+from tl2triton.passes.serialize import sequence
 from tl2triton.reference import scalars
 from tl2triton.reference.sanitizer import Sanitizer
 
 VERDICTS = ("right", "refused", "undefined")
+RUNNERS = ("ptx", "interpreter", "gpu")
+RUNNER = "gpu" if DEVICE == "cuda" else "ptx"
 MAX_STEPS = 20_000
 MAX_ELEMENTS = 1 << 22
 
@@ -44,7 +49,7 @@ def load(source):
         path = Path(folder, "fuzzed.py")
         path.write_text(source)
         module = runpy.run_path(str(path))
-    return module["fuzzed"], module["OPTIONS"] | ({} if DEVICE == "cpu" else {"target": None})
+    return module["fuzzed"], module["OPTIONS"]
 
 
 def arguments(program, device="cpu"):
@@ -74,15 +79,30 @@ def expected(program):
     return args
 
 
-def _compare(kernel, want, tolerance):
-    got = arguments(kernel.program, DEVICE)
-    with barriers.watched():
-        kernel(*got)
+def _compiled(function, options, runner):
+    return tl2triton.compile(function, **options | ({"target": None} if runner == "gpu" else {}))
+
+
+def _compare(kernel, want, tolerance, runner):
+    if runner != "ptx":
+        with barriers.watched():
+            _call(kernel, want, tolerance, "cuda" if runner == "gpu" else "cpu")
+        return
+    # With a warp running ahead, a missing barrier between accesses to global memory changes the result.
+    with ptx.executing() as session:
+        for session.ahead in ("first", "last"):
+            _call(kernel, want, tolerance, "cpu")
+
+
+def _call(kernel, want, tolerance, device):
+    got = arguments(kernel.program, device)
+    kernel(*got)
     for param, actual, wanted in zip(kernel.program.params, got, want, strict=True):
         if isinstance(actual, torch.Tensor):
+            exact = tolerance == 0 and actual.dtype is torch.int64
             torch.testing.assert_close(
-                actual.cpu().double(),
-                wanted.double(),
+                actual.cpu() if exact else actual.cpu().double(),
+                wanted if exact else wanted.double(),
                 rtol=tolerance,
                 atol=tolerance,
                 equal_nan=True,
@@ -116,29 +136,44 @@ def _reject_undefined_arithmetic(program):
         expected(program)
 
 
-def judge_valid(source, compiles=False):
-    """The sanitizer finds nothing, and the generated code gives exactly the evaluator's result."""
+def judge_valid(source, compiles=False, runner=RUNNER):
+    """The sanitizer finds nothing, nothing warns, and the generated code gives exactly the evaluator's result.
+
+    Roles that were put in a proved order are tried again, switched at run time.
+    """
     function, options = load(source)
-    want = expected(function.program)
-    kernel = tl2triton.compile(function, **options)
-    _compare(kernel, want, 0)
-    if compiles:
-        kernel.build()
+    want, prove_order, orders = expected(function.program), sequence.prove_order, []
+
+    def noting(*args):
+        orders.append(prove_order(*args))
+        return orders[-1]
+
+    def judge(prove):
+        with warnings.catch_warnings(), mock.patch.object(sequence, "prove_order", prove):
+            warnings.filterwarnings("error", category=RuntimeWarning, module="tl2triton")
+            kernel = _compiled(function, options, runner)
+            _compare(kernel, want, 0, runner)
+            if compiles:
+                kernel.build()
+
+    judge(noting)
+    if any(order is not None for order in orders):
+        judge(lambda *_: None)
     return "right"
 
 
-def judge_damaged(source, compiles=False):
+def judge_damaged(source, compiles=False, runner=RUNNER):
     """The program is refused at a line of its own, or is right, or at least compiles where it has no right result."""
     try:
         function, options = load(source)
-        kernel = tl2triton.compile(function, **options)
+        kernel = _compiled(function, options, runner)
         kernel.get_kernel_source()
         if compiles:
             kernel.build()
         # Damage can make a value fractional, and so make the order of a sum matter.
         want = expected(function.program)
         try:
-            _compare(kernel, want, 1e-2)
+            _compare(kernel, want, 1e-2, runner)
         except AssertionError:
             _reject_undefined_arithmetic(function.program)
             raise

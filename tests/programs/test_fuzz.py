@@ -1,10 +1,13 @@
 """A short, seeded run of each fuzzer. `python -m tests.fuzz` runs long ones."""
 
+from random import Random
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz import damage, judge, products, programs
+from tests.fuzz import damage, judge, programs
+from tests.fuzz.campaign import GENERATORS
 from tests.fuzz.shrink import shrink
 from tests.processes import python
 from tl2triton.passes.analysis.effects import Conflicts
@@ -18,22 +21,25 @@ def sources(generator):
     return st.randoms(use_true_random=True).map(generator)
 
 
-@settings(quick, max_examples=25)
-@given(sources(programs.program))
-def test_a_random_program_gives_the_evaluators_result(source):
-    assert judge.judge_valid(source) == "right"
+def sample(**counts):
+    return [(family, seed) for family, count in counts.items() for seed in range(count)]
 
 
-@settings(quick, max_examples=10)
-@given(sources(products.program))
-def test_a_random_product_gives_the_evaluators_result(source):
-    assert judge.judge_valid(source) == "right"
+@pytest.mark.parametrize("family, seed", sample(general=20, products=5, indices=15, reductions=15, roles=5))
+def test_compiled_code_gives_the_evaluators_result(family, seed):
+    """`python -m tests.fuzz 1 --only FAMILY --seed SEED --shrink 1` repeats and shortens a failure."""
+    assert judge.judge_valid(GENERATORS[family](Random(seed))) == "right"
+
+
+@pytest.mark.parametrize("family, seed", sample(general=20, products=8, indices=4, reductions=4, roles=1))
+def test_interpreted_code_gives_the_evaluators_result(family, seed):
+    assert judge.judge_valid(GENERATORS[family](Random(seed)), runner="interpreter") == "right"
 
 
 @settings(quick, max_examples=40)
 @given(sources(lambda random: damage.damaged(programs.program(random), random)))
 def test_a_damaged_program_is_right_or_refused_at_a_line(source):
-    assert judge.judge_damaged(source) in judge.VERDICTS
+    assert judge.judge_damaged(source, runner="interpreter") in judge.VERDICTS
 
 
 RACY = """\
@@ -55,12 +61,12 @@ def test_a_campaign_saves_what_fails(tmp_path):
     assert "race between blocks" in (tmp_path / "saved" / "racy.txt").read_text()
 
 
-def test_a_missing_barrier_is_seen(monkeypatch):
-    rereading = RACY.replace("T.Kernel(2)", "T.Kernel(1)").replace("X[bx] = 1", "T.fill(X, 1)")
+@pytest.mark.parametrize("runner, sign", [("interpreter", "no barrier between a store and a load"), ("ptx", "wrong")])
+def test_a_missing_barrier_is_seen(runner, sign, monkeypatch):
+    rereading = RACY.replace("T.Kernel(2)", "T.Kernel(1)").replace("X[bx] = 1", "T.fill(X, 1)").replace("(4,)", "(64,)")
     monkeypatch.setattr(Conflicts, "__call__", lambda *_: False)
-    monkeypatch.setattr(judge, "DEVICE", "cpu")
-    with pytest.raises(AssertionError, match="no barrier between a store and a load"):
-        judge.judge_valid(rereading.replace("Y[0] = bx", "Y[0] = X[3]"))
+    with pytest.raises(AssertionError, match=sign):
+        judge.judge_valid(rereading.replace("Y[0] = bx", "Y[0] = X[63]"), runner=runner)
 
 
 def test_shrinking_keeps_only_what_a_failure_needs():
