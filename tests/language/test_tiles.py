@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tl2triton
 import tl2triton.language as T
 from tests.tracing import counting, execute, fails, ints, program, run, zeros
 from tl2triton import UnsupportedError
@@ -18,6 +19,7 @@ def test_a_point_takes_the_tiles_extents_on_its_trailing_axes():
     assert out.tolist() == [[*data[1, 2, 2:].tolist(), 0], [0] * 4]
 
 
+@pytest.mark.filterwarnings("ignore:T.copy writes 4 elements")
 def test_the_more_private_side_gives_a_copys_extents():
     @run(counting(4, 3), out := zeros(6))
     def _(X, Y):
@@ -415,10 +417,10 @@ def test_annotations_reach_the_kernel():
         T.annotate_l2_hit_ratio({X: 0.5})
         T.annotate_compile_flags(["-O3", "--use_fast_math"])
 
-    built = program(body, zeros(4)).program
-    (kernel,) = built.kernels
+    built = program(body, zeros(4))
+    (kernel,) = built.program.kernels
     assert (kernel.swizzle.panel, kernel.swizzle.order, list(kernel.l2_hit_ratios.values())) == (4, "column", [0.5])
-    assert built.pass_configs == {"tl.enable_fast_math": True}
+    assert tl2triton.compile(built).options.fast_math
 
 
 def test_mismatched_tiles_are_reported():

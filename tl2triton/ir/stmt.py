@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from tl2triton.errors import Location
 from tl2triton.ir import build
-from tl2triton.ir.expr import Buffer, Expr, Load, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
 
 SCHEDULING = "scheduling"
 
@@ -185,6 +185,13 @@ class Reduce(Stmt):
     axis: int
     clear: bool = True
     propagate_nan: bool = False
+
+    @property
+    def start(self) -> Expr:
+        """What a row starts from, and gives if all of it is skipped. The largest magnitude starts from 0."""
+        source = self.source.element
+        of_magnitudes = self.op == "max" and isinstance(source, Op) and source.name == "abs" and source.dtype.is_float
+        return build.const(0, source.dtype) if of_magnitudes else build.identity(self.op, source.dtype)
 
 
 @dataclass(frozen=True, eq=False)

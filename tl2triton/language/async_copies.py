@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.errors import CompileError
 from tl2triton.frontend import arrays, flow, values
 from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.language import copies
+from tl2triton.language.annotating import annotated
 from tl2triton.language.barriers import arrive, barrier_slot
 
 __all__ = ["ptx_cp_async", "tma_copy", "tma_gather4", "tma_gather4_bytes", "tma_scatter4"]
@@ -24,9 +25,9 @@ def _by_tma(barrier: Any = None) -> AbstractContextManager[None]:
     return copies.carried_by("tma", barrier=buffer, index=index)
 
 
-def _copied(barrier: Any, annotations: Any) -> None:
-    if (annotations or {}).get("emit_arrive"):
-        arrive(barrier, elected=True)
+def _copied(given: Mapping[str, Any]) -> None:
+    if given.get("emit_arrive"):
+        arrive(given.get("barrier"), elected=True)
 
 
 def tma_copy(
@@ -40,14 +41,16 @@ def tma_copy(
     annotations: Any = None,
 ) -> None:
     """T.copy, for a program that arrives at `barrier` and waits on it by itself."""
-    if cluster_mask is not None:
-        raise UnsupportedError("Triton has no multicast to the blocks of a cluster", hint="drop cluster_mask")
-    group = None if leader_scope_threads is None else values.static(leader_scope_threads, "leader_scope_threads")
+    keywords = {"barrier": barrier, "cluster_mask": cluster_mask, "leader_scope_threads": leader_scope_threads}
+    obeys = ("barrier", "emit_arrive", "leader_scope_threads")
+    given = annotated("T.tma_copy", annotations, obeys, eviction_policy=eviction_policy, **keywords)
+    leaders = given.get("leader_scope_threads")
+    group = None if leaders is None else values.static(leaders, "leader_scope_threads")
     if group is not None and (group < 1 or group % 32):
         raise CompileError(f"leader_scope_threads must be a positive multiple of 32, got {group}")
-    with _by_tma(barrier):
+    with _by_tma(given.get("barrier")):
         copies.transfer(src, dst, "T.tma_copy", group=group)
-    _copied(barrier, annotations)
+    _copied(given)
 
 
 def _rows(tensor: Any, tile: Any, col: Any, rows: Sequence[Any], what: str) -> Iterator[tuple[Any, Any]]:
@@ -61,14 +64,16 @@ def tma_gather4(
     src: Any, dst: Any, col: Any, rows: Sequence[Any], *, barrier: Any, annotations: Any = None, **hints: Any
 ) -> None:
     """Copies four rows of a matrix, from column `col` on, to a tile."""
+    given = annotated("T.tma_gather4", annotations, ("barrier", "emit_arrive"), barrier=barrier, **hints)
     with _by_tma(barrier):
         for row, slot in _rows(src, dst, col, rows, "T.tma_gather4"):
             copies.transfer(row, slot, "T.tma_gather4")
-    _copied(barrier, annotations)
+    _copied(given)
 
 
-def tma_scatter4(src: Any, dst: Any, col: Any, rows: Sequence[Any], **hints: Any) -> None:
+def tma_scatter4(src: Any, dst: Any, col: Any, rows: Sequence[Any], *, annotations: Any = None, **hints: Any) -> None:
     """Copies a tile to four rows of a matrix, from column `col` on."""
+    annotated("T.tma_scatter4", annotations, **hints)
     with _by_tma():
         for row, slot in _rows(dst, src, col, rows, "T.tma_scatter4"):
             copies.transfer(slot, row, "T.tma_scatter4")

@@ -16,6 +16,7 @@ from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Expr, Load
 from tl2triton.ir.stmt import Atomic
 from tl2triton.language import copies
+from tl2triton.language.annotating import annotated
 
 __all__ = [
     "atomic_add",
@@ -34,6 +35,7 @@ _ORDERS: dict[Any, Any] = {
     "consume": "acquire",
     "seq_cst": "acq_rel",
 }
+_NUMBERED_ORDERS = dict(enumerate(("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")))
 
 
 def _statement(op: str, target: Load, value: Expr, order: Any, result: Any = None) -> Atomic:
@@ -69,8 +71,11 @@ def _may_differ_by_thread(index: Expr) -> bool:
     return any(var not in uniform and not builder.is_known_at_launch(var) for var in builder.expanded(index).variables)
 
 
-def _update(op: str, dst: Any, value: Any, order: Any, return_prev: bool) -> Any:
+def _update(op: str, dst: Any, value: Any, order: Any, return_prev: bool, annotations: Any = None) -> Any:
     what = f"T.atomic_{op}"
+    numbered = annotated(what, annotations, ["memory_order"]).get("memory_order")
+    if order is None and numbered is not None:
+        order = _NUMBERED_ORDERS.get(values.static(numbered, "the annotation memory_order"), numbered)
     if not isinstance(dst, Array | Region) and not isinstance(value, Array | Region):
         lanes = max(len(values.parts_of(value)), 1 if isinstance(dst, Pointer) else len(values.parts_of(dst)))
         return on_elements(op, _run(dst, lanes, what), value, order, return_prev)
@@ -94,21 +99,21 @@ def atomic_add(
 ) -> Any:
     """Adds to an element, or a tile to a tile as T.copy pairs them. `return_prev` gives an element's old value."""
     with copies.carried_by("tma" if use_tma and isinstance(value, Array | Region) else None, awaited=True):
-        return _update("add", dst, value, memory_order, return_prev)
+        return _update("add", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_max(
     dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
 ) -> Any:
     """Raises an element or a tile to `value`; see `T.atomic_add`."""
-    return _update("max", dst, value, memory_order, return_prev)
+    return _update("max", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_min(
     dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
 ) -> Any:
     """Lowers an element or a tile to `value`; see `T.atomic_add`."""
-    return _update("min", dst, value, memory_order, return_prev)
+    return _update("min", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:

@@ -17,6 +17,7 @@ from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, UINT32, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Space
 from tl2triton.ir.stmt import Arrive, Sync, Wait
+from tl2triton.language.annotating import also_named
 
 __all__ = [
     "WarpSpecialize",
@@ -125,17 +126,20 @@ def _check_own_block(cta_id: Any) -> None:
         raise UnsupportedError("Triton cannot reach a barrier of another block in a cluster")
 
 
+@also_named(barrier_id="mbarrier")
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
     """Each thread that runs this arrives at the barrier."""
     _check_own_block(cta_id)
     arrive(mbarrier)
 
 
+@also_named(barrier_id="mbarrier", byte_count="tx")
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
     """Arrives at the barrier, whose phase then also awaits `tx` bytes of TMA copies."""
     arrive(mbarrier, bytes=values.expr(tx))
 
 
+@also_named(barrier="mbarrier")
 def cp_async_barrier_noinc(mbarrier: Any, cta_id: Any = None) -> None:
     """Each thread arrives at the barrier once its earlier asynchronous copies are complete."""
     _check_own_block(cta_id)

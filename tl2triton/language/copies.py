@@ -16,13 +16,15 @@ from tl2triton.ir.expr import Expr, Load, Space, Var
 from tl2triton.ir.printer import show
 from tl2triton.ir.schedule import Copy
 from tl2triton.ir.stmt import Stmt, Store
+from tl2triton.language.annotating import annotated, warn
+from tl2triton.language.barriers import arrive
 from tl2triton.language.layout import owner_rule
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "transpose"]
 
 Write = Callable[[Load, Expr], Stmt]
 
-_UNITS = {"sync": "threads", "cp_async": "cp_async", "tma": "tma"}
+_UNITS: dict[Any, str] = {"sync": "threads", "cp_async": "cp_async", "tma": "tma"}
 _PRIVACY = {Space.GLOBAL: 0, Space.POINTER: 0, Space.SHARED: 1, Space.BARRIER: 1, Space.FRAGMENT: 2, Space.LOCAL: 2}
 
 
@@ -107,7 +109,23 @@ def _paired(source: Region, target: Region, what: str) -> tuple[Region, Region, 
     for axis, extent in zip(source.long_axes, extents, strict=True):
         if current().scope.proves(build.binary("lt", extent, source.extents[axis])):
             raise CompileError(f"{mismatch}: the source has {show(source.extents[axis])} elements for {show(extent)}")
+    _report_overrun(target if source_leads else source, extents, what, "writes" if source_leads else "reads")
     return source, target, extents
+
+
+def _report_overrun(follower: Region, extents: Sequence[Expr], what: str, verb: str) -> None:
+    """The side that does not lead gives only its origin, so the copy may pass the end of its slice."""
+    builder = current()
+    for axis, extent in zip(follower.long_axes, extents, strict=True):
+        own = follower.extents[axis]
+        fits = build.binary("le", extent, own)
+        ends_the_buffer = build.binary("ge", build.add(follower.origin[axis], own), follower.array.extents[axis])
+        if own is extent or builder.scope.proves(fits) or builder.scope.proves(ends_the_buffer):
+            continue
+        subject = f"{what} {verb} {show(extent)} elements along axis {axis} of {follower!r}"
+        reason = "as in TileLang, the other operand gives the extents; slice that one too"
+        report = warn if builder.scope.proves(build.unary("not", fits)) else builder.note
+        report(subject, "the end of the slice is ignored", reason)
 
 
 def transfer(
@@ -155,8 +173,15 @@ def copy(
     loop_layout: Any = None,
 ) -> None:
     """Copies a buffer or a slice, converting its elements. A single index is the origin of the other side's shape."""
-    with carried_by(_UNITS.get(prefer_instruction, "threads" if disable_tma else None), awaited=True):
-        _copy(src, dst, eviction_policy, loop_layout)
+    keywords: dict[str, Any] = {"coalesced_width": coalesced_width, "eviction_policy": eviction_policy}
+    keywords |= {"disable_tma": disable_tma, "prefer_instruction": prefer_instruction}
+    obeys = ("disable_tma", "prefer_instruction", "barrier", "emit_arrive", "is_tma_copy")
+    given = annotated("T.copy", annotations, obeys, **keywords)
+    unit = _UNITS.get(given.get("prefer_instruction"), "threads" if given.get("disable_tma") else None)
+    with carried_by(unit, awaited=True):
+        transfer(src, dst, "T.copy", layout=loop_layout, group=1)
+    if "barrier" in given and given.get("emit_arrive", not given.get("is_tma_copy")):
+        arrive(given["barrier"], elected=True)
 
 
 def async_copy(
@@ -171,18 +196,15 @@ def async_copy(
     loop_layout: Any = None,
 ) -> None:
     """T.copy, for a program that commits it and waits for it by itself."""
+    keywords: dict[str, Any] = {"coalesced_width": coalesced_width, "eviction_policy": eviction_policy}
+    annotated("T.async_copy", annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction, **keywords)
     with carried_by("cp_async"):
-        _copy(src, dst, eviction_policy, loop_layout)
-
-
-def _copy(src: Any, dst: Any, eviction_policy: Any, loop_layout: Any) -> None:
-    if eviction_policy:
-        current().note(f"eviction_policy={eviction_policy}", "dropped", "T.annotate_l2_hit_ratio sets the policy")
-    transfer(src, dst, "T.copy", layout=loop_layout, group=1)
+        transfer(src, dst, "T.copy", layout=loop_layout, group=1)
 
 
 def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
     """Sets every element of a buffer or a slice."""
+    annotated("T.fill", annotations)
     target = arrays.region(buffer, "the operand of T.fill").settled()
     axes, element = target.long_axes, target.array.buffer.dtype
     (node,) = values.broadcast(values.converted(value, element), 1)
@@ -193,7 +215,7 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
 
 def clear(buffer: Any, annotations: Any = None) -> None:
     """Sets every element of a buffer or a slice to 0."""
-    fill(buffer, 0)
+    fill(buffer, 0, annotations)
 
 
 def matrix_axes(region: Region, what: str) -> list[int]:
@@ -207,6 +229,7 @@ def matrix_axes(region: Region, what: str) -> list[int]:
 
 def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
     """Copies `src` to `dst` with the last two axes exchanged."""
+    annotated("T.transpose", annotations)
     source, target = (arrays.region(box, "an operand of T.transpose").settled() for box in (src, dst))
     outer, inner = (
         matrix_axes(box, "an operand of T.transpose") if len(box.long_axes) <= 2 else box.long_axes
@@ -232,6 +255,7 @@ def im2col(
     annotations: Any = None,
 ) -> None:
     """Loads tile (`nhw_step`, `c_step`) of the patch matrix of an NHWC image, for a square convolution."""
+    given = annotated("T.im2col", annotations, ("barrier", "emit_arrive"), eviction_policy=eviction_policy)
     image, target = arrays.array(img, "the image of T.im2col"), arrays.region(col, "the tile of T.im2col").settled()
     if image.rank != 4 or image.buffer.space is not Space.GLOBAL:
         raise CompileError(f"the image of T.im2col must be a tensor of shape (N, H, W, C), got {image.whole()!r}")
@@ -245,6 +269,8 @@ def im2col(
         x = pixel % across * stride + tap // channels % kernel * dilation - pad
         indices = (pixel // (down * across), y, x, tap % channels)
         write(target, at, axes, image.element([values.integer(index, "an index of T.im2col") for index in indices]))
+    if "barrier" in given and given.get("emit_arrive"):
+        arrive(given["barrier"], elected=True)
 
 
 c2d_im2col = im2col

@@ -15,6 +15,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import BufferLayout, Swizzle
 from tl2triton.ir.stmt import Stmt, Store
+from tl2triton.language.annotating import annotated
 from tl2triton.language.layout import Fragment, Layout
 
 __all__ = [
@@ -163,16 +164,21 @@ def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
     current().pass_configs.update({getattr(key, "value", key): value for key, value in configs.items()})
 
 
-def configs_of_flags(flags: Any) -> dict[str, Any]:
-    """The pass configs that stand for the nvcc flags which change results."""
-    words = " ".join([flags] if isinstance(flags, str) else flags or ()).split()
-    return {"tl.enable_fast_math": True} if {"--use_fast_math", "-use_fast_math"} & set(words) else {}
-
-
 def annotate_compile_flags(flags: Any) -> None:
-    """Gives flags for nvcc, of which only `--use_fast_math` has a meaning here."""
-    annotate_pass_configs(configs_of_flags(flags))
+    """Gives the function's own `compile_flags`; those given to `jit` or `compile` follow them."""
     current().attrs["tilelang_compile_flags"] = [flags] if isinstance(flags, str) else list(flags)
+
+
+def annotate_block(what: str, attrs: Mapping[str, Any]) -> None:
+    """The attributes of a TVM block, in which TileLang's own annotations are tables keyed by a buffer's `data`."""
+    obeyed = {
+        "layout_map": annotate_layout,
+        "safe_value_map": annotate_safe_value,
+        "padding_map": annotate_padding,
+        "l2_hit_ratio_map": annotate_l2_hit_ratio,
+    }
+    for key, table in annotated(what, attrs, obeyed).items():
+        obeyed[key]({getattr(data, "array", data): value for data, value in table.items()})
 
 
 def func_attr(attrs: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from tl2triton.ir.dtypes import promote
 from tl2triton.ir.expr import Apply, Space
 from tl2triton.ir.stmt import Tile, TileCall
 from tl2triton.language import atomics, barriers, maths, memory, scalars, threads, vectors
+from tl2triton.language.annotating import annotated
 from tl2triton.language.products import tile_of
 
 __all__ = ["call_extern", "call_intrin", "call_pure_extern", "call_triton"]
@@ -167,6 +168,7 @@ KNOWN: dict[str, Callable[..., Any]] = {
 
 def call_extern(*args: Any, dtype: Any = None, span: Any = None, annotations: Any = None) -> Any:
     """`T.call_extern(dtype, name, *operands)`: one of CUDA's well-known maths, bit, warp or atomic functions."""
+    annotated("T.call_extern", annotations)
     if dtype is None and args:
         dtype, args = args[0], args[1:]
     if not args:

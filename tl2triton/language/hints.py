@@ -11,7 +11,9 @@ from tl2triton.errors import CompileError
 from tl2triton.frontend import values
 from tl2triton.frontend.builder import active
 from tl2triton.ir.schedule import AsyncWait, Commit, Directive, Expect, ProxyFence, SetOccupancy, SetRegisters
+from tl2triton.language.annotating import among
 from tl2triton.language.barriers import barrier_slot
+from tl2triton.language.directives import annotate_block
 
 Pending = Callable[..., Directive]
 """A directive that lacks only its spelling."""
@@ -83,8 +85,10 @@ class Hint:
             with contextlib.suppress(TypeError, CompileError):
                 builder.emit(DIRECTIVES[self.__name__](*args, **kwargs)(spelling=self.__name__))
                 return self
-        if builder:
-            builder.note(f"T.{self.__name__}", "dropped", self._reason)
+        if builder and self.__name__.endswith("block_attr") and (attrs := among(*args, *kwargs.values())):
+            annotate_block(f"T.{self.__name__}", attrs)
+        elif builder:
+            builder.note(f"T.{self.__name__}", "ignored", self._reason)
         return self
 
     def __getattr__(self, name: str) -> Hint:

@@ -170,7 +170,7 @@ class Kernel:
         for condition in builder.assumptions:
             builder.emit(Assume(condition))
         if self._prelude:
-            builder.note("prelude", "dropped", "Triton compiles no C; a call into it is refused")
+            builder.note("prelude", "ignored", "Triton compiles no C; a call into it is refused")
         if math.prod(launch.cluster) > 1:
             builder.note("cluster_dims", "blocks run unclustered", "the kernel uses nothing that joins them")
         indices = [Value(var) for var in kernel.blocks[: len(self._blocks)]]

@@ -16,6 +16,7 @@ from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Expr, Var
 from tl2triton.ir.printer import show
+from tl2triton.language.annotating import also_named
 
 __all__ = [
     "Fragment",
@@ -90,6 +91,9 @@ class Layout:
     def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:
         return self._at(self.places, indices)
 
+    def get_linearized_forward_index(self) -> Any:
+        return self.map_linearized_forward_index(self.axes)
+
     def map_linearized_forward_index(self, indices: Sequence[Any]) -> Any:
         steps = build.row_major(parameters.sizes(self.get_output_shape()))
         return self._at([build.flatten(self.places, steps)], indices)[0]
@@ -115,8 +119,10 @@ class Layout:
         leading = parameters.sizes(leading_shape)
         return Layout((*leading, *self.extents), lambda *at: [*at[: len(leading)], *self(*at[len(leading) :])])
 
-    def reshape(self, shape: Any) -> Layout:
+    def reshape(self, shape: Any, rescale_num: int = 1, rescale_den: int = 1) -> Layout:
         """The same storage, indexed by another shape in row-major order."""
+        if rescale_num != rescale_den:
+            raise UnsupportedError("a layout cannot be reshaped to elements of another width", hint="write it anew")
         made = copy.copy(self)
         made.extents = parameters.sizes(shape)
         made.axes = tuple(Var(f"i{n}") for n in range(len(made.extents)))
@@ -258,6 +264,7 @@ def _shape(buffer: Any) -> list[Any]:
     return arrays.region(buffer, "the operand of a layout maker").shape
 
 
+@also_named(buffer_or_load_or_region="buffer")
 def make_linear_layout(buffer: Any) -> Layout:
     """Row-major storage."""
     extents = parameters.sizes(_shape(buffer))
@@ -289,6 +296,7 @@ def _bank_swizzled(buffer: Any, words: int) -> Layout:
     return made
 
 
+@also_named(shared_buf="buffer")
 def make_swizzled_layout(buffer: Any, *options: Any, **named: Any) -> Layout:
     """Storage that avoids shared-memory bank conflicts."""
     return _bank_swizzled(buffer, 8)

@@ -16,6 +16,7 @@ from tl2triton.ir import build
 from tl2triton.ir.expr import Expr
 from tl2triton.ir.stmt import Pipeline
 from tl2triton.language import launch
+from tl2triton.language.annotating import among, annotated
 from tl2triton.language.layout import owner_rule
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> DeviceLoop:
     """A loop in order, with the arguments of `range`."""
+    annotated("T.serial", annotations)
     return flow.counted(start, stop, step)
 
 
@@ -50,11 +52,13 @@ def unroll(
     annotations: Any = None,
 ) -> DeviceLoop:
     """A serial loop that is worth unrolling."""
+    annotated("T.unroll", annotations, explicit=explicit, unroll_factor=unroll_factor)
     return flow.counted(start, stop, step, "unroll")
 
 
 def vectorized(start: Any, stop: Any = None, *, annotations: Any = None) -> DeviceLoop:
     """A serial loop whose accesses are worth joining into wide ones."""
+    annotated("T.vectorized", annotations)
     return flow.counted(start, stop, None, "vectorized")
 
 
@@ -86,6 +90,7 @@ def Pipelined(
     annotations: Any = None,
 ) -> DeviceLoop:
     """A serial loop whose loads may run `num_stages` iterations ahead."""
+    annotated("T.Pipelined", annotations or among(sync))
     laid_out = [_numbers(part or ()) for part in (order, stage, group, None if isinstance(sync, Mapping) else sync)]
     pipeline = Pipeline(*laid_out) if any(laid_out) else None
     return flow.counted(start, stop, None, "pipelined", _stages(num_stages), pipeline)
@@ -106,7 +111,9 @@ def Parallel(
 ) -> DeviceLoop:
     """A nest of loops whose iterations are unordered and are shared among the block's threads."""
     sizes = _extents(extents, "T.Parallel")
-    layout = loop_layout or (annotations or {}).get("parallel_loop_layout")
+    keywords = {"coalesced_width": coalesced_width, "prefer_async": prefer_async}
+    given = annotated("T.Parallel", annotations, ["parallel_loop_layout"], **keywords)
+    layout = loop_layout or given.get("parallel_loop_layout")
     return DeviceLoop(lambda builder: flow.open_parallel(builder, sizes, owner_rule(layout, len(sizes))))
 
 
@@ -122,6 +129,7 @@ def Persistent(
     domain: Any, wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0, *, annotations: Any = None
 ) -> DeviceLoop:
     """The tiles of `domain` that fall to worker `index` of `wave_size`, taken in bands of `group_size` columns."""
+    annotated("T.Persistent", annotations)
     *outer, columns = _extents(domain if isinstance(domain, tuple | list) else [domain], "T.Persistent")
     wave, worker, group = _extents((wave_size, index, group_size), "T.Persistent")
     width = build.binary("max", 1, build.binary("min", group, columns))
@@ -145,6 +153,7 @@ def Persistent(
 
 def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> DeviceLoop:
     """A loop with one iteration for each thread along "threadIdx.x", "threadIdx.y" or "threadIdx.z"."""
+    annotated("T.thread_binding", annotations)
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
     first, end = _extents((0, start) if stop is None else (start, stop), "T.thread_binding")

@@ -19,6 +19,7 @@ from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer as IRBuffer
 from tl2triton.ir.expr import Expr, Space, Var
 from tl2triton.ir.printer import show
+from tl2triton.language.annotating import also_named, annotated
 
 __all__ = [
     "Buffer",
@@ -123,11 +124,17 @@ def _shared_in_workspace(kind: TensorType) -> Array:
     return made
 
 
+def _report(what: str, annotations: Any = None, elem_offset: Any = None, **hints: Any) -> None:
+    """Deals with the keywords of a buffer that `TensorType` passes over."""
+    annotated(what, annotations, **hints)
+
+
 def alloc_buffer(
     shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, *, scope: str = "global", **hints: Any
 ) -> Array:
     """A buffer in the memory that `scope` names: "global", "shared", "local.fragment" or "local"."""
     kind = TensorType(shape, dtype, data, strides if scope == "global" or data is not None else None, **hints)
+    _report("T.alloc_buffer", **hints)
     if isinstance(kind, Array):
         return kind
     if scope not in _SPACES:
@@ -190,8 +197,14 @@ def empty(*shape: Any, dtype: Any = "float32") -> Array:
     return made
 
 
-def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> Array:
+@also_named(addr="ptr", param="ptr", scope="storage_scope")
+def make_tensor(
+    ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, storage_scope: str = "global", **hints: Any
+) -> Array:
     """The tensor at a `T.ptr` parameter or at an integer address."""
+    if storage_scope != "global" and not isinstance(ptr, arrays.Pointer):
+        raise UnsupportedError(f"Triton has no addresses in memory of scope {storage_scope!r}", hint="use T.view")
+    _report("T.make_tensor", **hints)
     return parameters.tensor_at(ptr, TensorType(shape, dtype, strides=strides, **hints))
 
 

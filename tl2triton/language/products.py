@@ -15,6 +15,7 @@ from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.expr import Expr, Space, Var
 from tl2triton.ir.stmt import Gemm, Tile
 from tl2triton.language import barriers, copies
+from tl2triton.language.annotating import among, annotated
 
 __all__ = [
     "GemmWarpPolicy",
@@ -117,8 +118,11 @@ def _multiply(a: Tile, b: Tile, C: Any, policy: Any, clear_accum: Any, **schedul
             copies.clear(C)
 
 
-def _pending(wg_wait: Any) -> int | None:
-    return 0 if not isinstance(wg_wait, int) else None if wg_wait < 0 else wg_wait
+def _pending(what: str, default: int, wg_wait: Any, annotations: Any, **keywords: Any) -> int | None:
+    """Deals with a product's annotations, and gives the number of products that it may leave unfinished."""
+    count = annotated(what, annotations, ["wg_wait"], **keywords).get("wg_wait", wg_wait)
+    count = count if isinstance(count, int) else default
+    return None if count < 0 else count
 
 
 def _product(name: str, instruction: str | None, default_wait: int, doc: str) -> Any:
@@ -137,11 +141,11 @@ def _product(name: str, instruction: str | None, default_wait: int, doc: str) ->
         *,
         use_2cta: bool = False,
     ) -> None:
-        if use_2cta:
-            raise UnsupportedError(f"T.{name} with use_2cta joins two blocks, which Triton runs apart")
+        # The last positional arguments have changed between TileLang's releases, so each is known by its type.
+        given, packing = annotations or among(k_pack, wg_wait), k_pack if isinstance(k_pack, int) else None
+        pending = _pending(f"T.{name}", default_wait, wg_wait, given, k_pack=packing, use_2cta=use_2cta)
         a, b = _matrix(A, "A", transpose_A), _matrix(B, "B", transpose_B)
-        _multiply(a, b, C, policy, clear_accum, instruction=instruction, pending=_pending(wg_wait))
-        # The place of `mbar` among the positional arguments has changed between TileLang's releases.
+        _multiply(a, b, C, policy, clear_accum, instruction=instruction, pending=pending)
         for barrier in (k_pack, wg_wait, mbar):
             if isinstance(barrier, arrays.Array | arrays.Barrier):
                 barriers.arrive(barrier, elected=True, after="tcgen05")
@@ -179,10 +183,11 @@ def gemm_sp(
     transpose_B: bool = False,
     policy: Any = GemmWarpPolicy.Square,
     clear_accum: Any = False,
-    wg_wait: int = 0,
+    wg_wait: Any = 0,
     annotations: Any = None,
 ) -> None:
     """T.gemm with a 2:4 sparse A, expanded to dense. Four bits of `E` give the places of a group's two values."""
+    pending = _pending("T.gemm_sp", 0, wg_wait, annotations or among(wg_wait))
     kept, places = _matrix(A_sparse, "A_sparse", transpose_A), _matrix(E, "E", transpose_E)
     words, (rows, columns) = places.element.dtype, kept.extents
     # A 32-bit value fills two places, so it is kept 1 in 2.
@@ -203,7 +208,7 @@ def gemm_sp(
         C,
         policy,
         clear_accum,
-        pending=_pending(wg_wait),
+        pending=pending,
     )
 
 

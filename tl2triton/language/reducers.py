@@ -11,6 +11,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.stmt import Atomic
 from tl2triton.language import copies, memory
+from tl2triton.language.annotating import annotated
 from tl2triton.language.reductions import combiner
 
 __all__ = ["alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update"]
@@ -18,6 +19,7 @@ __all__ = ["alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update"
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
     """A fragment that many iterations of T.Parallel may update in one element."""
+    annotated("T.alloc_reducer", None, replication=replication)
     made = memory.alloc_fragment(shape, dtype)
     made.combiner = combiner(op, made.buffer.dtype)
     return made
@@ -56,6 +58,7 @@ def reducer_update(target: Any, value: Any) -> None:
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
     """Ends a reducer's updates, and copies the result to `dst` if that is given."""
+    annotated("T.finalize_reducer", annotations, batch=batch)
     region, _ = _reducer(reducer, "T.finalize_reducer")
     current().launched().reducing.pop(region.array.buffer, None)
     if dst is not None:

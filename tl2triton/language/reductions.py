@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce as fold
 from typing import Any
@@ -15,7 +16,8 @@ from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.expr import Expr, Space
 from tl2triton.ir.stmt import Let, Reduce, Scan
-from tl2triton.language import copies
+from tl2triton.language import copies, memory
+from tl2triton.language.annotating import among, annotated
 from tl2triton.language.products import tile_of
 
 __all__ = [
@@ -76,6 +78,13 @@ def reduce(
 ) -> None:
     """Combines `buffer` along `dim` in the dtype of `out`. Unless `clear`, the old `out` is combined in too."""
     what = f"T.reduce_{reduce_type}"
+    # TileLang has `nan_propagate` for the maxima and minima only; the others take their annotations in its place.
+    if isinstance(nan_propagate, Mapping):
+        nan_propagate, annotations = False, among(nan_propagate, annotations)
+    obeys = ["nan_propagate"] if reduce_type in ("max", "min", "absmax") else []
+    nan_propagate = bool(
+        annotated(what, annotations, obeys, batch=batch, nan_propagate=nan_propagate).get("nan_propagate")
+    )
     source, target = _operands(buffer, out, what)
     axis, element = _axis(source, dim, what), target.array.buffer.dtype
     op = combiner(str(reduce_type).removeprefix("abs"), element)
@@ -92,7 +101,9 @@ def reduce(
         with copies.each_element([source.extents[n] for n in kept], target) as at:
             total = target.at(at, target.long_axes)
             if clear:
-                values.store([total], build.identity(op, element))
+                values.store(
+                    [total], 0 if reduce_type == "absmax" and element.is_float else build.identity(op, element)
+                )
             step = flow.open_nest(current(), [source.extents[axis]], "unroll")
             value = term(source.at([*at, *step], [*kept, axis]))
             combined = build.binary(op, total, value)
@@ -104,7 +115,7 @@ def reduce(
     axes = sorted([*kept, axis])
     terms, totals = tile_of(source, axes, what), tile_of(target, target.long_axes, what)
     terms = replace(terms, element=term(terms.element))
-    current().emit(Reduce(op, terms, totals, axes.index(axis), bool(clear), bool(nan_propagate) and element.is_float))
+    current().emit(Reduce(op, terms, totals, axes.index(axis), bool(clear), nan_propagate and element.is_float))
 
 
 def _reduction(kind: str, doc: str) -> Any:
@@ -117,7 +128,7 @@ def _reduction(kind: str, doc: str) -> Any:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
 
     function.__name__ = function.__qualname__ = f"reduce_{kind}"
     function.__doc__ = f"{doc} along `dim`; see `T.reduce`."
@@ -135,11 +146,17 @@ reduce_bitxor = _reduction("bitxor", "The bitwise exclusive or")
 
 def reduce_abssum(buffer: Any, out: Any, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
     """The sum of magnitudes along `dim`; see `T.reduce`."""
-    reduce(buffer, out, "abssum", dim)
+    reduce(buffer, out, "abssum", dim, batch=batch, annotations=annotations)
 
 
-def _scan(kind: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
+def _may_scan_in(element: DType, source: DType) -> bool:
+    """TileLang scans in the source's type and converts the results. A wider float differs only by less rounding."""
+    return source in (element, BOOL) or (source.is_float and element.is_float and element.bits > source.bits)
+
+
+def _scan(kind: str, src: Any, dst: Any, dim: Any, reverse: bool, annotations: Any) -> None:
     what = f"T.cum{kind}"
+    annotated(what, annotations)
     source, target = _operands(src, src if dst is None else dst, what)
     axis, element = _axis(source, dim, what), target.array.buffer.dtype
     if source.space is Space.LOCAL or element is BOOL:
@@ -148,6 +165,11 @@ def _scan(kind: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
         raise CompileError(f"{what} needs equal shapes, got {source!r} and {target!r}")
     if source.dims[axis] == 1 or 0 in source.dims:
         return copies.copy(source, target)
+    if not _may_scan_in(element, source.array.buffer.dtype):
+        own = memory.alloc_fragment(source.dims, source.dtype)
+        current().christen(own.buffer, "running")
+        _scan(kind, source, own, axis, reverse, None)
+        return copies.copy(own, target)
     terms, totals = (tile_of(box, box.long_axes, what) for box in (source, target))
     terms = replace(terms, element=build.cast(terms.element, element))
     current().emit(Scan(combiner(kind, element), terms, totals, source.long_axes.index(axis), bool(reverse)))
@@ -155,12 +177,12 @@ def _scan(kind: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """The inclusive running sum along `dim`, in place unless `dst` is given."""
-    _scan("sum", src, dst, dim, reverse)
+    _scan("sum", src, dst, dim, reverse, annotations)
 
 
 def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """The inclusive running maximum along `dim`, in place unless `dst` is given."""
-    _scan("max", src, dst, dim, reverse)
+    _scan("max", src, dst, dim, reverse, annotations)
 
 
 def _logical(op: str, buffer: Any, what: str) -> Value:

@@ -91,8 +91,9 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
     if round not in ("", "rn") or rbits is not None:
         hint = "T.call_triton can apply your own conversion"
         raise UnsupportedError(f"T.cast rounds to nearest even only, not with round={round!r}", hint=hint)
-    result = values.cast(value, to)
-    return _rounded_to_tf32(result, sat) if round and to.scalar_name == "tfloat32" else result
+    if round and to.scalar_name == "tfloat32":
+        return _rounded_to_tf32(values.cast(value, values.dtype("float32").with_lanes(to.lanes)), sat)
+    return values.cast(value, to)
 
 
 def _rounded_to_tf32(x: Any, saturate: bool) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from tl2triton.errors import CompileError
 from tl2triton.frontend.builder import current
 from tl2triton.language import launch, memory, scalars
+from tl2triton.language.annotating import also_named
 
 __all__ = ["BaseTileScheduler", "PersistentTileScheduler"]
 
@@ -35,6 +36,7 @@ class BaseTileScheduler:
         self._current_iter.store(turn)
         self.update_current_idx(self.linear_idx)
 
+    @also_named(worker_id="linear_init")
     def init(self, linear_init: Any) -> None:
         self._go_to(linear_init, 0)
 

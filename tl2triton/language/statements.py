@@ -128,7 +128,7 @@ class attr:
         if attr_key in ("thread_extent", "virtual_thread"):
             raise UnsupportedError(f"T.attr cannot launch threads with {attr_key!r}", hint="use T.Kernel")
         if attr_key not in ("reduce_scope", "if"):
-            current().note(f"T.attr {attr_key or node}", "dropped", "it advises TileLang's own compiler")
+            current().note(f"T.attr {attr_key or node}", "ignored", "it advises TileLang's own compiler")
         self._entry = {attr_key: node}
 
     def __enter__(self) -> None:

@@ -51,6 +51,8 @@ class Options:
     """How many faster plans did not fit the device; see `backends.tile.plan.PLAN_STEPS`."""
     fp_fusion: bool = True
     """Whether a product may be fused into the sum that takes it, and so go unrounded."""
+    flush_subnormals: bool = False
+    """Whether fp32 arithmetic takes and gives zero in place of a subnormal number."""
 
 
 @dataclass

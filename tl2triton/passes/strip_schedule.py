@@ -9,10 +9,12 @@ from tl2triton.ir.program import BufferLayout, Kernel
 from tl2triton.ir.schedule import (
     AsyncWait,
     Commit,
+    Copy,
     Directive,
     ProxyFence,
     SetOccupancy,
     SetRegisters,
+    scheduling_of,
     unscheduled_kernel,
 )
 from tl2triton.ir.stmt import Stmt
@@ -21,6 +23,17 @@ from tl2triton.passes.context import Context
 _REGISTERS = "Triton allocates registers itself"
 _COPIES = "a copy is complete before the next statement uses it"
 _PRODUCTS = "a product is complete before the next statement uses it"
+_UNITS = {"threads": "a copy without TMA", "cp_async": "a copy by cp.async", "tma": "a copy by TMA"}
+_FIELDS = {
+    "pipeline": ("order, stage and group", "Triton lays out the pipeline"),
+    "policy": ("policy={}", "Triton divides a product among warps"),
+    "instruction": ("a product by {}", "Triton chooses the instructions of a product"),
+    "pending": ("wg_wait", _PRODUCTS),
+    "bytes": ("a barrier's count of bytes", _COPIES),
+    "after": ("an arrival that follows an asynchronous operation", "that is complete by then"),
+    "mask": ("a mask of lanes", "the lanes that reach the statement take part"),
+}
+"""For each scheduling field of a statement, the subject and the reason of its note."""
 
 Dropped = tuple[str, str, str]
 """The subject, the decision and the reason of a note."""
@@ -44,7 +57,12 @@ def _of_layout(layout: BufferLayout) -> Dropped:
 
 def _of_statement(stmt: Stmt) -> Iterator[Dropped]:
     if isinstance(stmt, Directive):
-        yield f"T.{stmt.spelling}", "dropped", _reason(stmt)
+        yield f"T.{stmt.spelling}", "ignored", _reason(stmt)
+    elif isinstance(stmt, Copy):
+        yield _UNITS[stmt.unit], "ignored", "the plan chooses the form of each access"
+    for name, value in scheduling_of(stmt).items():
+        subject, reason = _FIELDS[name]
+        yield subject.format(value), "ignored", reason
 
 
 def _reason(directive: Directive) -> str:

@@ -113,6 +113,8 @@ def _gemm(machine: Machine, stmt: Gemm, lanes: Lanes) -> None:
 def _reduce(machine: Machine, stmt: Reduce, lanes: Lanes) -> None:
     combine = scalars.combiner(stmt.op, stmt.propagate_nan)
     result = combine.reduce(scalars.exact(_read(machine, stmt.source, lanes)), stmt.axis, keepdims=True).ravel()
+    if stmt.op in ("max", "min"):
+        result = combine(result, scalars.exact(machine.value(stmt.start, lanes)))
     if not stmt.clear:
         result = combine(result, scalars.exact(_read(machine, stmt.target, lanes)).ravel().astype(result.dtype))
     _write(machine, stmt.target, result, lanes)

@@ -18,11 +18,11 @@ from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
 from tl2triton.hardware.target import PORTABLE
-from tl2triton.language.directives import configs_of_flags
 from tl2triton.pytorch import handles
 from tl2triton.runtime import forks
 from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.runtime.settings import with_flags
 from tl2triton.runtime.tilelang_api import TileLangJitMembers
 from tl2triton.toolchain.failures import pass_over
 
@@ -45,7 +45,7 @@ def compile(
 
     `options` are the fields of `passes.context.Options`. TileLang's choices of back end and host have no effect.
     """
-    configs = {**configs_of_flags(compile_flags), **(pass_configs or {})}
+    configs = with_flags(pass_configs, compile_flags)
     return Kernel(func, out_idx, pass_configs=configs, options=options, tune=tune, target=target)
 
 

@@ -20,7 +20,6 @@ from tl2triton.explain.report import Report
 from tl2triton.explain.text import text
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
-from tl2triton.ir.program import Program
 from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.context import Facts, Options
@@ -60,16 +59,10 @@ class Kernel(TileLangMembers):
         tune: bool = False,
         target: Any = None,
     ) -> None:
-        program = getattr(prim_func, "program", prim_func)
-        if not isinstance(program, Program):
-            raise TypeError(f"expected a function made by T.prim_func, got {type(prim_func).__name__}")
-        self.prim_func, self.program, self.tune = prim_func, program, tune
-        self.__name__ = program.name
-        self.out_idx = settings.output_positions(program, out_idx)
-        self.pass_configs = {**program.pass_configs, **(pass_configs or {})}
-        self.options = settings.compiler_options(options, self.pass_configs)
+        resolved = settings.resolve(prim_func, out_idx, pass_configs, options, target)
+        self.program, self.out_idx, self.pass_configs, self.options, self._target = resolved
+        self.prim_func, self.tune, self.__name__ = prim_func, tune, self.program.name
         self.handle = handles.handle_for(self)
-        self._target = settings.named_target(target)
         self._lock = threading.RLock()
         self._variants: dict[tuple[Facts, select.Candidate], Variant] = {}
         self._builds: dict[tuple[Facts, Options], Build] = {}

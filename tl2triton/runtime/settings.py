@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
+import shlex
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from tl2triton.errors import UnsupportedError
 from tl2triton.hardware.device import target_named
-from tl2triton.hardware.target import TARGETS, Target
+from tl2triton.hardware.target import Target
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Buffer
-from tl2triton.ir.program import Program
+from tl2triton.ir.program import Note, Program
 from tl2triton.passes.context import Options
+from tl2triton.runtime import compile_flags, pass_configs
 
-_KINDS = ("auto", "cuda", "hip", "rocm", "cutedsl", "llvm", "c", "cpu")
+Ignored = dict[str, str | None]
+"""Why each of some settings changes no result; None for one that is not known."""
+
+_UNKNOWN = "tl2triton does not know it"
+_ON_THE_DEVICE = "Triton makes the code, for the device that holds the tensors"
+_KINDS: dict[str, Any] = {
+    **{"auto": ("cuda", "hip"), "cuda": ("cuda",), "cutedsl": ("cuda",), "hip": ("hip",), "rocm": ("hip",)},
+    **dict.fromkeys(("llvm", "c", "cpu")),
+}
+"""TVM's kinds of target, and whose architectures each may name."""
+_TARGET_ATTRIBUTES = (
+    *("code", "device", "host", "keys", "libs", "model", "tag", "mabi", "march", "mattr", "mtriple", "num-cores"),
+    *("opt-level", "l2_cache_size_bytes", "max_num_threads", "max_shared_memory_per_block", "max_threads_per_block"),
+    *("registers_per_block", "thread_warp_size"),
+)
 _CHOICES = {"access": (None, "descriptor", "block_ptr", "pointers"), "schedule": ("auto", "literal")}
-_SWITCHES = ("fast_math", "overlap", "persistent", "fp_fusion")
+_SWITCHES = ("fast_math", "overlap", "persistent", "fp_fusion", "flush_subnormals")
 
 
 def output_positions(program: Program, out_idx: Any) -> list[int]:
@@ -40,18 +59,101 @@ def output_positions(program: Program, out_idx: Any) -> list[int]:
     return positions or list(program.outputs)
 
 
+def _read_target(target: Any) -> tuple[Target | None, Ignored]:
+    if target is None or isinstance(target, Target):
+        return target, {}
+    if isinstance(target, Mapping):
+        attributes = {str(name): str(value) for name, value in target.items()}
+        kind = attributes.pop("kind", str(target))
+    else:
+        kind, _, rest = str(target).strip().partition(" ")
+        attributes = dict(re.findall(r"(?<!\S)-*([^\s=]+)=?(\S*)", rest))
+    if kind not in _KINDS:
+        return target_named(kind), {f"target {name}={value}": None for name, value in attributes.items()}
+    chosen = None
+    ignored: Ignored = {} if _KINDS[kind] and kind != "cutedsl" else {f"target {kind}": _ON_THE_DEVICE}
+    for name, value in attributes.items():
+        if name in ("arch", "mcpu") and _KINDS[kind]:
+            with contextlib.suppress(ValueError):
+                chosen = target_named(value)
+                if chosen.backend in _KINDS[kind]:
+                    continue
+            chosen = None
+        is_known = name in _TARGET_ATTRIBUTES or (name == "mcpu" and not _KINDS[kind])
+        ignored[f"target {name}={value}"] = _ON_THE_DEVICE if is_known else None
+    return chosen, ignored
+
+
 def named_target(target: Any) -> Target | None:
     """The architecture in a name, in TVM's spelling of a target or in a dict; None where it is left to the device."""
-    if target is None or isinstance(target, Target):
-        return target
-    text = f"{target.get('kind')} {target}" if isinstance(target, Mapping) else str(target)
-    if text.partition(" ")[0] not in _KINDS:
-        return target_named(text)
-    found = re.search(r"sm_\d+|gfx\w+", text)
-    return TARGETS.get(found[0]) if found else None
+    return _read_target(target)[0]
 
 
-def compiler_options(options: Options | Mapping[str, Any] | None, pass_configs: Mapping[Any, Any]) -> Options:
+def _read_configs(configs: Mapping[str, Any]) -> Ignored:
+    ignored = Ignored()
+    for key, value in configs.items():
+        if reason := pass_configs.REFUSED.get(key.replace("tir.", "tirx.", 1)):
+            if value:
+                raise UnsupportedError(f"the pass config {key} is refused: {reason}")
+        elif key not in pass_configs.OBEYED:
+            ignored[f"{key}={value}" if isinstance(value, int | str) else key] = pass_configs.reason_to_ignore(key)
+    return ignored
+
+
+def with_flags(configs: Mapping[Any, Any] | None, flags: Any) -> dict[Any, Any]:
+    """`configs` with more compile flags after its own."""
+    configs = dict(configs or {})
+    if words := compile_flags.split(flags):
+        own = compile_flags.split(configs.get(pass_configs.COMPILE_FLAGS))
+        configs[pass_configs.COMPILE_FLAGS] = shlex.join([*own, *words])
+    return configs
+
+
+class Settings(NamedTuple):
+    program: Program
+    """With a note for each setting that is ignored."""
+    out_idx: list[int]
+    pass_configs: dict[Any, Any]
+    options: Options
+    target: Target | None
+
+
+def resolve(
+    prim_func: Any,
+    out_idx: Any,
+    configs: Mapping[Any, Any] | None,
+    options: Options | Mapping[str, Any] | None,
+    target: Any,
+) -> Settings:
+    """A kernel's settings, from its arguments and its function's attributes. One that is not known gets a warning."""
+    program, attrs = getattr(prim_func, "program", prim_func), getattr(prim_func, "attrs", {})
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a function made by T.prim_func, got {type(prim_func).__name__}")
+    configs = {**attrs.get("tilelang_pass_configs", {}), **program.pass_configs, **(configs or {})}
+    by_name = {str(getattr(key, "value", key)): value for key, value in configs.items()}
+    flags = (attrs.get("tilelang_compile_flags"), by_name.get(pass_configs.COMPILE_FLAGS))
+    options = _checked(options)
+    options = replace(options, fast_math=True) if by_name.get(pass_configs.FAST_MATH) else options
+    options, ignored_flags = compile_flags.apply(
+        (word for given in flags for word in compile_flags.split(given)), options
+    )
+    chosen, ignored_of_target = _read_target(target)
+    noted = _with_notes(program, _read_configs(by_name) | ignored_flags | ignored_of_target)
+    out_idx = output_positions(program, attrs.get("tilelang_out_idx") if out_idx is None else out_idx)
+    return Settings(noted, out_idx, configs, options, chosen)
+
+
+def _with_notes(program: Program, ignored: Ignored) -> Program:
+    notes = [Note("annotation", name, "ignored", reason or _UNKNOWN) for name, reason in ignored.items()]
+    notes = [note for note in notes if note not in program.notes]
+    for note in notes:
+        if note.reason == _UNKNOWN:
+            file, line = (program.loc.file, program.loc.line) if program.loc else (program.name, 0)
+            warnings.warn_explicit(f"{program.name}: {note.subject} is ignored; {_UNKNOWN}", UserWarning, file, line)
+    return replace(program, notes=(*program.notes, *notes)) if notes else program
+
+
+def _checked(options: Options | Mapping[str, Any] | None) -> Options:
     if not isinstance(options, Options):
         known = [field.name for field in fields(Options)]
         for name in options or ():
@@ -67,5 +169,4 @@ def compiler_options(options: Options | Mapping[str, Any] | None, pass_configs: 
             raise ValueError(f"{name}: expected a positive integer, got {value!r}")
     if options.num_warps and not (is_power_of_two(options.num_warps) and options.num_warps <= 32):
         raise ValueError(f"num_warps: expected a power of two up to 32, got {options.num_warps}")
-    configs = {getattr(key, "value", key): value for key, value in pass_configs.items()}
-    return replace(options, fast_math=True) if configs.get("tl.enable_fast_math") else options
+    return options

@@ -29,6 +29,7 @@ from tl2triton.passes.canonicalize.loops import align_writes, bound_parallel_loo
 from tl2triton.passes.canonicalize.reductions import find_reductions
 from tl2triton.passes.canonicalize.retile import retile_fills
 from tl2triton.passes.canonicalize.simplify import simplify
+from tl2triton.passes.canonicalize.subnormals import flush_subnormals
 from tl2triton.passes.canonicalize.threads import assign_iterations, expand_locals, separate_temporaries
 from tl2triton.passes.canonicalize.trim import trim_loops
 from tl2triton.passes.canonicalize.unroll import unroll_loops
@@ -67,7 +68,7 @@ OPTIMIZE: tuple[Pass, ...] = (
 )
 FINALIZE: tuple[Pass, ...] = (
     # Leave every buffer one tile for the block, written in the order of its own axes.
-    align_writes, simplify, fuse_multiply_adds, expand_locals,
+    align_writes, simplify, fuse_multiply_adds, flush_subnormals, expand_locals,
 )
 # fmt: on
 PASSES = (*CANONICALIZE, *OPTIMIZE, *FINALIZE)
