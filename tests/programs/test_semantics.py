@@ -60,6 +60,7 @@ def test_fp32_division_and_square_root_are_correctly_rounded():
     assert results(rounded, a, b) == torch.stack([a.double() / b, a.double().sqrt()]).float().tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*is rebound in a run-time")
 def test_a_constant_is_rebound_once_whatever_the_control_flow():
     @T.prim_func
     def rebound(X: T.Tensor((1,), "int32"), Y: T.Tensor((2,), "int32")):
