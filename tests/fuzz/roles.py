@@ -62,7 +62,7 @@ class RoleWriter(Writer):
         rare = [f"block == {self.blocks - 1}", f"block == {self.random.randrange(self.blocks)}", "Table[block] > 80"]
         rare += [f"Table[block] % 10 == {self.random.randrange(10)}", f"block % 23 == {self.pick(0, 22, 11)}"]
         common = ["Table[block] > 0", "step * 40 > 64", f"bx >= {self.grid[0] // 2}", None, None]
-        return self.pick(*rare) if self.blocks > 50 else self.pick(*rare, *common, *common)
+        return self.pick(*rare, *common * (0 if self.blocks > 30 else 1 if self.blocks > 3 else 3))
 
     def only_if(self, condition):
         return self.nested(f"if {condition}") if condition else nullcontext()

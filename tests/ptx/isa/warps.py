@@ -89,6 +89,8 @@ def reduce(opcode, scope, target, source, membermask):
     def step(machine, lanes):
         values = machine.threads.each(value(machine.registers)).reshape(-1, 1, WARP)
         limits, named = np.iinfo(values.dtype), members(machine.registers)
+        if np.ptp(given := lanes.pick(named)) == 0:
+            named = given[:1]
         counted = (named.reshape(-1, min(len(named), WARP), 1) >> _LANES & 1 > 0) & lanes.mask.reshape(-1, 1, WARP)
         neutral = values.dtype.type({"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0))
         results = _REDUCTIONS[name].reduce(np.where(counted, values, neutral), 2)
