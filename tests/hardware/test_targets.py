@@ -1,6 +1,6 @@
 """The architectures and the Triton releases that are served."""
 
-import re
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -44,9 +44,12 @@ def test_an_amd_device_has_its_own_limits(monkeypatch, name, kib, lanes):
     assert (target.name, target.shared_bytes, target.warp_size, target.multiprocessors) == (name, kib << 10, lanes, 7)
 
 
-def test_installing_asks_for_no_triton():
-    required = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
-    assert "torch" in required and "triton" not in required
+@pytest.mark.parametrize("installed, asked", [((), False), (("torch", "triton"), False), (("torch",), True)])
+def test_installing_asks_for_triton_only_beside_a_torch_that_has_none(tmp_path, installed, asked):
+    for name in installed:
+        (tmp_path / name).mkdir()
+    required = runpy.run_path(str(ROOT / "setup.py"))["dependencies"](tmp_path)
+    assert any(name.startswith("triton") for name in required) == asked
 
 
 def test_a_triton_of_any_distribution_is_found(monkeypatch):

@@ -27,7 +27,7 @@ def full_version() -> str:
 
 @functools.cache
 def require() -> None:
-    """Called before Triton is imported. pip is not asked for one, as it would write over a ROCm build."""
+    """Called before Triton is imported, since pip leaves the one that torch brought as it is."""
     if version() < _OLDEST:
         raise ImportError(f"tl2triton does not work with Triton {full_version()}: {_INSTALL}", name="triton")
     if version() > _NEWEST:
