@@ -9,7 +9,7 @@ import triton.language as tl
 @triton.jit
 def floordiv(a, b):
     """Division that rounds down. Triton's `//` truncates, except on constants; this is right for both."""
-    quotient = opaque(a) // b
+    quotient = a // b
     rest = a - quotient * b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
 
@@ -17,14 +17,14 @@ def floordiv(a, b):
 @triton.jit
 def floormod(a, b):
     """The remainder that has the sign of `b`."""
-    rest = opaque(a) % b
+    rest = a % b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @triton.jit
 def ceildiv(a, b):
     """Division that rounds up, whatever the signs."""
-    quotient = opaque(a) // b
+    quotient = a // b
     rest = a - quotient * b
     return tl.where((rest != 0) & ((rest < 0) == (b < 0)), quotient + 1, quotient)
 

@@ -132,24 +132,25 @@ def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
     """Triton's `//` and `%` truncate, which is also the floor where nothing is negative.
 
     It takes the quotients of a run such as 0, 1, 2, ... to be alike and the remainders to be a run, which is false
-    below zero (its #7749). So a dividend that may be negative is made opaque, here or in the helper.
+    below zero (its #7749). So a tile that may be negative is made opaque first.
     """
     name, by = node.name, build.as_int(node.args[1])
     spelling = "%" if name.endswith("mod") else "//"
     natural = node.dtype.kind == "uint" or all(scope.bounds(arg)[0] >= 0 for arg in node.args)
+    dividend = apply("opaque", a.dtype, a) if a.axes and not natural else a
     if name == "ceildiv":
         fits = by is not None and scope.bounds(node.args[0])[1] + by <= max(node.dtype.highest, INT32.highest + by)
         if natural and fits and node.dtype in (INT32, INT64):
             return apply("cdiv", a.dtype, a, replace(b, value=bare(b)))
     elif natural or name.startswith("trunc"):
-        return infix(spelling, a if natural else apply("opaque", a.dtype, a) if a.axes else _as_tensor(a), b)
+        return infix(spelling, dividend if natural or a.axes else _as_tensor(a), b)
     elif by and is_power_of_two(by):
         return (
             combine("and", a, constant(by - 1, a.dtype))
             if spelling == "%"
             else combine("shr", a, constant(by.bit_length() - 1, a.dtype))
         )
-    return apply(name, a.dtype, a, b)
+    return apply(name, a.dtype, dividend, b)
 
 
 def _as_tensor(scalar: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ def _transfer(value: Call, args: list[_Claims]) -> tuple[_Claims, bool]:
             return _constant(0), False
         case ("cast" | "to" | "broadcast_to", [x, *_]) | ("full", [_, x, _]):
             return x, False
-        case "reshape" | "user_function", _:
+        case "reshape" | "user_function", _ if op_of(value.args[0]) != "gather":
             return _Claims(runs=True, even=True), False
         case "+" | "-", [a, b]:
             return _sum(a, b, value.op == "-")

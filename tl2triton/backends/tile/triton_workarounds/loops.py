@@ -69,14 +69,16 @@ def _without(loop: Loop, option: str) -> Loop:
 def carry_conditions_last(lowered: Lowered) -> Lowered:
     """Triton drops from a `while` loop's results any variable that only the condition needs, and then takes each later
     variable for the wrong result (#11558). A flag for the condition, defined after all the others, moves none."""
+    return replace(lowered, body=map_statements(lowered.body, _with_flag))
 
-    def change(_: Stmt, loop: Stmt) -> list[Stmt]:
-        if not isinstance(loop, While) or not _may_lose_a_result(loop):
-            return [loop]
-        test = Assign(Symbol("more", loop.condition.type), loop.condition, loc=loop.loc)
-        return [test, While(test.target, (*loop.body, replace(test)), loc=loop.loc)]
 
-    return replace(lowered, body=map_statements(lowered.body, change))
+def _with_flag(_: Stmt, loop: Stmt) -> list[Stmt]:
+    if not isinstance(loop, While) or not _may_lose_a_result(loop):
+        return [loop]
+    # Triton would merge the flag with an earlier variable that it can see to be equal.
+    flag = Symbol("more", loop.condition.type)
+    test = Assign(flag, call("&", flag.type, loop.condition, call("launched", flag.type)), loc=loop.loc)
+    return [test, While(flag, (*loop.body, replace(test)), loc=loop.loc)]
 
 
 def _may_lose_a_result(loop: While) -> bool:
