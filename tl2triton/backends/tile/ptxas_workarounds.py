@@ -13,14 +13,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tl2triton.hardware.target import PORTABLE, Target
-from tl2triton.lir.nodes import Assign, Block, Call, Loop, Stmt, Symbol, Value, While, parts
+from tl2triton.lir.nodes import Assign, Block, Call, Loop, Symbol, Value, While, parts
 from tl2triton.lir.ops import Trait, call
+from tl2triton.lir.rewrite import map_values
 from tl2triton.lir.visit import (
     all_values,
     assigned,
     has_trait,
-    map_blocks,
-    map_operands,
     op_of,
     operands,
     symbols_in,
@@ -94,17 +93,14 @@ class Hazards:
     def guarded(self) -> Block:
         """The body, with an operand made anew, or a result waited for, where that is needed."""
 
-        def value(node: Value) -> Value:
-            new = [value(part) for part in parts(node)]
-            if node in self._with_loops:
-                new[0] = call("afresh", new[0].type, new[0])
-            safe = with_parts(node, new)
-            return call("finished", safe.type, safe) if node in self._unawaited else safe
+        def change(old: Value, new: Value) -> Value:
+            if op_of(old) != "dot":
+                return new
+            left, *rest = parts(new)
+            safe = with_parts(new, [call("afresh", left.type, left), *rest]) if old in self._with_loops else new
+            return call("finished", safe.type, safe) if old in self._unawaited else safe
 
-        def stmt(old: Stmt) -> Stmt:
-            return map_blocks(map_operands(old, value), lambda block: tuple(map(stmt, block)))
-
-        return tuple(map(stmt, self.body)) if self._with_loops or self._unawaited else self.body
+        return map_values(self.body, change) if self._with_loops or self._unawaited else self.body
 
 
 def _waits(loop: Loop) -> bool:
