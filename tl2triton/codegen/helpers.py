@@ -71,24 +71,35 @@ def combine_min_nan(a, b):
 
 @triton.jit
 def atomic_extreme(ptr, value, mask, is_max: tl.constexpr, sem: tl.constexpr):
-    """Atomic max or min of floats that skips NaN, and returns the old values. Triton's own compare bits."""
-    # A NaN of the right sign loses to everything.
+    """Atomic max or min of floats that skips NaN, which Triton's own do not. Returns the old values."""
     word: tl.constexpr = tl.int64 if value.dtype == tl.float64 else tl.int32
+    ptr = ptr.to(tl.pointer_type(word))
+    # A NaN of the right sign loses to everything.
     losing: tl.constexpr = -1 if is_max else (1 << word.primitive_bitwidth - 1) - 1
-    value = tl.where(value == value, value.to(word, bitcast=True), losing).to(word).to(value.dtype, bitcast=True)
-    old = _atomic_on_bits(ptr, value, mask, is_max, sem)
+    bits = tl.where(value == value, value.to(word, bitcast=True), losing)
+    old_bits = _atomic_extreme_of_bits(ptr, bits, mask, is_max, sem)
+    old = old_bits.to(value.dtype, bitcast=True)
     # One of the other sign in memory wins, so it is swapped out. If another thread did so first, its number goes back.
-    mask = mask & (old != old) & ((old.to(word, bitcast=True) >= 0) == is_max) & (value == value)
-    other = tl.atomic_xchg(ptr.to(tl.pointer_type(word)), value.to(word, bitcast=True), mask=mask, sem=sem)
-    other = other.to(value.dtype, bitcast=True)
+    mask = mask & (old != old) & ((old_bits >= 0) == is_max) & (value == value)
+    other_bits = tl.atomic_xchg(ptr, bits, mask=mask, sem=sem)
+    other = other_bits.to(value.dtype, bitcast=True)
     mask = mask & (other == other)
-    _atomic_on_bits(ptr, other, mask, is_max, sem)
+    _atomic_extreme_of_bits(ptr, other_bits, mask, is_max, sem)
     return tl.where(mask, other, old)
 
 
 @triton.jit
-def _atomic_on_bits(ptr, value, mask, is_max: tl.constexpr, sem: tl.constexpr):
-    return tl.atomic_max(ptr, value, mask=mask, sem=sem) if is_max else tl.atomic_min(ptr, value, mask=mask, sem=sem)
+def _atomic_extreme_of_bits(ptr, bits, mask, is_max: tl.constexpr, sem: tl.constexpr):
+    """Positive floats are in the order of their bits as signed integers; negative ones in reverse, as unsigned."""
+    unsigned: tl.constexpr = tl.uint64 if bits.dtype == tl.int64 else tl.uint32
+    unsigned_ptr, unsigned_bits = ptr.to(tl.pointer_type(unsigned)), bits.to(unsigned, bitcast=True)
+    if is_max:
+        positive = tl.atomic_max(ptr, bits, mask=mask & (bits >= 0), sem=sem)
+        negative = tl.atomic_min(unsigned_ptr, unsigned_bits, mask=mask & (bits < 0), sem=sem)
+    else:
+        positive = tl.atomic_min(ptr, bits, mask=mask & (bits >= 0), sem=sem)
+        negative = tl.atomic_max(unsigned_ptr, unsigned_bits, mask=mask & (bits < 0), sem=sem)
+    return tl.where(bits >= 0, positive, negative.to(bits.dtype, bitcast=True))
 
 
 @triton.jit

@@ -28,13 +28,15 @@ def run(program, *args, arch="sm_90", **options):
     return placed(given, "cpu")
 
 
-def check_compiled(program, *args, rtol=0, **options):
-    """Compares every tensor with the reference evaluator's."""
-    expected = placed(args, "cpu")
-    reference.evaluate(tl2triton.compile(program).program, expected)
-    for got, want in zip(run(program, *args, **options), expected, strict=True):
-        if isinstance(want, torch.Tensor):
-            assert_same(got, want, rtol, 0)
+def check_compiled(program, *args, **options):
+    """Compares every tensor, from the compiled code and from the interpreter, with the reference evaluator's."""
+    kernel, expected, interpreted = tl2triton.compile(program), placed(args, "cpu"), placed(args, "cpu")
+    reference.evaluate(kernel.program, expected)
+    kernel(*interpreted)
+    for name, results in (("compiled", run(program, *args, **options)), ("interpreted", interpreted)):
+        for got, want in zip(results, expected, strict=True):
+            if isinstance(want, torch.Tensor):
+                assert_same(got, want, 0, 0, name)
 
 
 def source(program, target="sm_90", **options):
