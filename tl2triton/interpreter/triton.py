@@ -157,6 +157,7 @@ class _Builder(stock.InterpreterBuilder):
             raise DeviceAssertionError(f"device assertion failed in program {self.grid_idx}: {message}")
 
     def create_print(self, prefix: str, as_hex: bool, values: Any, signed: Any) -> None:
+        prefix = prefix.replace("%%", "%")  # On a GPU it is part of printf's format.
         shown = [
             _handle(_numbers(v), tl.float32) if v.dtype.scalar.name in numerics.HELD_AS_BITS else v for v in values
         ]

@@ -150,7 +150,8 @@ class Statements(Elements):
                 )
                 for v in values
             ]
-            self.perform("print", _printable(stmt.message), *(value.value for value in shown))
+            as_format = _printable(stmt.message).replace("%", "%%")
+            self.perform("print", as_format, *(value.value for value in shown))
 
     @statement.register
     def _parallel(self, stmt: Parallel) -> None:
@@ -256,5 +257,5 @@ class Statements(Elements):
 
 
 def _printable(text: str) -> str:
-    """Triton takes only printable ASCII, and passes it to printf."""
-    return text.encode("unicode_escape").decode().replace("%", "%%")
+    """Triton takes only printable ASCII."""
+    return text.encode("unicode_escape").decode()
