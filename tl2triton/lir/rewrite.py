@@ -1,10 +1,11 @@
-"""Rewriting every value, or every statement, of lowered IR."""
+"""Rewriting every value, or every statement, of lowered IR; and rewrites that several passes make."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from tl2triton.lir.nodes import Block, Stmt, Value, parts
+from tl2triton.lir.nodes import Assign, Block, Stmt, Symbol, Value, While, parts
 from tl2triton.lir.visit import map_blocks, map_operands, post_order, with_parts
 
 
@@ -23,3 +24,9 @@ def map_values(body: Block, change: Callable[[Value, Value], Value]) -> Block:
         return done[id(root)]
 
     return map_statements(body, lambda _, stmt: [map_operands(stmt, rewritten)])
+
+
+def with_flag(loop: While) -> list[Stmt]:
+    """`while condition: body` as `more = condition; while more: body; more = condition`."""
+    test = Assign(Symbol("more", loop.condition.type), loop.condition, loc=loop.loc)
+    return [test, replace(loop, condition=test.target, body=(*loop.body, replace(test)))]

@@ -4,27 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tl2triton.lir.nodes import Assign, Block, Lowered, Stmt, Symbol, Value, While, parts
-from tl2triton.lir.visit import map_blocks, post_order
+from tl2triton.lir.nodes import Lowered, Stmt, Value, While, parts
+from tl2triton.lir.rewrite import map_statements, with_flag
+from tl2triton.lir.visit import post_order
 
 _LONG_CONDITION = 200
 
 
 def assign_long_conditions(lowered: Lowered) -> Lowered:
-    """`while long: body` becomes `more = long; while more: body; more = long`."""
-    return replace(lowered, body=_rotated(lowered.body))
+    return replace(lowered, body=map_statements(lowered.body, _shortened))
 
 
-def _rotated(body: Block) -> Block:
-    out: list[Stmt] = []
-    for old in body:
-        stmt = map_blocks(old, _rotated)
-        if isinstance(stmt, While) and _is_long(stmt.condition):
-            test = Assign(Symbol("more", stmt.condition.type), stmt.condition, loc=stmt.loc)
-            out += [test, replace(stmt, condition=test.target, body=(*stmt.body, replace(test)))]
-        else:
-            out.append(stmt)
-    return tuple(out)
+def _shortened(_: Stmt, stmt: Stmt) -> list[Stmt]:
+    return with_flag(stmt) if isinstance(stmt, While) and _is_long(stmt.condition) else [stmt]
 
 
 def _is_long(condition: Value) -> bool:

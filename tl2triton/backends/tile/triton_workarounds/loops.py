@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tl2triton.lir.nodes import Assign, Literal, Loop, Lowered, Stmt, Symbol, While
 from tl2triton.lir.ops import call
-from tl2triton.lir.rewrite import map_statements
+from tl2triton.lir.rewrite import map_statements, with_flag
 from tl2triton.lir.visit import all_values, assigned, op_of, operands, symbols_in, values_in, walk
 
 
@@ -69,16 +69,15 @@ def _without(loop: Loop, option: str) -> Loop:
 def carry_conditions_last(lowered: Lowered) -> Lowered:
     """Triton drops from a `while` loop's results any variable that only the condition needs, and then takes each later
     variable for the wrong result (#11558). A flag for the condition, defined after all the others, moves none."""
-    return replace(lowered, body=map_statements(lowered.body, _with_flag))
+    return replace(lowered, body=map_statements(lowered.body, _guarded_while))
 
 
-def _with_flag(_: Stmt, loop: Stmt) -> list[Stmt]:
+def _guarded_while(_: Stmt, loop: Stmt) -> list[Stmt]:
     if not isinstance(loop, While) or not _may_lose_a_result(loop):
         return [loop]
     # Triton would merge the flag with an earlier variable that it can see to be equal.
-    flag = Symbol("more", loop.condition.type)
-    test = Assign(flag, call("&", flag.type, loop.condition, call("launched", flag.type)), loc=loop.loc)
-    return [test, While(flag, (*loop.body, replace(test)), loc=loop.loc)]
+    kind = loop.condition.type
+    return with_flag(replace(loop, condition=call("&", kind, loop.condition, call("launched", kind))))
 
 
 def _may_lose_a_result(loop: While) -> bool:
