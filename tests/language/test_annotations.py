@@ -154,11 +154,17 @@ PROPAGATE = {"nan_propagate": True}
         (lambda a, b: T.reduce(a, b, "absmax", 1, True, 1, PROPAGATE), [3, math.nan, math.nan]),
         (lambda a, b: T.reduce_max(a, b, 1, True, 1, {"enable_fadd2": False}), [2, 4, -math.inf]),
         (lambda a, b: T.reduce_sum(a, b, 1, True, 1, {"enable_fadd2": False}), [0, math.nan, math.nan]),
+        (lambda a, b: T.reduce_absmax(a, b), [3, 5, 0]),
         (lambda a, b: T.reduce_sum(a, b, nan_propagate=True), [0, math.nan, math.nan]),
     ],
 )
 def test_nan_in_reductions(reduce, expected, alloc):
     assert_same(reduced(reduce, ROWS, alloc), torch.tensor(expected, dtype=ROWS.dtype))
+
+
+def test_a_fragments_largest_magnitude_is_never_negative():
+    got = reduced(lambda a, b: (T.fill(b, -1), T.reduce_absmax(a, b, clear=False)), ROWS, T.alloc_fragment)
+    assert_same(got, torch.tensor([3, 5, 0], dtype=ROWS.dtype))
 
 
 @pytest.mark.parametrize(

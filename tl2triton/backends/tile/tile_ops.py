@@ -57,6 +57,10 @@ def reduce(builder: Builder, stmt: Reduce) -> None:
     source = tn.converted(source, scalars.working_type(dtype)) if dtype.is_float else source
     result = scalars.reduction(stmt.op, _neutral(source, axis, stmt.op), [axis], propagate)
     result = _with_axes(tn.converted(result, dtype), list(_enter(builder, stmt.target).values()))
+    skips_nan = stmt.op in ("max", "min") and dtype.is_float and not propagate
+    if skips_nan and (stmt.clear or stmt.start is build.const(0, dtype)):
+        # A row of nothing but NaN gives the starting value.
+        result = scalars.combine(stmt.op, result, builder.evaluate(stmt.start))
     if not stmt.clear:
         old = builder.evaluate(stmt.target.target)
         result = (
@@ -64,9 +68,6 @@ def reduce(builder: Builder, stmt: Reduce) -> None:
             if propagate
             else scalars.combine(stmt.op, old, result)
         )
-    elif stmt.op in ("max", "min") and dtype.is_float and not propagate:
-        # A row of nothing but NaN gives the starting value.
-        result = scalars.combine(stmt.op, result, scalars.identity(stmt.op, dtype))
     builder.store(stmt.target.target, result)
 
 
