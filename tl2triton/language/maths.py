@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from tl2triton.ir import build, ops
 from tl2triton.ir.dtypes import FLOAT32, FLOAT64, integer
 from tl2triton.ir.expr import Const, Expr
 from tl2triton.language import scalars
+from tl2triton.language.annotating import also_named
 
 __all__ = [
     "__cos",
@@ -91,9 +93,13 @@ def apply(name: str, *operands: Any) -> Any:
     return elementwise(partial(build.function, name), *operands)
 
 
-def _function(name: str, doc: str, spelling: str | None = None) -> Any:
-    def function(*operands: Any, span: Any = None, dtype: Any = None) -> Any:
+def _function(name: str, doc: str, spelling: str | None = None, parameters: Sequence[str] = "xyz") -> Any:
+    def function(*operands: Any, span: Any = None, dtype: Any = None, **named: Any) -> Any:
         row = ops.function_of(name)
+        wanted = list(parameters[len(operands) :][: len(named)])
+        if set(wanted) != set(named):
+            raise CompileError(f"T.{function.__name__} cannot take {', '.join(named)} by name here")
+        operands += tuple(named[parameter] for parameter in wanted)
         if row and len(operands) != row.arity:
             raise CompileError(f"T.{function.__name__} takes {row.arity} operand(s), got {len(operands)}")
         return apply(name, *operands)
@@ -118,7 +124,7 @@ tan = _function("tan", "The tangent.")
 asin = _function("asin", "The inverse sine.")
 acos = _function("acos", "The inverse cosine.")
 atan = _function("atan", "The inverse tangent.")
-atan2 = _function("atan2", "The angle of the point (x, y), given as y, x.")
+atan2 = _function("atan2", "The angle of the point (x, y), given as y, x.", parameters=("x1", "x2"))
 sinh = _function("sinh", "The hyperbolic sine.")
 cosh = _function("cosh", "The hyperbolic cosine.")
 tanh = _function("tanh", "The hyperbolic tangent.")
@@ -126,7 +132,7 @@ asinh = _function("asinh", "The inverse hyperbolic sine.")
 acosh = _function("acosh", "The inverse hyperbolic cosine.")
 atanh = _function("atanh", "The inverse hyperbolic tangent.")
 erf = _function("erf", "The error function.")
-hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
+hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.", parameters=("x1", "x2"))
 fmod = _function("fmod", "The remainder of x / y with the sign of x.")
 fma = fma2 = _function("fma", "x * y + z, rounded once.")
 __exp = _function("fast_exp", "A fast, approximate T.exp.", "__exp")
@@ -137,7 +143,8 @@ __log10 = _function("fast_log10", "A fast, approximate T.log10.", "__log10")
 __sin = _function("fast_sin", "A fast, approximate T.sin.", "__sin")
 __cos = _function("fast_cos", "A fast, approximate T.cos.", "__cos")
 __tan = _function("fast_tan", "A fast, approximate T.tan.", "__tan")
-max2, min2, abs2 = scalars.max, scalars.min, scalars.abs
+max2, min2 = map(also_named(x="a", y="b"), (scalars.max, scalars.min))
+abs2 = scalars.abs
 
 
 def _whole(name: str, x: Any) -> Any:

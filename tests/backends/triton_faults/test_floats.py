@@ -113,3 +113,9 @@ def test_a_function_is_as_precise_as_cudas_and_keeps_subnormals(name):
 def test_round_with_no_mode_takes_ties_to_even():
     x = torch.arange(-128, 128) / 4
     assert torch.equal(each(lambda a: T.round(a, None), x[None]), x.round())
+
+
+def test_operands_may_be_given_by_name():
+    x = torch.arange(768.0).view(3, 256) % 7
+    got = each(lambda a, b, c: T.fma2(z=c, x=a, y=T.max2(x=b, y=3)), x)
+    assert torch.equal(got, x[0] * x[1].clamp(min=3) + x[2])
