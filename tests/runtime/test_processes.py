@@ -22,9 +22,10 @@ def test_a_dropped_kernel_takes_its_module_with_it():
     gc.collect()
     assert function() is None and handle not in handles._OWNERS and path in linecache.cache
     function = weakref.ref(twin.triton_kernel)
+    statement = weakref.ref(twin.program.kernels[0].body[0])
     del twin
     gc.collect()
-    assert function() is None and path not in linecache.cache
+    assert function() is None and path not in linecache.cache and statement() is None
 
 
 FORKS = """

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import wraps
 from typing import Any, TypeVar
 
 from tl2triton.ir import build
@@ -26,6 +27,7 @@ from tl2triton.ir.stmt import (
 )
 
 S = TypeVar("S", bound=Stmt)
+Answer = TypeVar("Answer")
 Rewrite = Callable[[Expr], Expr]
 
 _BLOCK_FIELDS = ("body", "orelse")
@@ -33,8 +35,22 @@ _BINDING_FIELDS = ("var", "result", "axes")
 _NOT_EXPRESSIONS = frozenset((*_BLOCK_FIELDS, *_BINDING_FIELDS, "loc"))
 
 
-_remembered = lru_cache(maxsize=4096)
-"""For questions about one statement, which never changes, and which every pass asks again."""
+def _remembered(question: Callable[[Stmt], Answer]) -> Callable[[Stmt], Answer]:
+    """For questions about one statement, which never changes, and which every pass asks again.
+
+    An answer lives as long as its statement, so it must not hold that statement.
+    """
+    answers: weakref.WeakKeyDictionary[Stmt, Answer] = weakref.WeakKeyDictionary()
+
+    @wraps(question)
+    def ask(stmt: Stmt) -> Answer:
+        try:
+            return answers[stmt]
+        except KeyError:
+            answers[stmt] = answer = question(stmt)
+            return answer
+
+    return ask
 
 
 def blocks(stmt: Stmt) -> list[Block]:
