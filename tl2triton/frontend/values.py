@@ -323,7 +323,15 @@ def cast(value: Any, to: Any) -> Any:
     if isinstance(value, Value) and is_narrow_arithmetic(node := expr(value)) and node.dtype is to.element:
         value = build.cast(node, dtypes.INT32)
     parts = converted(value, to.element)
+    parts = tuple(map(_as_tfloat32, parts)) if to.scalar_name == "tfloat32" else parts
     return wrap(broadcast(parts, to.lanes) if to.lanes > 1 else parts)
+
+
+def _as_tfloat32(node: Expr) -> Expr:
+    """The nearest fp32 with 10 bits of fraction. A tie goes away from zero, as in CUTLASS."""
+    bits = build.add(build.reinterpret(node, dtypes.UINT32), build.const(0x1000, dtypes.UINT32))
+    rounded = build.reinterpret(build.binary("and", bits, build.const(0xFFFFE000, dtypes.UINT32)), dtypes.FLOAT32)
+    return build.select(build.unary("isnan", node), node, rounded)
 
 
 def repacked(parts: Sequence[Expr], element: dtypes.DType) -> tuple[Expr, ...]:
