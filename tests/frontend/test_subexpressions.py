@@ -1,5 +1,7 @@
 """Expressions that are very deep, or that use each value twice, cost no more than their distinct operations."""
 
+import runpy
+
 import pytest
 import torch
 
@@ -128,6 +130,13 @@ def test_bulky_conditions():
             Y[1] = 1
 
     assert y.tolist() == [next(n for n in range(1009) if mix(n) % 7 == 3), 1]
+
+
+def test_long_chains_written_out_in_the_source(tmp_path):
+    total, test = " + ".join(f"X[{k}]" for k in range(400)), " or ".join(f"X[{k}] == 299" for k in range(300))
+    (path := tmp_path / "long.py").write_text(f"def body(X):\n    if {test}:\n        X[0] = {total}\n")
+    run(x := counting(400))(runpy.run_path(str(path))["body"])
+    assert x[0] == sum(range(400))
 
 
 def test_an_ordinary_expression_stays_whole():

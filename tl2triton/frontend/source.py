@@ -4,8 +4,8 @@ from __future__ import annotations
 import __future__
 
 import ast
+import copy
 import inspect
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
@@ -51,9 +51,18 @@ def _annotated_names(definition: ast.FunctionDef) -> set[str]:
     return {node.id for annotation in annotations for node in ast.walk(annotation) if isinstance(node, ast.Name)}
 
 
+def _copied(tree: ast.AST) -> Any:
+    """A deep copy that needs no recursion."""
+    copies: dict[Any, Any] = {node: copy.copy(node) for node in ast.walk(tree)}
+    for node in copies.values():
+        for name, value in ast.iter_fields(node):
+            setattr(node, name, [copies.get(x, x) for x in value] if type(value) is list else copies.get(value, value))
+    return copies[tree]
+
+
 @lru_cache(maxsize=1024)
 def _rewritten(text: files.Text, definition: ast.FunctionDef, free: tuple[str, ...]) -> CodeType:
-    node = pickle.loads(pickle.dumps(definition))
+    node = _copied(definition)
     node.body = Transformer(node).block(node.body)
     # The function's own name must not become a variable of the wrapper, or a recursive macro would not find itself.
     node.decorator_list, node.name, node.type_params = [], "__tl_function", []

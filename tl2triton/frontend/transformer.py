@@ -11,6 +11,8 @@ from tl2triton.errors import UnsupportedError
 
 HOOKS = "__tl_hooks"
 MACRO = "__tl_macro"
+_LONGEST_CONDITION = 32
+"""The hooks recurse over the terms of an `and` or `or`, so one with more is split in two."""
 
 
 def _name(name: str, store: bool = False) -> ast.Name:
@@ -203,7 +205,20 @@ class Transformer(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return _hook("either", self.visit(node.test), _lambda(self.visit(node.body)), _lambda(self.visit(node.orelse)))
 
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        """A long sum leans to the left, and is followed without recursion."""
+        spine = [node]
+        while isinstance(spine[-1].left, ast.BinOp):
+            spine.append(spine[-1].left)
+        spine[-1].left = self.visit(spine[-1].left)
+        for link in reversed(spine):
+            link.right = self.visit(link.right)
+        return node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        if len(node.values) > _LONGEST_CONDITION:
+            halves = node.values[: len(node.values) // 2], node.values[len(node.values) // 2 :]
+            node.values = [ast.copy_location(ast.BoolOp(node.op, half), half[0]) for half in halves]
         first, *rest = map(self.visit, node.values)
         return _hook("logical", "and" if isinstance(node.op, ast.And) else "or", first, *map(_lambda, rest))
 
