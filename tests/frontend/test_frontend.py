@@ -341,6 +341,20 @@ def test_an_error_in_an_annotation_has_its_line(mistake):
         mistake()
 
 
+def test_keywords_are_tilelangs_and_no_others():
+    def fill(Y: T.Tensor((1,), "int32", scope="global")):
+        with T.Kernel(1):
+            Y[0] = T.macro(func=seven)()
+
+    def seven():
+        return 7
+
+    execute(T.prim_func(func=fill), out := zeros(1))
+    assert out.item() == 7
+    with pytest.raises(CompileError, match="no argument named stride"):
+        T.Tensor((4,), "int32", stride=(2,))
+
+
 def test_runaway_programs_are_refused(monkeypatch):
     @T.macro
     def forever(Y):

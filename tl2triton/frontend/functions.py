@@ -226,9 +226,9 @@ def _with_addresses(kernel: Kernel, shaped: Mapping[Var, Buffer], builder: Build
     return replace(kernel, body=visit.rewrite_block(kernel.body, lambda node: starts.get(node, node)))
 
 
-def prim_func(function: Callable[..., Any] | None = None, **_: Any) -> Any:
+def prim_func(function: Callable[..., Any] | None = None, *, func: Any = None, **_: Any) -> Any:
     """Builds a function now. Each parameter is annotated as a tensor, a pointer or a scalar."""
-    if function is None:
+    if (function := function or func) is None:
         return prim_func
     source = Source(function)
     run_time, fixed = {}, {}
@@ -246,6 +246,6 @@ def prim_func(function: Callable[..., Any] | None = None, **_: Any) -> Any:
     return collect(source, *trace(source, run_time, lambda arguments: body(**arguments, **fixed)))
 
 
-def macro(function: Callable[..., Any] | None = None, **_: Any) -> Any:
+def macro(function: Callable[..., Any] | None = None, *, func: Any = None, **_: Any) -> Any:
     """Makes a function that is inlined into the kernels that call it, with its control flow traced."""
-    return macro if function is None else Macro(function)
+    return macro if function is None and func is None else Macro(function or func)

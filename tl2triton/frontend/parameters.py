@@ -19,6 +19,8 @@ from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.printer import show
 
 _NAMED_SIZES: weakref.WeakValueDictionary[str, Var] = weakref.WeakValueDictionary()
+_HINTS = frozenset(("elem_offset", "scope", "align", "offset_factor", "buffer_type", "axis_separators", "name", "span"))
+"""TileLang's other keywords of a tensor."""
 
 
 class ProbeDone(BaseException):
@@ -85,6 +87,9 @@ class TensorType:
 
     @locating
     def __new__(cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any) -> Any:
+        # The allocators, which use this class itself, deal with their own keywords.
+        for name in sorted(hints.keys() - _HINTS) if cls is not TensorType else ():
+            raise CompileError(f"a tensor takes no argument named {name}", hint="it has a shape, a dtype and strides")
         if hints.get("elem_offset"):
             raise CompileError("a tensor cannot have an elem_offset", hint="add the offset to its indices")
         if isinstance(shape, tuple | list) and (
