@@ -221,3 +221,9 @@ def test_an_address_outside_global_memory_is_refused():
     @fails("scope 'shared'", zeros(1, dtype=torch.int64), error=UnsupportedError)
     def _(X):
         T.make_tensor_from_addr(addr=X[0], shape=(4,), storage_scope="shared")  # here
+
+
+def test_an_offset_in_another_type_is_refused():
+    @fails("counts its offset in int8", zeros(4), error=UnsupportedError)
+    def _(X):
+        T.tvm_access_ptr("int8", X.data, 4, 1, 1)  # here

@@ -1,5 +1,6 @@
 """No compile flag, pass config or target is dropped in silence."""
 
+import linecache
 import pickle
 from dataclasses import replace
 
@@ -94,6 +95,21 @@ def test_a_setting_that_is_not_known_warns_and_is_listed(settings, subject):
     with pytest.warns(UserWarning, match=f"main: {subject} is ignored"):
         kernel = tl2triton.compile(ADD, **settings)
     assert ignored(kernel) == [subject]
+
+
+def test_an_unchecked_access_across_rows_warns_at_its_line():
+    @T.prim_func
+    def main(X: T.Tensor((4, 6), "float32"), Y: T.Tensor((24,), "float32")):
+        with T.Kernel(1):
+            ragged = T.alloc_fragment((4, 8), "float32")
+            T.copy(X[0, 0], ragged)
+            for i in T.Parallel(24):
+                Y[i] = X[0, i]
+
+    tl2triton.compile(main)
+    with pytest.warns(UserWarning, match=r"X\[0, i\] may pass the end of a row") as heard:
+        tl2triton.compile(main, pass_configs={PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True})
+    assert [linecache.getline(warning.filename, warning.lineno).strip() for warning in heard] == ["Y[i] = X[0, i]"]
 
 
 def test_settings_that_cannot_be_obeyed_or_read_are_refused():

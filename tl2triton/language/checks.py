@@ -48,6 +48,8 @@ def Assert(condition: Any, message: Any = "") -> Any:
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Prints a message, a value in each thread, or each element of a buffer."""
     builder = current()
+    if warp_group_id or warp_id:
+        builder.note("warp_group_id and warp_id", "ignored", "a tile is printed once, whichever warp holds it")
     if obj is None or isinstance(obj, str):
         builder.emit(stmt.Print(f"{obj or ''}{msg}"))
     elif not isinstance(obj, Array | Region):

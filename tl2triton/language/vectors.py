@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tl2triton.errors import CompileError
+from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.arrays import Array, Pointer
 from tl2triton.frontend.builder import current
@@ -112,7 +112,12 @@ def address_of(obj: Any, span: Any = None) -> Pointer:
 
 def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Pointer:
     """`T.access_ptr` in TVM's spelling."""
-    return access_ptr(data, offset=offset)
+    start = access_ptr(data, offset=offset)
+    unit = values.dtype(getattr(ptype, "dtype", ptype)) if isinstance(ptype, str | values.Value) else start.array.dtype
+    if unit.bits != start.array.dtype.bits and build.as_int(values.expr(offset)) != 0:
+        message = f"T.tvm_access_ptr counts its offset in {unit}, but {start.array.name} is {start.array.dtype}"
+        raise UnsupportedError(message, hint="take a T.view of that type")
+    return start
 
 
 def handle_add_byte_offset(handle: Any, offset: Any) -> Any:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope, scoped
+from tl2triton.ir.expr import Load, Space
+from tl2triton.ir.program import Program
+from tl2triton.ir.stmt import Stmt
+
 FAST_MATH = "tl.enable_fast_math"
 COMPILE_FLAGS = "tl.device_compile_flags"
+UNCHECKED = "tl.disable_safe_memory_legalize"
 OBEYED = (FAST_MATH, COMPILE_FLAGS)
 
 REFUSED = {"tirx.add_lower_pass": "its passes work on TVM's IR, which tl2triton does not build"}
 """Why each key is refused, where it is switched on."""
 
 _IGNORED = {
-    "accesses stay checked on each axis; one out of range has no defined result in TileLang": """
-        tl.disable_safe_memory_legalize
-    """,
+    "accesses stay checked on each axis": UNCHECKED,
     "barriers are placed where accesses need them": "tl.disable_thread_storage_sync",
     "each call chooses the width of its offsets": "tl.config_index_bitwidth",
     "each call checks for overlapping arguments": "tirx.noalias",
@@ -56,3 +63,22 @@ IGNORED = {key: reason for reason, keys in _IGNORED.items() for key in keys.spli
 def reason_to_ignore(key: str) -> str | None:
     """None for a key that is not known. TVM's own keys begin "tir." in earlier releases."""
     return IGNORED.get(key) or IGNORED.get(key.replace("tir.", "tirx.", 1))
+
+
+def accesses_across_rows(program: Program) -> Iterator[tuple[Stmt, Load]]:
+    """The accesses that `UNCHECKED` gives another meaning: each stays in its tensor, but may leave an axis of it."""
+    for kernel in program.kernels:
+        for stmt, scope in scoped(kernel.body, Scope.of(program, kernel)):
+            loads = dict.fromkeys(load for node in visit.expressions(stmt) for load in node.loads)
+            yield from ((stmt, load) for load in loads if _crosses_rows(load, scope))
+
+
+def _crosses_rows(load: Load, scope: Scope) -> bool:
+    def inside(index: build.Operand, extent: build.Operand) -> bool:
+        return scope.proves(build.all_of((build.binary("ge", index, 0), build.binary("lt", index, extent))))
+
+    tensor = load.buffer
+    if tensor.space is not Space.GLOBAL or all(map(inside, load.indices, tensor.shape)):
+        return False
+    strides = build.strides_of(tensor)
+    return inside(build.flatten(load.indices, strides), build.mul(tensor.shape[0], strides[0]))

@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from tl2triton.errors import UnsupportedError
+from tl2triton.errors import Location, UnsupportedError
 from tl2triton.hardware.device import target_named
 from tl2triton.hardware.target import Target
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Buffer
+from tl2triton.ir.printer import show
 from tl2triton.ir.program import Note, Program
 from tl2triton.passes.context import Options
 from tl2triton.runtime import compile_flags, pass_configs
@@ -137,10 +138,18 @@ def resolve(
     options, ignored_flags = compile_flags.apply(
         (word for given in flags for word in compile_flags.split(given)), options
     )
+    for stmt, load in pass_configs.accesses_across_rows(program) if by_name.get(pass_configs.UNCHECKED) else ():
+        message = f"{show(load)} may pass the end of a row; it then reads 0 or writes nothing, where TileLang goes on"
+        _warn(program, stmt.loc, f"{pass_configs.UNCHECKED} is ignored, and {message} into the next row")
     chosen, ignored_of_target = _read_target(target)
     noted = _with_notes(program, _read_configs(by_name) | ignored_flags | ignored_of_target)
     out_idx = output_positions(program, attrs.get("tilelang_out_idx") if out_idx is None else out_idx)
     return Settings(noted, out_idx, configs, options, chosen)
+
+
+def _warn(program: Program, loc: Location | None, message: str) -> None:
+    file, line = (loc.file, loc.line) if loc else (program.name, 0)
+    warnings.warn_explicit(f"{program.name}: {message}", UserWarning, file, line)
 
 
 def _with_notes(program: Program, ignored: Ignored) -> Program:
@@ -148,8 +157,7 @@ def _with_notes(program: Program, ignored: Ignored) -> Program:
     notes = [note for note in notes if note not in program.notes]
     for note in notes:
         if note.reason == _UNKNOWN:
-            file, line = (program.loc.file, program.loc.line) if program.loc else (program.name, 0)
-            warnings.warn_explicit(f"{program.name}: {note.subject} is ignored; {_UNKNOWN}", UserWarning, file, line)
+            _warn(program, program.loc, f"{note.subject} is ignored; {_UNKNOWN}")
     return replace(program, notes=(*program.notes, *notes)) if notes else program
 
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from tl2triton.backends.emit.grid import map_blocks
 from tl2triton.backends.tile.device_function import emit_function
-from tl2triton.backends.tile.plan import Plan, make_plan
+from tl2triton.backends.tile.plan import make_plan
 from tl2triton.backends.tile.ptxas_workarounds import Hazards
 from tl2triton.backends.tile.storage import choose_storage
 from tl2triton.backends.tile.triton_workarounds import triton_workarounds
-from tl2triton.backends.tile.vectorize import vectorize, vectorize_function
+from tl2triton.backends.tile.vectorize import vectorize
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.cleanup.pipeline import CLEANUP
-from tl2triton.lir.nodes import Block, LoweredFunction, LoweredKernel, LoweredProgram, Symbol
+from tl2triton.lir.nodes import LoweredFunction, LoweredKernel, LoweredProgram
 from tl2triton.lir.printer import show
 from tl2triton.lir.verify import verify
 from tl2triton.passes.barriers import insert_barriers
@@ -106,19 +106,6 @@ def _vectorized(
     reason = "ptxas would miscompile a product whose left operand stays in registers"
     context.notes[:] = [*notes, Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc)]
     return _vectorized(kernel, runner, scratch, ordered, tma_in_loops=False)
-
-
-def lower_function(
-    kernel: Kernel, program: Program, inputs: Sequence[Buffer | Var], outputs: Sequence[Buffer]
-) -> tuple[list[Symbol], Block, list[Symbol]]:
-    """A one-block kernel over tiles as a device function: its parameters, its untidied steps and its results."""
-    context = Context(program)
-    with located(kernel.loc):
-        # OPTIMIZE replaces buffers, and a device function's tiles belong to its caller.
-        kernel = Runner(kernel, context).run(kernel, (*CANONICALIZE, *FINALIZE))
-        if scratch := choose_storage(kernel, context):
-            raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
-        return vectorize_function(insert_barriers(kernel, context, ())[0], context, Plan(), inputs, outputs)
 
 
 def lower_device_function(
