@@ -227,3 +227,19 @@ def test_an_offset_in_another_type_is_refused():
     @fails("counts its offset in int8", zeros(4), error=UnsupportedError)
     def _(X):
         T.tvm_access_ptr("int8", X.data, 4, 1, 1)  # here
+
+
+def test_each_conversion_to_tfloat32_rounds_and_only_a_named_mode_takes_ties_to_even():
+    unit = 2.0**-10
+    x = torch.tensor([1 + unit / 4, 1 + 3 * unit / 4, -1 - unit / 2, math.inf, math.nan])
+    y = zeros(5, 5, dtype=f32)
+
+    @run(x, y)
+    def _(X, Y):
+        for i in T.Parallel(5):
+            plain = T.cast(X[i], T.tfloat32), T.Cast("tfloat32", X[i]), X[i].astype("tfloat32"), T.tfloat32(X[i])
+            for n, value in enumerate((*plain, T.cast(X[i], T.tfloat32, round="rn", sat=False))):
+                Y[n, i] = value
+
+    away, even = ([1, 1 + unit, tie, math.inf, math.nan] for tie in (-1 - unit, -1))
+    assert_same(y, torch.tensor([away] * 4 + [even]), 0, 0)

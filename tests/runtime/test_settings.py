@@ -129,7 +129,7 @@ def test_fmad_false_rounds_a_product_before_the_sum():
     kernel = tl2triton.compile(each(lambda a, b: a * a + b, 128), 1, compile_flags="--fmad=false")
     a = torch.randn(128, device=DEVICE)
     assert not kernel(torch.stack([a, -(a * a)])).any()
-    assert "FFMA" not in kernel.build().instructions
+    assert ["FFMA" in made.build().sass for made in (kernel, tl2triton.compile(kernel.prim_func))] == [False, True]
 
 
 TINY, SMALL = 2.0**-130, 2.0**-125
