@@ -131,6 +131,18 @@ def test_a_tuned_plan_is_found(cache, their_triton, target):
     assert programs.tuned_plan(target) == Options(**FACTS["plans"][target]) != Options()
 
 
+def test_a_flag_that_the_release_ignored_keeps_its_plan_and_its_operator(cache, their_triton):
+    flagged = tl2triton.compile(programs.scale(512), -1, tune=True, target="sm_90", compile_flags=["--fmad=false"])
+    flagged(torch.ones(600))
+    assert flagged.variant().options == Options(**FACTS["plans"]["sm_90"], fp_fusion=False)
+
+    plain, unfused = (tl2triton.compile(programs.scale(8), -1, fp_fusion=fused) for fused in (True, False))
+    new_name = operator_of(unfused)._name
+    old_name = new_name.replace(unfused.fingerprint[:16], plain.fingerprint[:16])
+    assert getattr(torch.ops.tl2triton, old_name)(torch.ones(5)).tolist() == [2] * 5
+    assert operator_of(plain)._name == old_name != new_name
+
+
 def test_the_autotuners_result_is_found(cache, their_triton):
     assert programs.autotuned().get_tuner_result() == FACTS["autotuned"]
     # A reference function is known by its bytecode.

@@ -68,7 +68,7 @@ def check_configs(configs: Sequence[Config], function: Callable[..., Any]) -> No
 
 def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> str:
     """Names everything that the winner depends on: the programs themselves, the device, the checks and the inputs."""
-    programs = [trial.kernel.fingerprint if trial.kernel else "" for trial in trials]
+    programs = [trial.kernel.lasting_fingerprint if trial.kernel else "" for trial in trials]
     gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
     settings = [*first_fields(args).values(), *sorted(later_fields(args).items())]
     return store.lasting_key(gpu, *programs, *map(describe, [*settings, *(inputs or ())]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tl2triton.errors import Location
@@ -53,6 +53,9 @@ class Options:
     """Whether a product may be fused into the sum that takes it, and so go unrounded."""
     flush_subnormals: bool = False
     """Whether fp32 arithmetic takes and gives zero in place of a subnormal number."""
+
+    def rounding_as(self, other: Options) -> Options:
+        return replace(self, fp_fusion=other.fp_fusion, flush_subnormals=other.flush_subnormals)
 
 
 @dataclass

@@ -37,6 +37,9 @@ class Runnable(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
+    @property
+    def lasting_fingerprint(self) -> str: ...
+
     def __call__(self, *args: Any) -> Any: ...
 
 
@@ -82,11 +85,14 @@ def _resolved(handle: str, args: Any, kwargs: Any) -> tuple[Runnable, Sequence[A
 
 def operator_of(kernel: Runnable) -> Any:
     """The operator that stands for a kernel in compiled graphs. Those are cached by name, so it has a digest."""
-    digest = kernel.fingerprint[:16] + "_tuned" * kernel.tune
+    digest, stored = (text[:16] + "_tuned" * kernel.tune for text in (kernel.fingerprint, kernel.lasting_fingerprint))
     with _LOCK:
         if digest not in _OPERATORS:
             name = Names().fresh(kernel.program.name, jit=True).strip("_")
             _OPERATORS[digest] = define(f"tl2triton::{name}_{digest}", kernel)
+            if stored not in _OPERATORS:
+                # For graphs that release 0.1.0 exported. A kernel that has this name by right takes it over.
+                define(f"tl2triton::{name}_{stored}", kernel)
         return _OPERATORS[digest]
 
 

@@ -156,6 +156,11 @@ class Kernel(TileLangMembers):
     def fingerprint(self) -> str:
         return fingerprint(without_schedule(self.program), self.out_idx, self.options)
 
+    @cached_property
+    def lasting_fingerprint(self) -> str:
+        """Leaves out the flags that only change rounding, which the keys of format v1 do not have."""
+        return fingerprint(without_schedule(self.program), self.out_idx, self.options.rounding_as(Options()))
+
     def variant(self, target: Any = None) -> Variant:
         """The variant last run, if it is for `target` or none is named; else that of the usual call."""
         named, recent = settings.named_target(target), self._recent[0]
@@ -265,9 +270,9 @@ class Kernel(TileLangMembers):
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device
-        key = tuning.plan_key(self.fingerprint, facts, situation.magnitudes, device)
+        key = tuning.plan_key(self.lasting_fingerprint, facts, situation.magnitudes, device)
         if remembered := tuning.recall(key):
-            return remembered
+            return remembered.rounding_as(self.options)
         if not (tuning.can_measure(device) and tuning.Rehearsal.is_possible(self.program, self.written, arguments)):
             return self.options
         rehearsal = tuning.Rehearsal(self.program, self.written, arguments)
@@ -279,7 +284,7 @@ class Kernel(TileLangMembers):
 
         choices = select.worth_timing(self.program, facts, self.options)
         winner = tuning.fastest(choices, partial(self._build, facts), time)
-        tuning.remember(key, winner)
+        tuning.remember(key, winner.rounding_as(Options()))
         return winner
 
 
