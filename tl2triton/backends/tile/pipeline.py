@@ -87,10 +87,10 @@ def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
         scratch = choose_storage(kernel, context)
         kernel, ordered = insert_barriers(kernel, context, scratch)
         runner.record("insert_barriers", kernel)
-        return _vectorized(kernel, runner, scratch, ordered)
+        return _plan_and_emit(kernel, runner, scratch, ordered)
 
 
-def _vectorized(
+def _plan_and_emit(
     kernel: Kernel, runner: Runner, scratch: list[Buffer], ordered: set[Buffer], tma_in_loops: bool = True
 ) -> LoweredKernel:
     """Plans and lowers a kernel; again without TMA in its loops, if ptxas would miscompile it with."""
@@ -105,7 +105,7 @@ def _vectorized(
         return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
     reason = "ptxas would miscompile a product whose left operand stays in registers"
     context.notes[:] = [*notes, Note("access", kernel.name, "no tensor descriptors in loops", reason, kernel.loc)]
-    return _vectorized(kernel, runner, scratch, ordered, tma_in_loops=False)
+    return _plan_and_emit(kernel, runner, scratch, ordered, tma_in_loops=False)
 
 
 def lower_device_function(
