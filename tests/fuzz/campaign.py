@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import multiprocessing
 import random
 import re
@@ -20,19 +21,8 @@ GENERATORS = {
     "reductions": reductions.program,
     "roles": roles.program,
 }
-MIX = (
-    "products",
-    "general",
-    "indices",
-    "reductions",
-    "general",
-    "roles",
-    "general",
-    "indices",
-    "reductions",
-    "general",
-)
-"""A seed's last digit picks its generator."""
+MIX = (*("general", "products", "indices", "general", "reductions", "indices", "reductions", "general") * 3, "roles")
+"""Seeds take these generators in turn. A program with roles takes ten times as long as the others."""
 PATIENCE = 120
 """Seconds that one program may take."""
 
@@ -55,6 +45,7 @@ def attempt(source, options):
 
 
 def _serve(connection, options):
+    gc.freeze()
     while True:
         connection.send(attempt(connection.recv(), options))
 

@@ -25,7 +25,7 @@ def sample(**counts):
     return [(family, seed) for family, count in counts.items() for seed in range(count)]
 
 
-@pytest.mark.parametrize("family, seed", sample(general=20, products=5, indices=15, reductions=15, roles=5))
+@pytest.mark.parametrize("family, seed", sample(general=20, products=5, indices=15, reductions=15, roles=3))
 def test_compiled_code_gives_the_evaluators_result(family, seed):
     """`python -m tests.fuzz 1 --only FAMILY --seed SEED --shrink 1` repeats and shortens a failure."""
     assert judge.judge_valid(GENERATORS[family](Random(seed))) == "right"

@@ -39,7 +39,10 @@ class Barriers:
         self._wait(lanes, lanes.pick(barrier), 0 if count is None else lanes.pick(count) // WARP)
         self._passes[lanes.threads] = not waits
         self._vote[lanes.threads] = 0 if vote is None else lanes.pick(vote)
-        self.settle()
+        if count is None and len(barrier) == 1:
+            self._settle_whole_blocks(barrier[0])
+        else:
+            self.settle()
 
     def arrive_in_warp(self, lanes, members):
         self._wait(lanes, _OF_WARP, lanes.pick(members))
@@ -53,7 +56,18 @@ class Barriers:
         return self._by_position(self._barrier != _NONE)
 
     def _by_position(self, mask):
-        return {int(at): Lanes(mask & (self._position == at)) for at in np.unique(self._position[mask])}
+        positions = np.flatnonzero(np.bincount(self._position[mask]))
+        return {int(at): Lanes(mask & (self._position == at)) for at in positions}
+
+    def _settle_whole_blocks(self, number):
+        """The usual case, which is quicker than `settle`."""
+        machine, blocks = self._machine, self._shape[0]
+        here = self._barrier == number
+        if self._passed[number].any() or np.count_nonzero(self._wanted * here):
+            self.settle()
+        elif (complete := (here == machine.live.mask).reshape(blocks, -1).all(1)).any():
+            machine.clocks.synchronize_blocks(complete)
+            self._release(here & complete[machine.threads.block])
 
     def settle(self):
         """Lets go all the threads that can go."""

@@ -12,7 +12,7 @@ from tests.ptx.threads import Threads
 MAX_STEPS = 20_000_000
 """Instructions that one batch of blocks may run."""
 
-_BATCH_THREADS = 2048
+_BATCH_THREADS = 8192
 _BATCH_BYTES = 1 << 27
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 

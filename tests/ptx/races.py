@@ -36,9 +36,9 @@ class Clocks:
         np.maximum(self.known, news[:, None] * warps[..., None], out=self.known)
         self.settled = int(self.known.min())
 
-    def synchronize_blocks(self):
-        self.settled = int(self.now.max()) + 1
-        self.known[...] = self.settled
+    def synchronize_blocks(self, blocks=...):
+        self.known[blocks] = self.now.max() + 1
+        self.settled = int(self.known.min())
 
 
 class Shadow:

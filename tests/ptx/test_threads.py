@@ -148,7 +148,7 @@ def test_blocks_have_their_own_memory_and_barriers():
     body = """st.shared.b32 [mine], t; rem.u32 r2, block, 5; xor.b32 r1, mine, 128;
         A: bar.sync 0; ld.shared.b32 r, [r1]; setp.eq.u32 p, r2, 0; @p bra B;
         bar.sync 0; add.u32 r, r, block; st.shared.b32 [r1], r; sub.u32 r2, r2, 1; bra A; B:"""
-    assert each(body, 64, blocks=50) == [(t ^ 32) + b % 5 * b for b in range(50) for t in range(64)]
+    assert each(body, 64, blocks=150) == [(t ^ 32) + b % 5 * b for b in range(150) for t in range(64)]
 
 
 def test_a_block_may_end_in_part_of_a_warp():
