@@ -85,12 +85,12 @@ def write(options: argparse.Namespace) -> int:
 
 
 def save_fuzzed(options: argparse.Namespace) -> int:
-    from tests.fuzz import products, programs
+    from tests.fuzz.campaign import GENERATORS, MIX
 
     options.out.mkdir(parents=True)
     for seed in range(options.count):
-        generator = programs if seed % 4 else products
-        (options.out / f"seed_{seed}.py").write_text(generator.program(random.Random(seed)))
+        generator = GENERATORS[MIX[seed % len(MIX)]]
+        (options.out / f"seed_{seed}.py").write_text(generator(random.Random(seed)))
     return 0
 
 
