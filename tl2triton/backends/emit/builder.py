@@ -51,6 +51,7 @@ class Builder(abc.ABC):
         self.zero_padded: set[Buffer] = set()
         """Those of `tiles` whose padding is known to hold zero here."""
         self.scratch_bases: dict[Buffer, Symbol] = {}
+        self._guarded = False
         self._around: list[bool] = []
         self._aranges: dict[tuple[str, int], Symbol] = {}
         self.axes = self.new_axes({kernel.thread: kernel.threads})
@@ -110,6 +111,19 @@ class Builder(abc.ABC):
         self.scope, self.unmasked_scope, self.axes, self.masks = saved
 
     @contextmanager
+    def speculating(self, guarded: bool = True) -> Iterator[None]:
+        """For evaluating what a condition of the same expression may guard."""
+        outer = self._guarded
+        self._guarded |= guarded
+        yield
+        self._guarded = outer
+
+    @property
+    def is_speculating(self) -> bool:
+        """Whether values are being computed for elements that the program would not compute them for."""
+        return self._guarded or bool(self.masks)
+
+    @contextmanager
     def nested(self, is_loop: bool = False) -> Iterator[list[Stmt]]:
         """Collects the statements of a loop or a branch."""
         outer, self.stmts = self.stmts, []
@@ -140,7 +154,9 @@ class Builder(abc.ABC):
 
     def masks_for(self, condition: Expr) -> list[Mask]:
         """A condition's present value, as one mask for each of its parts."""
-        return [Mask(part, self.named("mask", self.evaluate(part))) for part in conjuncts(condition)]
+        parts = conjuncts(condition)
+        with self.speculating(len(parts) > 1):
+            return [Mask(part, self.named("mask", self.evaluate(part))) for part in parts]
 
     def restrict(self, masks: Collection[Mask]) -> None:
         self.masks = (*self.masks, *masks)

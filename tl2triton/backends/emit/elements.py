@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder, Mask
+from tl2triton.backends.emit.speculation import defined_shift, nonzero_divisor
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, INT32
@@ -40,7 +41,13 @@ class Elements(Builder):
         if node.name == "address":
             assert isinstance(node.args[0], Load)
             return pointers.as_integer(pointers.address(self, node.args[0]))
-        return scalars.operation(node, [self.evaluate(arg) for arg in node.args], self.scope, self.context)
+        with self.speculating(node.dtype is BOOL and node.name in ("and", "or")):
+            args = [self.evaluate(arg) for arg in node.args]
+        if node.name in ("shl", "shr"):
+            return defined_shift(self, node, *args)
+        if node.name in scalars.DIVISIONS:
+            args[1] = nonzero_divisor(self, node.args[1], args[1])
+        return scalars.operation(node, args, self.scope, self.context)
 
     def _variable(self, var: Var) -> Tensor:
         if var is LAUNCHED:
@@ -62,7 +69,7 @@ class Elements(Builder):
             (then, condition, chosen),
             (otherwise, build.unary("not", condition), tn.negated(chosen)),
         ):
-            with self.restoring():
+            with self.restoring(), self.speculating():
                 if any(load.buffer not in self.tiles and load not in seen for load in arm.loads):
                     self.restrict([Mask(holds, mask)])
                 arms.append(self.evaluate(arm))

@@ -14,6 +14,8 @@ from tl2triton.ir.program import Kernel, Swizzle
 from tl2triton.passes.context import Context
 
 MAX_GRID_YZ = 65535
+PANEL_WIDTH = Var("panel_width")
+"""The rows of a block's panel, of which there is at least one."""
 
 
 class GridPlan(Protocol):
@@ -80,7 +82,7 @@ def _swizzled(index: Expr, swizzle: Swizzle, blocks: tuple[Var, Var], grid: tupl
     """TileLang's order: panels of `swizzle.panel` rows, each swept along its length, odd ones backwards."""
     first, width = int(swizzle.order != "row"), swizzle.panel
     along, across, length, span = blocks[first], blocks[1 - first], grid[first], grid[1 - first]
-    panel, place, rows = Var("panel"), Var("place"), Var("panel_width")
+    panel, place, rows = Var("panel"), Var("place"), PANEL_WIDTH
     step, is_even = _div(place, rows), build.binary("eq", _mod(panel, 2), 0)
     whole = (size := build.as_int(span)) is not None and size % width == 0
     return {

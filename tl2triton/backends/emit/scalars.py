@@ -33,7 +33,7 @@ from tl2triton.passes.context import Context
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
+DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
 
 
 def working_type(dtype: DType) -> DType:
@@ -100,7 +100,7 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
         a, b = (_in_working_type(arg) if arg.dtype.is_float else arg for arg in args)
         b = replace(b, value=bare(b)) if a.dtype.kind == "int" or a.dtype.bits < 32 else b
         return infix(_COMPARISONS[name], a, b, BOOL)
-    if name in _DIVISIONS:
+    if name in DIVISIONS:
         return _integer_division(node, x, args[1], scope)
     if name == "div" and isinstance(by := node.args[1], Const) and math.frexp(by.value)[0] == 0.5:
         inverse = build.const(1 / by.value, by.dtype)
@@ -137,7 +137,8 @@ def _integer_division(node: Op, a: Tensor, b: Tensor, scope: Scope) -> Tensor:
     name, by = node.name, build.as_int(node.args[1])
     spelling = "%" if name.endswith("mod") else "//"
     natural = node.dtype.kind == "uint" or all(scope.bounds(arg)[0] >= 0 for arg in node.args)
-    dividend = apply("opaque", a.dtype, a) if a.axes and not natural else a
+    understood = natural or (name.startswith("trunc") and scope.bounds(node.args[0])[0] >= 0)
+    dividend = apply("opaque", a.dtype, a) if a.axes and not understood else a
     if name == "ceildiv":
         fits = by is not None and scope.bounds(node.args[0])[1] + by <= max(node.dtype.highest, INT32.highest + by)
         if natural and fits and node.dtype in (INT32, INT64):

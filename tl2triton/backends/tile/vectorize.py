@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
-from tl2triton.backends.emit.grid import BlockMap
+from tl2triton.backends.emit.grid import PANEL_WIDTH, BlockMap
 from tl2triton.backends.emit.tensor import Tensor
 from tl2triton.backends.tile import registers
 from tl2triton.backends.tile.builder import TileBuilder
@@ -107,7 +107,7 @@ def _declare_tiles(builder: TileBuilder, buffers: Sequence[Buffer]) -> None:
 def _run_block(builder: TileBuilder, blocks: BlockMap) -> None:
     for var, value in blocks.bindings.items():
         if var not in builder.kernel.blocks:
-            builder.scope.bind_range(var, 0, build.const(INT32.highest))
+            builder.scope.bind_range(var, int(var is PANEL_WIDTH), build.const(INT32.highest))
         builder.bind(var, builder.evaluate(value))
     _declare_tiles(builder, visit.buffers(builder.kernel.body))
     builder.block(builder.kernel.body)
