@@ -2,9 +2,14 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
+import tl2triton
 import tl2triton.language as T
+from tests import ptx
 from tests.backends.triton_faults.support import blank, check_compiled, run, source, whole
+from tests.support import DEVICE
 
 DIVISIONS = ("truncdiv", "truncmod", "floordiv", "floormod", "ceildiv")
 
@@ -143,3 +148,23 @@ def test_a_load_with_a_tile_for_its_default():
                 Y[i] = T.if_then_else(given > 0, X[i // 4], T.cast(i, "float32")) * 3
 
     check_compiled(main, whole(1024), blank(1024), 0)
+
+
+def test_an_exported_macro_may_be_given_a_run():
+    @T.macro
+    def below(places):
+        inside = T.alloc_fragment((128, 32), "int32")
+        for i, j in T.Parallel(128, 32):
+            inside[i, j] = j < 128 - places[i]
+        return inside
+
+    function = tl2triton.export_macro(below, T.Tensor((128,), "int32"))
+
+    @triton.jit
+    def by_hand(Y):
+        i = tl.arange(0, 128)
+        tl.store(Y + i[:, None] * 32 + tl.arange(0, 32)[None, :], function(i))
+
+    y = blank(128, 32, dtype=torch.int32).to(DEVICE)
+    by_hand[(1,)](y) if DEVICE == "cuda" else ptx.launch(by_hand, (1,), y)
+    assert torch.equal(y.cpu().bool(), torch.arange(32) < 128 - torch.arange(128)[:, None])
