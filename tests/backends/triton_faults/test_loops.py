@@ -36,6 +36,43 @@ def test_a_while_loop_carries_a_tile(condition):
     assert torch.equal(run(main, x, torch.tensor([1, 1, 0, 1, 0, 0, 0, 0]).int(), blank(ROWS, COLS))[2], x[:3].sum(0))
 
 
+@pytest.mark.parametrize("form", ["jumps", "nested", "matmul", "until small"])
+def test_other_while_loops_that_carry_a_tile(form):
+    @T.prim_func
+    def main(X: T.Tensor((8, 32, 32), "float16"), More: T.Tensor((8,), "int32"), Y: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            going, inner, k, m = T.alloc_var("bool"), T.alloc_var("bool"), T.alloc_var("int32"), T.alloc_var("int32")
+            total, a = T.alloc_fragment((32, 32), "float32"), T.alloc_shared((32, 32), "float16")
+            sizes, largest = T.alloc_fragment((32,), "float32"), T.alloc_fragment((1,), "float32")
+            going, k = True, 0
+            T.copy(X[7, :, :], total)
+            T.fill(largest, 9)
+            while largest[0] > 1 if form == "until small" else going:
+                k += 1
+                going = More[k] != 0
+                if form == "matmul":
+                    T.copy(X[k, :, :], a)
+                    T.gemm(a, a, total)
+                elif form == "nested":
+                    inner, m = True, 0
+                    while inner:
+                        for i, j in T.Parallel(32, 32):
+                            total[i, j] += X[m, i, j]
+                        m += 1
+                        inner = m < More[k]
+                else:
+                    if form == "jumps" and More[k] == 2:
+                        continue
+                    for i, j in T.Parallel(32, 32):
+                        total[i, j] *= 0.5
+                    T.reduce_absmax(total, sizes, dim=1)
+                    T.reduce_max(sizes, largest, dim=0)
+            T.copy(total, Y)
+
+    more = torch.tensor([1, 2, 3, 1, 0, 1, 0, 0]).int()
+    check_compiled(main, whole(8, 32, 32, dtype=torch.half, limit=8), more, blank(32, 32))
+
+
 def persistent(steps, waits=False):
     @T.prim_func
     def main(
