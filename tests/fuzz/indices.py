@@ -9,9 +9,12 @@ import math
 from tests.fuzz.writer import Writer
 
 SHAPES = ((1024,), (512,), (256,), (2048,), (640,), (128, 16), (16, 64), (4, 256), (64, 8), (32, 48), (8, 4, 32))
-DIVISORS = (48, 16, 24, 64, 4, 8, 32, 3, 12, 96, 2, 7, 128, 100)
-SHIFTS = (512, 192, 64, 16, 48, 128, 1, 3, 8, 4, 1000)
-DIVISIONS = (*("({} % {})", "({} // {})") * 3, "T.truncmod({}, {})", "T.truncdiv({}, {})", "T.ceildiv({}, {})")
+DIVISORS = (*(48, 24, 12, 96, 80, 20) * 3, 16, 64, 4, 8, 32, 3, 2, 7, 128, 100)
+SHIFTS = (512, 192, 64, 16, 48, 128, 1, 3, 8, 4, 32, 96, 1000)
+DIVISIONS = (
+    *("({} % {})", "({} // {})", "({} % {})", "T.truncmod({}, {})", "T.truncdiv({}, {})") * 2,
+    "T.ceildiv({}, {})",
+)
 STARTS = {
     "uint32": (0, 2**31 - 3, 2**31, 2**32 - 40),
     "uint64": (0, 2**31 - 3, 2**32 - 3, 2**62),
@@ -41,7 +44,7 @@ def _start(w, axes, scalars):
     """A run of numbers along some axis, which may begin below zero."""
     axis, other, shift = w.pick(axes[-1], *axes), w.pick(*axes), w.pick(*SHIFTS)
     scalar = w.pick(*scalars)
-    runs = [axis, axis, f"({axis} - {shift})", f"({axis} - {shift})", f"({axis} + {shift})", f"({shift} - {axis})"]
+    runs = [axis, axis, *[f"({axis} - {shift})"] * 6, f"({axis} + {shift})", f"({shift} - {axis})"]
     runs += [f"({axis} - {scalar} * {shift})", f"({scalar} * {shift} + {axis})", f"({other} * {shift} + {axis})"]
     text = w.pick(*runs, f"({axis} - {other} * {shift})", f"({axis} * {w.pick(2, 4, 3, -1)} - {shift})")
     return w.pick(*[text] * 6, f'T.cast({text}, "int64")')
@@ -49,9 +52,9 @@ def _start(w, axes, scalars):
 
 def _chain(w, axes, scalars):
     text = _start(w, axes, scalars)
-    for _ in range(w.pick(1, 1, 2, 2, 3)):
+    for _ in range(w.pick(1, 1, 1, 2, 2, 3)):
         text = w.pick(*DIVISIONS).format(text, _divisor(w))
-        if w.chance(0.4):
+        if w.chance(0.25):
             axis, number = w.pick(*axes), w.pick(*SHIFTS[2:-1])
             forms = [f"({text} + {axis})", f"({text} - {number})", f"({text} * {number} + {axis} % {number})"]
             forms += [f"T.{w.pick('min', 'max')}({text}, {w.pick(number, axis, 0)})", f"({text} & {number - 1})"]
@@ -66,7 +69,8 @@ def _tile(w, scalars=("step", "block")):
     axes = [w.name("i") for _ in shape]
     source = w.tensor("X", (w.pick(4096, 1024, 256),), dtype, "input")
     with w.nested(f"for {', '.join(axes)} in T.Parallel({', '.join(map(str, shape))})"):
-        chain, use = _chain(w, axes, scalars), w.pick("value", "load", "load", "window", "rows", "mask", "atomic")
+        use = w.pick("value", "value", "load", "load", "window", "rows", "mask", "atomic")
+        chain = _chain(w, axes[:-1] if use == "window" and axes[1:] else axes, scalars)
         flat = " + ".join(f"{axis} * {math.prod(shape[n + 1 :])}" for n, axis in enumerate(axes))
         if use == "atomic":
             total = w.tensor("A", (256,), "int32", "total")

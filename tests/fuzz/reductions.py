@@ -35,7 +35,7 @@ def _dense(w, shape, dtype):
 
 
 @contextmanager
-def _steps(w, kinds=("for", "for", "for", "nested", "count", "flag")):
+def _steps(w, kinds=("for", "for", "for", "for", "for", "nested", "count", "flag")):
     """A loop of at most `STEPS` steps, which may have none. It gives the name of the step."""
     k, kind, data = w.name("k"), w.pick(*kinds), _dense(w, (8,), "int32")
     trips = w.pick(STEPS, STEPS, STEPS, 3, "step", "step + block", "block", f"{data}[block] % {STEPS + 1}")
@@ -60,8 +60,8 @@ def _steps(w, kinds=("for", "for", "for", "nested", "count", "flag")):
 
 def _passes(w):
     """Each pass reduces the same rows, and may use what the passes before it found."""
-    shape, dtype, dim = w.pick(*TILES), w.pick("float32", "float32", "float32", "int32"), w.pick(1, 1, 1, 1, 0)
-    source = _dense(w, (STEPS, *shape), w.pick(dtype, dtype, "float16" if dtype == "float32" else "int8"))
+    shape, dtype, dim = w.pick(*TILES), w.pick(*["float32"] * 6, "int32"), w.pick(*[1] * 7, 0)
+    source = _dense(w, (STEPS, *shape), w.pick(*[dtype] * 5, "float16" if dtype == "float32" else "int8"))
     tile, kept = w.allocate(shape, dtype, "fragment").name, (shape[1 - dim],)
     along, known = "ij"[1 - dim], []
     for _ in range(w.pick(1, 1, 2, 3)):
@@ -74,7 +74,7 @@ def _passes(w):
             element = f'T.cast({source}[{k}, i, j], "{dtype}")'
             forms = [f"T.abs({element})", f"{element} * 2 - {k}", f"T.if_then_else(j < step * 50, {element}, 0)"]
             forms += [f"{element} - {_small(other)}" for other in earlier] * 2
-            if w.chance(0.5):
+            if w.chance(0.7):
                 w.emit(f"T.copy({source}[{k}, :, :], {tile})")
             else:
                 _each(w, shape, f"{tile}[i, j] = {w.pick(*forms)}")
@@ -142,17 +142,17 @@ def _carried_tile(w):
 def _sum_of_products(w):
     """One factor has more digits than tf32 keeps."""
     extents = dict(zip("ijl", w.pick((32, 32, 32), (16, 16, 16), (16, 32, 16), (32, 16, 8), (16, 16, 64)), strict=True))
-    dtype, axes = w.pick("float32", "float32", "float32", "int32", "float64"), w.pick("ijl", "ijl", "ijl", "ilj", "jil")
+    dtype, axes = w.pick("float32", "float32", "float32", "int32", "float64"), w.pick(*["ijl"] * 6, "ilj", "jil")
     summed = w.pick("j", "j", "j", "i", "l")
     factors = []
-    for used, value in ((w.pick("ij", "ij", "ji"), "{} * 211 + 1"), (w.pick("jl", "jl", "lj", "il"), "{} % 9 - 4")):
+    for used, value in ((w.pick(*["ij"] * 4, "ji"), "{} * 211 + 1"), (w.pick(*["jl"] * 6, "lj", "il"), "{} % 9 - 4")):
         shape = tuple(extents[axis] for axis in used)
         factor, source = w.allocate(shape, dtype), _dense(w, shape, "int32")
         _each(w, shape, f"{factor.name}[i, j] = {value.format(f'{source}[i, j]')}")
         factors.append(f"{factor.name}[{', '.join(used)}]")
     rest = [axis for axis in axes if axis != summed]
     result = w.allocate([extents[axis] for axis in rest], dtype, "fragment")
-    term, own = " * ".join(factors[:: w.pick(1, 1, -1)]), result.at(rest)
+    term, own = " * ".join(factors[:: w.pick(1, 1, 1, -1)]), result.at(rest)
     every = f"for {', '.join(axes)} in T.Parallel({', '.join(str(extents[axis]) for axis in axes)}):"
     form = w.pick("reduce", "reduce", "reduce", "again", "parallel", "serial")
     w.emit(f"T.fill({result.name}, 3)")
