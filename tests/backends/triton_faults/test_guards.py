@@ -86,3 +86,15 @@ def test_a_division_that_nothing_guards_is_left_alone():
                 Y[i] = T.truncmod(i, n)
 
     assert "i % n" in source(main)
+
+
+@pytest.mark.parametrize("atomic", [T.atomic_add, T.atomic_max])
+def test_an_atomic_that_is_known_to_be_out_of_bounds_does_nothing(atomic):
+    @T.prim_func
+    def main(Y: T.Tensor((4, 1), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                atomic(Y[i, 0], 100)
+                atomic(Y[i, 1], 200)
+
+    check_compiled(main, blank(4, 1))

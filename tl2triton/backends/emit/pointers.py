@@ -19,6 +19,7 @@ from tl2triton.lir import types
 from tl2triton.lir.nodes import Literal, PointerArg, Symbol, Value
 from tl2triton.lir.ops import call
 from tl2triton.lir.types import STATIC, Type
+from tl2triton.lir.visit import symbols_in
 
 _NO_TRITON_TYPE = (BOOL, dtypes.E8M0, dtypes.E2M1, dtypes.INT4, dtypes.UINT4)
 
@@ -101,6 +102,13 @@ def _mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
     return tn.aligned(tn.conjunction(masks), axes) if masks else None
 
 
+def _atomic_mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
+    """Unlike its loads and stores, Triton's atomics take no Python bool."""
+    mask = _mask(masks, axes)
+    is_constant = mask is not None and not mask.type.shape and not symbols_in([mask])
+    return tn.make("full", BOOL, (), (), mask, BOOL).value if is_constant else mask
+
+
 def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The pointers, repeated over axes that the index does not use."""
     if len(pointer.axes) == len(axes):
@@ -165,7 +173,7 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
         word = dtypes.integer(dtype.bits)
         pointer = pointer if dtype is word else _pointing_to(pointer, word)
         value = tn.constant(0, word) if stmt.op == "load" else tn.reinterpreted(value, word)
-    operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _mask(masks, axes)
+    operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _atomic_mask(masks, axes)
     if stmt.op in ("max", "min") and dtype.is_float and dtype.bits >= 16:
         everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
         name, order = ("atomic_extreme_16", ()) if dtype.bits == 16 else ("atomic_extreme", (stmt.order,))
@@ -185,7 +193,7 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
 
 def _narrow_atomic(builder: Builder, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
     """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
-    axes, mask = pointer.axes, _mask(masks, pointer.axes)
+    axes, mask = pointer.axes, _atomic_mask(masks, pointer.axes)
     address = as_integer(pointer)
     around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
     word = builder.named("word", tn.make("atomic_or", INT32, axes, around.value, 0, mask=mask, sem=stmt.order))
