@@ -15,7 +15,7 @@ from tl2triton.errors import SanitizerError, located
 from tl2triton.ir.schedule import effective
 from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Sync, Wait, While
 from tl2triton.reference.coroutines import Steps
-from tl2triton.reference.lanes import AGENT, Lanes, Strand, turns
+from tl2triton.reference.lanes import AGENT, Lanes, Task, turns
 from tl2triton.reference.machine import Machine
 from tl2triton.reference.monitor import cite
 from tl2triton.reference.operations import OPERATIONS, spread
@@ -34,8 +34,8 @@ def run(machine: Machine, body: Block, lanes: Lanes) -> Steps:
     for stmt in effective(body):
         if not live.count:
             break
-        if lanes.strand.children and machine.launch.survey.needs_threads(stmt):
-            yield from machine.scheduler.join(lanes.strand, _threads(live))
+        if lanes.task.children and machine.launch.survey.needs_threads(stmt):
+            yield from machine.scheduler.join(lanes.task, _threads(live))
         machine.scheduler.progress += 1
         machine.monitor.begin(stmt, live)
         with located(stmt.loc):
@@ -61,22 +61,22 @@ def _if(machine: Machine, stmt: If, lanes: Lanes) -> Steps:
     arms = [(body, chosen) for body, chosen in ((stmt.body, taken), (stmt.orelse, ~taken)) if body and chosen.any()]
     survey, exits = machine.launch.survey, np.zeros(lanes.count, np.int8)
     parts = not lanes.in_parallel and taken.any() and not taken.all()
-    if not (parts and (survey.synchronises(stmt) or lanes.strand.has_running_roles)):
+    if not (parts and (survey.synchronises(stmt) or lanes.task.has_running_roles)):
         for body, chosen in arms:
             exits[chosen] = yield from run(machine, body, lanes.where(chosen))
         return exits
 
-    def role(body: Block, members: Lanes, strand: Strand) -> Steps:
-        return run(machine, body, replace(members, strand=strand))
+    def role(body: Block, members: Lanes, task: Task) -> Steps:
+        return run(machine, body, replace(members, task=task))
 
     roles = []
     for body, chosen in arms:
         members = lanes.where(chosen)
-        roles.append(machine.scheduler.fork(lanes.strand, _threads(members), partial(role, body, members)))
+        roles.append(machine.scheduler.fork(lanes.task, _threads(members), partial(role, body, members)))
     if survey.escapes(stmt):
-        for strand, (_, chosen) in zip(roles, arms, strict=True):
-            yield from machine.scheduler.join(lanes.strand, strand.threads)
-            exits[chosen] = strand.result
+        for task, (_, chosen) in zip(roles, arms, strict=True):
+            yield from machine.scheduler.join(lanes.task, task.threads)
+            exits[chosen] = task.result
     return exits
 
 
@@ -108,7 +108,7 @@ def _while(machine: Machine, stmt: While, lanes: Lanes) -> Steps:
         active = exits == NEXT
         if active.any():
             asking = lanes.where(active)
-            yield from machine.scheduler.join(lanes.strand, _threads(asking) if lanes.strand.children else frozenset())
+            yield from machine.scheduler.join(lanes.task, _threads(asking) if lanes.task.children else frozenset())
             machine.scheduler.progress += 1
             machine.monitor.begin(stmt, asking)
             exits[active] = np.where(machine.value(stmt.condition, asking), NEXT, BREAK)
@@ -147,7 +147,7 @@ def _parallel(machine: Machine, stmt: Parallel, lanes: Lanes) -> Steps:
 
 
 def _sync(machine: Machine, stmt: Sync, lanes: Lanes) -> Steps:
-    launch, actor = machine.launch, lanes.strand.actor
+    launch, actor = machine.launch, lanes.task.actor
     if stmt.scope == "grid":
         goal = (launch.grid_arrivals // launch.blocks + 1) * launch.blocks
         launch.grid_arrivals += 1
@@ -183,7 +183,7 @@ def _arrive(machine: Machine, stmt: Arrive, lanes: Lanes) -> Steps:
     slots = _slots(machine, stmt, lanes)
     for slot in np.unique(slots[:1] if stmt.elected else slots).tolist():
         machine.arrivals[stmt.barrier, slot] += 1 if stmt.elected else int((slots == slot).sum())
-        machine.monitor.release(lanes.strand.actor, (machine, stmt.barrier, slot))
+        machine.monitor.release(lanes.task.actor, (machine, stmt.barrier, slot))
 
 
 def _wait(machine: Machine, stmt: Wait, lanes: Lanes) -> Steps:
@@ -191,7 +191,7 @@ def _wait(machine: Machine, stmt: Wait, lanes: Lanes) -> Steps:
     for slot, parity in sorted(set(zip(_slots(machine, stmt, lanes).tolist(), parities.tolist(), strict=True))):
         while machine.arrivals[stmt.barrier, slot] // stmt.barrier.arrive_counts[slot] % 2 == parity:
             yield stmt
-        machine.monitor.acquire(lanes.strand.actor, (machine, stmt.barrier, slot))
+        machine.monitor.acquire(lanes.task.actor, (machine, stmt.barrier, slot))
 
 
 _CONTROL: dict[type, Callable[[Machine, Any, Lanes], Steps]] = {

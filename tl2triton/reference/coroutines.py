@@ -1,6 +1,6 @@
 """Groups of threads that run at their own pace, as coroutines.
 
-A block is one strand. Where its threads part into roles that wait for each other, each role becomes a child strand
+A block is one task. Where its threads part into roles that wait for each other, each role becomes a child task
 and the parent goes on, until it needs the role's threads again.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from tl2triton.errors import SanitizerError
 from tl2triton.ir.stmt import Stmt, While
-from tl2triton.reference.lanes import Strand
+from tl2triton.reference.lanes import Task
 from tl2triton.reference.monitor import Monitor, cite
 
 Steps = Generator[Stmt | None, None, Any]
@@ -19,68 +19,68 @@ Steps = Generator[Stmt | None, None, Any]
 
 
 class Scheduler:
-    """Runs the strands of one block."""
+    """Runs the tasks of one block."""
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self.running: dict[Strand, Steps] = {}
+        self.running: dict[Task, Steps] = {}
         self.progress = 0
         """Counts the statements run; it stands still only in a deadlock."""
 
-    def start(self, strand: Strand, steps: Steps, after: Iterable[Strand] = ()) -> None:
+    def start(self, task: Task, steps: Steps, after: Iterable[Task] = ()) -> None:
         def life() -> Steps:
-            yield from self._follow(strand, after)
-            self.monitor.acquire(strand.actor, (strand, "start"))
-            strand.result = yield from steps
-            yield from self._follow(strand, strand.children)
-            self.monitor.release(strand.actor, strand)
+            yield from self._follow(task, after)
+            self.monitor.acquire(task.actor, (task, "start"))
+            task.result = yield from steps
+            yield from self._follow(task, task.children)
+            self.monitor.release(task.actor, task)
 
-        self.running[strand] = life()
-        self._resume(strand)
+        self.running[task] = life()
+        self._resume(task)
 
-    def fork(self, parent: Strand, threads: frozenset[int], work: Callable[[Strand], Steps]) -> Strand:
+    def fork(self, parent: Task, threads: frozenset[int], work: Callable[[Task], Steps]) -> Task:
         """Starts a role, which runs once the earlier roles of its threads have ended."""
-        role = Strand(parent.block, threads)
+        role = Task(parent.block, threads)
         earlier = [child for child in parent.children if child.threads & threads]
         parent.children = [*(child for child in parent.children if not child.threads <= threads), role]
         self.monitor.release(parent.actor, (role, "start"))
         self.start(role, work(role), earlier)
         return role
 
-    def join(self, parent: Strand, threads: frozenset[int]) -> Steps:
+    def join(self, parent: Task, threads: frozenset[int]) -> Steps:
         """Waits until no role of `parent` holds any of `threads`."""
         yield from self._follow(parent, [child for child in parent.children if child.done or child.threads & threads])
         parent.children = [child for child in parent.children if child.threads.isdisjoint(threads)]
 
     def advance(self) -> bool:
-        """Runs until every strand has ended or is blocked, or one spins. Returns whether anything happened."""
+        """Runs until every task has ended or is blocked, or one spins. Returns whether anything happened."""
         first, last = self.progress, -1
         while self.progress != last:
             last = self.progress
-            for strand in list(self.running):
-                self._resume(strand)
-            if any(isinstance(strand.blocked_at, While) for strand in self.running):
+            for task in list(self.running):
+                self._resume(task)
+            if any(isinstance(task.blocked_at, While) for task in self.running):
                 break
         return self.progress != first
 
     def deadlock(self) -> SanitizerError:
         lines = ["deadlock: every thread waits, and none is left to release it"]
-        for strand in self.running:
-            if strand.blocked_at:
-                who = f"threads {min(strand.threads)} to {max(strand.threads)} of block {strand.block}"
-                lines.append(f"  {who} wait at {cite(strand.blocked_at.loc)}")
+        for task in self.running:
+            if task.blocked_at:
+                who = f"threads {min(task.threads)} to {max(task.threads)} of block {task.block}"
+                lines.append(f"  {who} wait at {cite(task.blocked_at.loc)}")
         return SanitizerError("\n".join(lines))
 
-    def _follow(self, strand: Strand, others: Iterable[Strand]) -> Steps:
+    def _follow(self, task: Task, others: Iterable[Task]) -> Steps:
         for other in others:
             while not other.done:
                 yield None
-            self.monitor.acquire(strand.actor, other)
+            self.monitor.acquire(task.actor, other)
 
-    def _resume(self, strand: Strand) -> None:
+    def _resume(self, task: Task) -> None:
         try:
-            strand.blocked_at = next(self.running[strand])
+            task.blocked_at = next(self.running[task])
         except StopIteration:
-            strand.done = True
+            task.done = True
             self.progress += 1
-            del self.running[strand]
+            del self.running[task]

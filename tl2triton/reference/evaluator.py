@@ -14,7 +14,7 @@ from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.reference import control, memory, scalars
 from tl2triton.reference.coroutines import Scheduler
-from tl2triton.reference.lanes import AGENT, THREAD, Lanes, Strand
+from tl2triton.reference.lanes import AGENT, THREAD, Lanes, Task
 from tl2triton.reference.machine import Call, Launch, Machine, TritonCaller
 from tl2triton.reference.monitor import Monitor
 
@@ -76,11 +76,11 @@ def _launch(kernel: Kernel, call: Call) -> None:
         return moved
 
     for z, y, x in itertools.product(*map(range, reversed(grid))):
-        machine, strand = Machine(launch), Strand((x, y, z), everyone)
-        ids = {var: scalars.constant(n, var.dtype) for var, n in zip(kernel.blocks, strand.block, strict=True)}
-        machine.scheduler.start(strand, control.run(machine, kernel.body, Lanes(kernel.threads, strand, shared | ids)))
-        waiting[strand.block] = machine.scheduler
-        advance(strand.block)
+        machine, task = Machine(launch), Task((x, y, z), everyone)
+        ids = {var: scalars.constant(n, var.dtype) for var, n in zip(kernel.blocks, task.block, strict=True)}
+        machine.scheduler.start(task, control.run(machine, kernel.body, Lanes(kernel.threads, task, shared | ids)))
+        waiting[task.block] = machine.scheduler
+        advance(task.block)
     while waiting:
         if not sum(map(advance, list(waiting))):
             raise next(iter(waiting.values())).deadlock()

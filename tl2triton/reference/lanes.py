@@ -18,17 +18,17 @@ AGENT = Var("agent")
 
 
 @dataclass(eq=False)
-class Strand:
+class Task:
     block: tuple[int, ...]
     threads: frozenset[int]
-    children: list[Strand] = field(default_factory=list)
+    children: list[Task] = field(default_factory=list)
     done: bool = False
     result: Any = None
     blocked_at: Stmt | None = None
 
     @property
     def actor(self) -> tuple[tuple[int, ...], frozenset[int]]:
-        """Strands with the same threads run one after the other, so to the sanitizer they are one."""
+        """Tasks with the same threads run one after the other, so to the sanitizer they are one."""
         return self.block, self.threads
 
     @property
@@ -44,7 +44,7 @@ class Lanes:
     """
 
     count: int
-    strand: Strand
+    task: Task
     values: dict[Var, Array] = field(default_factory=dict)
     parent: Lanes | None = None
     origin: Array | None = None
@@ -68,7 +68,7 @@ class Lanes:
 
     def take(self, origin: Array | None = None) -> Lanes:
         """A new scope for the lanes at `origin`, which may repeat; by default for all."""
-        return Lanes(self.count if origin is None else len(origin), self.strand, {}, self, origin, self.in_parallel)
+        return Lanes(self.count if origin is None else len(origin), self.task, {}, self, origin, self.in_parallel)
 
     def where(self, chosen: Array) -> Lanes:
         return self.take(None if chosen.all() else np.flatnonzero(self.each(chosen)))

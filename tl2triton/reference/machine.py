@@ -72,7 +72,7 @@ class Launch:
 
 
 class Machine:
-    """One block: its on-chip memory, its barriers and its strands."""
+    """One block: its on-chip memory, its barriers and its tasks."""
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch

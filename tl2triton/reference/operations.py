@@ -71,10 +71,10 @@ def _atomic(machine: Machine, stmt: Atomic, lanes: Lanes) -> None:
     if active.count:
         values = active.each(scalars.convert(machine.value(stmt.value, active), dtype))
         if stmt.result or stmt.order in ("acquire", "acq_rel"):
-            machine.monitor.acquire(lanes.strand.actor, stmt.target.buffer.root)
+            machine.monitor.acquire(lanes.task.actor, stmt.target.buffer.root)
         stored = values if stmt.op == "store" else None
         machine.monitor.access("atomic read" if stmt.op == "load" else "update", elements, active, stored)
-        machine.monitor.release(lanes.strand.actor, stmt.target.buffer.root)
+        machine.monitor.release(lanes.task.actor, stmt.target.buffer.root)
         for turn in turns(active.each(elements.offsets)):
             held = elements[turn]
             previous[turn] = held.read()
@@ -159,7 +159,7 @@ def _collective(machine: Machine, stmt: Collective, lanes: Lanes) -> None:
 
 def _assert(machine: Machine, stmt: Assert, lanes: Lanes) -> None:
     if not machine.value(stmt.condition, lanes).all():
-        raise SanitizerError(f"{cite(stmt.loc)}\n  assertion failed in block {lanes.strand.block}: {stmt.message}")
+        raise SanitizerError(f"{cite(stmt.loc)}\n  assertion failed in block {lanes.task.block}: {stmt.message}")
 
 
 def _assume(machine: Machine, stmt: Assume, lanes: Lanes) -> None:

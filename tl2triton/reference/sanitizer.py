@@ -3,10 +3,10 @@
 Each element remembers its latest accesses. Two accesses, one of which changes the element, race unless something
 orders them:
 
-- within a strand, they are made by one agent, or by different statements. TileLang puts barriers between statements
+- within a task, they are made by one agent, or by different statements. TileLang puts barriers between statements
   that touch shared memory, but none for global memory, so there the statements need one between them that may hold a
   barrier;
-- between strands, a chain of barriers or atomics leads from the first to the second, which vector clocks record.
+- between tasks, a chain of barriers or atomics leads from the first to the second, which vector clocks record.
 """
 
 from __future__ import annotations
@@ -117,7 +117,7 @@ class Sanitizer(Monitor):
                 self._check_filled(output, call)
 
     def begin(self, stmt: Stmt, lanes: Lanes) -> None:
-        actor = lanes.strand.actor
+        actor = lanes.task.actor
         last = self.positions.get(actor) or Event(actor, stmt, stmt)
         if lanes.in_parallel:
             self.positions[actor] = replace(last, stmt=stmt)
@@ -151,7 +151,7 @@ class Sanitizer(Monitor):
         starts_unwritten = root in self.outputs or (root.on_chip and not (root.space is Space.LOCAL and not root.shape))
         if root.space is Space.POINTER or not (starts_unwritten or root in self.changed):
             return
-        shadow = self._shadow(root, elements.memory, lanes.strand.block)
+        shadow = self._shadow(root, elements.memory, lanes.task.block)
         width = elements.buffer.dtype.bits // self.unit_bits[root]
         units = lanes.each(elements.offsets)[:, None] * width + np.arange(width)
         if root.space is not Space.LOCAL:
@@ -175,7 +175,7 @@ class Sanitizer(Monitor):
     def _check_races(
         self, kind: Kind, elements: Elements, lanes: Lanes, values: Array | None, shadow: Shadow, units: Array
     ) -> None:
-        now = self.positions[lanes.strand.actor]
+        now = self.positions[lanes.task.actor]
         self.events.append(now)
         agents = np.broadcast_to(lanes.each(lanes[AGENT])[:, None], units.shape)
         # A fragment outside T.Parallel is held by every thread alike, and a tile operation reads before it writes.
@@ -210,7 +210,7 @@ class Sanitizer(Monitor):
         clash = (np.diff(offsets[order]) == 0) & (bits[order][1:] != bits[order][:-1])
         if clash.any():
             first, second = order[clash.argmax() :][:2]
-            now = self.positions[lanes.strand.actor]
+            now = self.positions[lanes.task.actor]
             earlier = ("write", now, int(lanes.each(lanes[AGENT])[first]))
             raise self._race(elements, int(second), earlier, ("write", now, lanes))
 
@@ -258,7 +258,7 @@ class Sanitizer(Monitor):
             )
 
     def _fault(self, lanes: Lanes, message: str) -> SanitizerError:
-        return _error(self.positions[lanes.strand.actor].stmt.loc, message, f"in block {lanes.strand.block}")
+        return _error(self.positions[lanes.task.actor].stmt.loc, message, f"in block {lanes.task.block}")
 
     def _race(
         self, elements: Elements, lane: int, earlier: tuple[Any, Event, int], later: tuple[Any, Event, Lanes]

@@ -28,7 +28,7 @@ from tl2triton.passes.analysis.threads import Threads, Unknown, Value, evaluate
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.analysis.uniformity import axes_inside
 from tl2triton.passes.context import Context
-from tl2triton.passes.serialize.simulate import Barrier, Event, Need, Run, Sample, Steps, Strand
+from tl2triton.passes.serialize.simulate import Barrier, Event, Need, Run, Sample, Steps, Task
 from tl2triton.passes.serialize.skeleton import Work, has_waits, is_event, is_wait, skeleton
 
 _STEPS = 6_000
@@ -176,7 +176,7 @@ class _TimedRun(Run):
         self.scope, self.roles = threads.scope, roles
         self.stamps: dict[Event, np.ndarray] = {}
         """The time of each arrival, and of each statement that several roles run together."""
-        self.present: dict[Event, set[Strand]] = defaultdict(set)
+        self.present: dict[Event, set[Task]] = defaultdict(set)
         self.accesses: list[_Access] = []
         self.cycles = {work: _cycles(work.stmt) for work in visit.walk(body) if isinstance(work, Work)}
         super().__init__(threads.kernel, body, sample, roles)
@@ -185,8 +185,8 @@ class _TimedRun(Run):
     def most_steps(self) -> int:
         return _STEPS if self.sampled else 5 * _STEPS
 
-    def strand(self, role: np.ndarray) -> Strand:
-        return _TimedStrand(self, role)
+    def task(self, role: np.ndarray) -> Task:
+        return _TimedTask(self, role)
 
     @property
     def spaces(self) -> tuple[Space, ...]:
@@ -208,7 +208,7 @@ class _TimedRun(Run):
                 yield from ((a, b) for a, b in pairs if not a.precedes(b) and not b.precedes(a))
 
 
-class _TimedStrand(Strand):
+class _TimedTask(Task):
     run: _TimedRun
 
     def __init__(self, run: _TimedRun, own: np.ndarray) -> None:
@@ -227,12 +227,12 @@ class _TimedStrand(Strand):
                 self._stamp(event)
             yield from super().event(stmt, active, at)
             return
-        together = [strand for strand in run.strands if (strand.own & active).any()]
+        together = [task for task in run.tasks if (task.own & active).any()]
         if len(together) > 1 and (isinstance(stmt, Sync) or _uses_shared(stmt)):
             self._stamp(event)
             run.present[event].add(self)
             yield None
-            while any(strand in run.strands and strand not in run.present[event] for strand in together):
+            while any(task in run.tasks and task not in run.present[event] for task in together):
                 yield stmt
             self.time = run.stamps[event]
         if isinstance(stmt, Work):

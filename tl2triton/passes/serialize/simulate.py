@@ -1,7 +1,7 @@
 """Runs the control flow and the barriers of a kernel, and nothing else.
 
 Sizes, block ids and loaded values come from a `Sample`, so a run only suggests an order, and `proof` decides. A run
-with one strand for each role shows which arrivals each wait needs.
+with one task for each role shows which arrivals each wait needs.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _EXACT_STEPS = 400_000
 _SAMPLED_STEPS = 10_000
 
 Steps = Iterator[Stmt | None]
-"""A strand yields the wait that blocks it, or None when it has made progress."""
+"""A task yields the wait that blocks it, or None when it has made progress."""
 
 
 class Need(NamedTuple):
@@ -91,26 +91,26 @@ class Run:
         self.sampled = False
         """Whether the sample mattered."""
         self.steps = 0
-        self.strands = [self.strand(role) for role in roles]
+        self.tasks = [self.task(role) for role in roles]
         self.blocked = self._finish(body)
 
-    def strand(self, role: np.ndarray) -> Strand:
-        return Strand(self, role)
+    def task(self, role: np.ndarray) -> Task:
+        return Task(self, role)
 
     @property
     def most_steps(self) -> int:
         return _SAMPLED_STEPS if self.sampled and not self.sample.patient else _EXACT_STEPS
 
     def _finish(self, body: Block) -> Stmt | None:
-        running = {strand: strand.block(body, np.ones(self.kernel.threads, bool), ()) for strand in self.strands}
+        running = {task: task.block(body, np.ones(self.kernel.threads, bool), ()) for task in self.tasks}
         while running and self.steps < self.most_steps:
             waits: list[Stmt | None] = []
-            for strand, steps in list(running.items()):
+            for task, steps in list(running.items()):
                 try:
                     waits.append(next(steps))
                 except StopIteration:
-                    del running[strand]
-                    self.strands.remove(strand)
+                    del running[task]
+                    self.tasks.remove(task)
                     waits.append(None)
             if all(waits):
                 return next((wait for wait in waits if wait and is_event(wait)), waits[0])
@@ -118,13 +118,13 @@ class Run:
 
     @property
     def was_cut_short(self) -> bool:
-        return bool(self.strands) and not self.blocked
+        return bool(self.tasks) and not self.blocked
 
     def barrier(self, row: Buffer | None, index: int) -> Barrier:
         return self.barriers.setdefault((row, index), Barrier())
 
 
-class Strand:
+class Task:
     """Follows the control flow of all threads, and arrives and waits for its `own`."""
 
     def __init__(self, run: Run, own: np.ndarray) -> None:
@@ -236,7 +236,7 @@ class Strand:
         elif isinstance(stmt, Sync) and stmt.scope != "warp" and active.all():
             self.syncs += 1
             yield None
-            while any(other.syncs < self.syncs for other in run.strands):
+            while any(other.syncs < self.syncs for other in run.tasks):
                 yield stmt
         yield None
 
