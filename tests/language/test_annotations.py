@@ -243,3 +243,15 @@ def test_each_conversion_to_tfloat32_rounds_and_only_a_named_mode_takes_ties_to_
 
     away, even = ([1, 1 + unit, tie, math.inf, math.nan] for tie in (-1 - unit, -1))
     assert_same(y, torch.tensor([away] * 4 + [even]), 0, 0)
+
+
+def test_another_generator_than_philox_is_replaced_with_a_warning():
+    with pytest.warns(UserWarning, match="curandStateXORWOW_t: replaced by Philox"):
+
+        @T.prim_func
+        def main(Y: T.Tensor((32,), "uint32")):
+            with T.Kernel(1, threads=32):
+                T.rng_init(1, generator="curandStateXORWOW_t")
+                Y[T.get_thread_binding()] = T.rng_rand()
+
+        assert main.program.kernels

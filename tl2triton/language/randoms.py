@@ -14,7 +14,7 @@ from tl2triton.ir import build
 from tl2triton.ir.dtypes import UINT32, UINT64
 from tl2triton.ir.expr import Expr, Load, Op
 from tl2triton.ir.stmt import Let, Parallel, Store
-from tl2triton.language import launch, maths
+from tl2triton.language import annotating, launch, maths
 
 __all__ = ["rng_init", "rng_rand", "rng_rand_float"]
 
@@ -47,7 +47,7 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX)
     if generator not in _GENERATORS:
         raise CompileError(f"{generator!r} is not a generator", hint=f"use one of {', '.join(_GENERATORS)}")
     if generator != _PHILOX:
-        builder.note(generator, "replaced by Philox", "it is Triton's only generator")
+        annotating.warn(generator, "replaced by Philox", "it is Triton's only generator")
     if seq is None:
         seq = launch.get_block_binding() * launch.get_thread_extent() + launch.get_thread_binding()
     names = ("seed", "sequence", "position", "draws")
