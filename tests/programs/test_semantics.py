@@ -112,6 +112,7 @@ def test_only_a_provably_negative_index_wraps():
     assert results(negative, torch.arange(1.0, 6)[1:]) == [[5, 5, 5], [0, 2, 3]]
 
 
+@pytest.mark.filterwarnings("ignore:T.copy writes 32 elements")
 def test_a_copy_takes_its_extent_from_the_tile():
     @T.prim_func
     def extents(X: T.Tensor((64,), "float32"), Y: T.Tensor((40,), "float32")):
