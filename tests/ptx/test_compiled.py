@@ -163,6 +163,12 @@ def sum_of_products(a, b, c):
     tl.store(c + square, tl.sum(x[:, :, None] * y[None, :, :], 1))
 
 
+@triton.jit
+def sums_after_a_reshape(x, y):
+    by_columns = tl.load(x + tl.arange(0, 16)[:, None] + tl.arange(0, 2)[None, :] * 16)
+    tl.store(y + tl.arange(0, 4), tl.sum(tl.reshape(by_columns, (4, 8)), 1))
+
+
 def is_faulty(**releases):
     """Whether this Triton has the fault. It has been looked for only in the releases named."""
     if (name := "v{}_{}".format(*version())) not in releases:
@@ -204,6 +210,12 @@ def test_a_sum_of_products_is_rounded_to_tf32(launch):
     launch(sum_of_products, 1, a, b, c)
     torch.testing.assert_close(c, a @ b, rtol=0, atol=2e-3 * float((a.abs() @ b.abs()).max()))
     assert (c != a @ b).any() == is_faulty(v3_6=True, v3_9=False)
+
+
+def test_a_sum_along_an_axis_whose_lanes_are_not_neighbours(launch):
+    x, y = whole_numbers(2, 16), torch.empty(4)
+    launch(sums_after_a_reshape, 1, x, y, num_warps=1)
+    assert (y != x.T.reshape(4, 8).sum(1)).any() == is_faulty(v3_6=True, v3_9=False)
 
 
 @pytest.mark.gpu
