@@ -15,12 +15,13 @@ from tl2triton.cache import store
 from tl2triton.codegen import module
 from tl2triton.codegen.launcher.function import Specialization, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
+from tl2triton.hardware import triton_version
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.passes.context import Context, Facts
 from tl2triton.runtime import forks
-from tl2triton.toolchain import compiler
+from tl2triton.toolchain import compiler, ttgir
 from tl2triton.toolchain.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.toolchain.ptxas import Miscompiled
 
@@ -200,6 +201,10 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
             if lack := compiler.lacking_resource(error):
                 raise DoesNotFit(message + lack, hint="use smaller tiles") from error
             raise CompilerCrash(message + _cause(error), hint="get_kernel_source() shows the Triton code") from error
+        may_misreduce = plainly or triton_version.version() < ttgir.FIRST_RIGHT_RELEASE
+        if may_misreduce and ttgir.has_scattered_reduction(binary.asm["ttgir"]):
+            message = "Triton before 3.8 miscompiles a reduction of a reshaped tile"
+            raise DoesNotFit(message, hint="use a newer Triton")
         needs = (
             (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
             (binary.metadata.tmem_size or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),

@@ -199,3 +199,28 @@ def test_products_added_up_by_a_parallel_loop(shape):
 
     a, b = whole(rows, depth, copies, limit=30000), whole(depth, columns, copies, limit=4)
     check_compiled(main, a, b, blank(rows, columns, copies))
+
+
+@pytest.mark.parametrize("use", ["sum", "maximum down", "bits", "pick"])
+@pytest.mark.parametrize("shape,view,warps", [((16, 2), (4, 8), 1), ((128, 2), (8, 32), 4), ((64, 8), (32, 16), 4)])
+def test_a_reduction_of_a_transposed_tile_seen_in_another_shape(shape, view, warps, use):
+    dtype = {"bits": "int32", "pick": "float16"}.get(use, "float32")
+    length = view[use == "maximum down"]
+
+    @T.prim_func
+    def main(X: T.Tensor(shape[::-1], dtype), Y: T.Tensor((length,), dtype), n: T.int32):
+        with T.Kernel(1, threads=128):
+            tile, result = T.alloc_fragment(view, dtype), T.alloc_fragment((length,), dtype)
+            given = T.reshape(tile, shape)
+            for i, j in T.Parallel(*shape):
+                given[i, j] = X[j, i]
+            if use == "pick":
+                for i in T.Parallel(length):
+                    result[i] = tile[i, n]
+            else:
+                reduce = {"sum": T.reduce_sum, "bits": T.reduce_bitxor}.get(use, T.reduce_max)
+                reduce(tile, result, dim=int(use != "maximum down"))
+            T.copy(result, Y)
+
+    x = whole(*shape[::-1], dtype=getattr(torch, dtype), limit=999)
+    check_compiled(main, x, blank(length, dtype=x.dtype), 5, num_warps=warps)

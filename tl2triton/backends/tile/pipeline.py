@@ -99,7 +99,7 @@ def _plan_and_emit(
     plan = make_plan(kernel, context, scratch, ordered, tma_in_loops)
     blocks = map_blocks(kernel, context, plan)
     emitted = vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks)
-    lowered = runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context.facts.target)), show, verify)
+    lowered = runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context)), show, verify)
     hazards = Hazards(lowered.body, context.facts.target)
     if not (hazards.with_tma and tma_in_loops):
         return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
@@ -120,4 +120,4 @@ def lower_device_function(
         if scratch := choose_storage(kernel, context):
             raise UnsupportedError(f"{scratch[0].name} needs global scratch, which a device function does not have")
         emitted = emit_function(insert_barriers(kernel, context, ())[0], context, inputs, outputs)
-        return runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context.facts.target)), show, verify)
+        return runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context)), show, verify)

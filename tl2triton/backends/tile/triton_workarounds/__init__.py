@@ -11,21 +11,25 @@ from typing import Any
 
 from tl2triton.backends.tile.triton_workarounds.alignment import hide_false_alignment
 from tl2triton.backends.tile.triton_workarounds.conversions import round_to_fp8
+from tl2triton.backends.tile.triton_workarounds.layouts import reduce_scattered_axes_by_bits
 from tl2triton.backends.tile.triton_workarounds.loops import (
     carry_conditions_last,
     guard_flattening,
     unpipeline_chained_matmuls,
 )
 from tl2triton.backends.tile.triton_workarounds.reductions import keep_reductions_in_loops, keep_sums_of_products
-from tl2triton.hardware.target import Target
+from tl2triton.hardware.target import PORTABLE
+from tl2triton.passes.context import Context
 
 
-def triton_workarounds(target: Target) -> tuple[Callable[[Any], Any], ...]:
+def triton_workarounds(context: Context) -> tuple[Callable[[Any], Any], ...]:
     """They follow the cleanup, which would undo some."""
+    target = context.facts.target
     return (
         hide_false_alignment,
         keep_sums_of_products,
         keep_reductions_in_loops,
+        *((reduce_scattered_axes_by_bits,) if target is PORTABLE or context.options.step_down else ()),
         guard_flattening,
         carry_conditions_last,
         *((round_to_fp8,) if target.capability < 90 else ()),
