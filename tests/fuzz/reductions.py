@@ -15,7 +15,7 @@ TILES = ((16, 256), (16, 256), (4, 512), (8, 128), (32, 64), (1, 1024), (64, 32)
 def program(random):
     w = Writer(random)
     w.threads, w.grid = w.pick(128, 128, 128, 64, 32, 256), w.pick((1, 1), (2, 1))
-    w.pick(_passes, _passes, _passes, _carried_tile, _sum_of_products)(w)
+    w.pick(_passes, _passes, _passes, _carried_tile, _sum_of_products, _through_a_view)(w)
     options = w.pick({}, {}, {}, {"access": "pointers"}, {"schedule": "literal"}, {"num_warps": 4})
     return w.source(options | w.pick({}, {}, {"target": "sm_80"}))
 
@@ -137,6 +137,23 @@ def _carried_tile(w):
     w.show(total)
     if w.chance(0.5):
         w.show(other)
+
+
+def _through_a_view(w):
+    """A tile that was loaded by columns, and then given another shape, lies oddly across the lanes of a warp."""
+    shape = rows, columns = w.pick(16, 16, 8, 4, 32, 64), w.pick(2, 2, 4, 8, 16)
+    source, tile = _dense(w, (columns, rows), w.pick("float32", "int8", "int64")), w.allocate(shape, "float32")
+    _each(w, shape, f"{tile.name}[i, j] = {source}[j, i]")
+    first, dim = w.pick(2, 4, 8), w.pick(0, 1, 1)
+    viewed = first, rows * columns // first
+    w.emit(f"view = T.reshape({tile.name}, {viewed})")
+    if w.chance(0.25):
+        result = w.allocate(viewed, "float32", "fragment")
+        w.emit(f"T.copy(view, {result.name})", f"T.cumsum({result.name}, dim={dim}, reverse={w.chance(0.3)})")
+    else:
+        result = w.allocate((viewed[1 - dim],), "float32", "fragment")
+        w.emit(f"T.reduce_{w.pick('sum', 'max')}(view, {result.name}, dim={dim})")
+    w.show(result)
 
 
 def _sum_of_products(w):
