@@ -31,12 +31,15 @@ def amplifier(slow, gains=1):
                     T.barrier_wait(filled[k % 2], k // 2 & 1)
                     if slow == "reader":
                         follow(Links, node)
+                    elif slow == "either":
+                        for _ in T.serial(cells[k % 2, t]):
+                            node[0] = node[0] * 3
                     Y[k, t] = cells[k % 2, t] * gain[k % gains, t] + node[0]
                     T.barrier_arrive(drained[k % 2])
             else:
                 for k in T.serial(STEPS):
                     T.barrier_wait(drained[k % 2], (k // 2 & 1) ^ 1)
-                    if slow == "writer":
+                    if slow in ("writer", "either"):
                         follow(Links, node)
                     cells[k % 2, t - 32] = 10 + node[0]
                     gain[k % gains, t - 32] = k + 1
@@ -61,9 +64,10 @@ def test_a_writer_that_wins_by_far_is_a_step_ahead():
         assert gains_seen(amplifier("reader")) == [2, 3, 4, 4]
 
 
-def test_a_close_race_is_refused():
+@pytest.mark.parametrize("slow", ["neither", "either"])
+def test_a_race_that_is_close_or_depends_on_data_is_refused(slow):
     with pytest.raises(tl2triton.UnsupportedError, match=BOTH_LINES):
-        gains_seen(amplifier("neither"))
+        gains_seen(amplifier(slow))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -46,7 +46,7 @@ def explain(namespace: Namespace) -> int:
     if namespace.html and len(kernels) > 1:
         raise UsageError(f"a page shows one kernel; add one of {', '.join(f':{name}' for name in kernels)} to the file")
     if target.backend != "portable" and can_compile():
-        # A plan that does not fit steps down, and the report is of the one that would run.
+        # A plan that does not fit falls back, and the report is of the one that would run.
         for kernel in kernels.values():
             kernel.build(target)
     reports = (kernel.explain(html=bool(namespace.html), target=target) for kernel in kernels.values())

@@ -36,6 +36,7 @@ _FIRST_RUNS, _LAST_RUNS = 10, 3
 """Of a statement in a loop, only these are compared; those between repeat them."""
 _MOST_POINTS = 1 << 17
 _SLOWDOWN = 3
+_MANY_TRIPS, _MOST_CYCLES = 1 << 16, 1 << 40
 _WARP = 32
 _STATEMENT_CYCLES, _BARRIER_CYCLES, _LOAD_CYCLES = 4, 20, 500
 _PRODUCTS_IN_A_CYCLE, _ELEMENTS_IN_A_CYCLE = 4096, 32
@@ -158,11 +159,11 @@ def _races_between(a: _Access, b: _Access, places: dict[Stmt, _Place], roles: in
             )
 
 
-def _cycles(stmt: Stmt) -> int:
-    """About how long a statement takes."""
-    inner = sum(_cycles(part) for block in visit.blocks(stmt) for part in block)
-    if isinstance(stmt, For):
-        return inner * (constant_trips(stmt) or 1)
+def _cycles(stmt: Stmt, trips: int) -> int:
+    """About how long a statement takes, if each loop of unknown length makes that many trips."""
+    inner = sum(_cycles(part, trips) for block in visit.blocks(stmt) for part in block)
+    if isinstance(stmt, For | While):
+        return min(inner * ((constant_trips(stmt) if isinstance(stmt, For) else None) or trips), _MOST_CYCLES)
     if isinstance(stmt, Gemm):
         inner = math.prod(stmt.c.extents) * stmt.a.extents[1] // _PRODUCTS_IN_A_CYCLE + 2 * _BARRIER_CYCLES
     elif visit.is_tile_operation(stmt):
@@ -178,7 +179,9 @@ class _TimedRun(Run):
         """The time of each arrival, and of each statement that several roles run together."""
         self.present: dict[Event, set[Task]] = defaultdict(set)
         self.accesses: list[_Access] = []
-        self.cycles = {work: _cycles(work.stmt) for work in visit.walk(body) if isinstance(work, Work)}
+        works = (work for work in visit.walk(body) if isinstance(work, Work))
+        self.cycles = {work: (_cycles(work.stmt, 1), _cycles(work.stmt, _MANY_TRIPS)) for work in works}
+        """How long each takes in a role at its usual pace, and in a slow one."""
         super().__init__(threads.kernel, body, sample, roles)
 
     @property
@@ -236,7 +239,8 @@ class _TimedTask(Task):
                 yield stmt
             self.time = run.stamps[event]
         if isinstance(stmt, Work):
-            start, self.time = self.time, self.time + self.pace * run.cycles[stmt]
+            usual, slow = run.cycles[stmt]
+            start, self.time = self.time, self.time + self.pace * np.where(self.pace == _SLOWDOWN, slow, usual)
             if not (active & ~self.own).any():
                 times = start.tolist(), self.time.tolist()
                 run.accesses.append(_Access(stmt, at, self.role, active, dict(self.values), *times, run))

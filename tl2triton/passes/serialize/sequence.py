@@ -18,13 +18,14 @@ from tl2triton.passes.serialize.proof import prove_order
 from tl2triton.passes.serialize.races import Race, find_races
 from tl2triton.passes.serialize.search import Samples, orders
 from tl2triton.passes.serialize.simulate import Need
-from tl2triton.passes.serialize.skeleton import is_event, split_named_barriers
+from tl2triton.passes.serialize.skeleton import is_event, refuse_parallel_barriers, split_named_barriers
 from tl2triton.passes.serialize.switch import polling_loops, switch_roles
 
 
 def sequence_roles(kernel: Kernel, context: Context) -> Kernel:
     """Afterwards there is no `Arrive`, `Wait` or named `Sync`."""
     events = [stmt for stmt in visit.walk(kernel.body) if is_event(stmt)]
+    refuse_parallel_barriers(kernel.body)
     if polls := polling_loops(kernel, context):
         reason = "this loop waits for another role's write"
         context.note("loop", "roles", "switched at run time", reason, polls[0].loc)

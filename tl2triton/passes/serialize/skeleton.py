@@ -43,6 +43,12 @@ def has_waits(stmt: Stmt) -> bool:
     return any(map(is_wait, visit.walk((stmt,))))
 
 
+def refuse_parallel_barriers(body: Block) -> None:
+    for stmt in visit.walk(body):
+        if isinstance(stmt, Parallel) and has_events(stmt):
+            raise UnsupportedError("a barrier cannot be used inside T.Parallel", stmt.loc, "move it out of the loop")
+
+
 def skeleton(body: Block, syncs: bool = True, work: bool = False) -> Block:
     """The barriers, with the control flow around them and the bindings and locals that it depends on.
 
@@ -54,10 +60,6 @@ def skeleton(body: Block, syncs: bool = True, work: bool = False) -> Block:
     def kept(block: Block) -> Iterator[Stmt]:
         for stmt in block:
             inner = visit.map_blocks(stmt, kept)
-            if isinstance(stmt, Parallel) and has_events(stmt):
-                raise UnsupportedError(
-                    "a barrier cannot be used inside T.Parallel", stmt.loc, "move it out of the loop"
-                )
             if isinstance(stmt, If):
                 needed = any(not isinstance(x, Work) for arm in visit.blocks(inner) for x in arm)
             elif isinstance(stmt, For | While):
