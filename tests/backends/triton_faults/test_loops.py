@@ -162,3 +162,24 @@ def test_matmuls_chained_through_a_carried_accumulator_are_not_pipelined_on_sm_1
 
     assert "tl.range(8, num_stages=" in source(main)
     assert ("tl.range(8, num_stages=" in source(main, "sm_100")) == (second == "apart")
+
+
+@pytest.mark.filterwarnings("ignore::tl2triton.toolchain.failures.FallbackWarning")
+def test_a_recurrence_along_a_row_has_a_plan_that_compiles():
+    @T.prim_func
+    def main(
+        step: T.int32, X: T.Tensor((5, 5, 3), "int16"), Table: T.Tensor((64,), "int32"), Y: T.Tensor((3, 32), "float16")
+    ):
+        with T.Kernel(1, threads=128):
+            rows = T.alloc_fragment((3, 32), "float16")
+            T.fill(rows, step * -7.0)
+            for i in T.Parallel(3):
+                for k in T.serial(8):
+                    found = Table[T.cast(X[i % 2, (2 * k + 1) % 5, k], "int32") % 64]
+                    rows[i, k // 2] = (T.cast(rows[i, 7 - k], "int32") + found) % 100
+            T.copy(rows, Y)
+
+    args = 2, whole(5, 5, 3, dtype=torch.int16), whole(64, dtype=torch.int32), blank(3, 32, dtype=torch.float16)
+    check_compiled(main, *args)
+    check_compiled(main, *args, step_down=3)
+    assert "take(" in source(main) and "take(" not in source(main, step_down=3)

@@ -10,6 +10,7 @@ from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
+from tl2triton.backends.tile.plan import PLAN_STEPS
 from tl2triton.ir import build
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.dtypes import BOOL, INT32
@@ -69,8 +70,10 @@ def read(builder: Builder, load: Load) -> Tensor:
     if access.placement.kind == "gather":
         return _gather(builder, load, access.tile)
     tile = tn.split(access.tile, access.dims)
+    # Triton 3.9 can crash as it carries layouts through chains of splits, so the last plan has none.
+    may_split = builder.context.options.step_down < PLAN_STEPS
     for gap in sorted(access.placement.gaps, key=lambda gap: build.as_int(gap.value) is None):
-        axis, index = access.label[id(gap)], build.as_int(gap.value)
+        axis, index = access.label[id(gap)], build.as_int(gap.value) if may_split else None
         tile = _picked(tile, access.one_hot(gap), axis) if index is None else _taken(tile, index % gap.size, axis)
     zero_padded = load.buffer in builder.zero_padded and access.is_whole()
     return replace(tn.merged(tile, access.digits), zero_padded=zero_padded)
