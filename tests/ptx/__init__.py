@@ -6,12 +6,13 @@
 
 from tests.ptx.compiler import launch
 from tests.ptx.decoder import Program
-from tests.ptx.faults import Deadlock, Fault, Misaligned, OutOfBounds, Race, Runaway, Trap, Unsupported
+from tests.ptx.faults import Deadlock, Divergence, Fault, Misaligned, OutOfBounds, Race, Runaway, Trap, Unsupported
 from tests.ptx.grid import execute
 from tests.ptx.kernels import executing, run
 
 __all__ = [
     "Deadlock",
+    "Divergence",
     "Fault",
     "Misaligned",
     "OutOfBounds",

@@ -1,10 +1,12 @@
 """Turns a module's entry into one list of instructions, with every call inlined and every variable placed."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from tests.ptx import isa, parser
+from tests.ptx.convergence import Convergence
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa import system
 from tests.ptx.isa.table import CARRY, Jump
@@ -50,6 +52,10 @@ class Program:
             self._declare(variable, outermost)
         self._block(self.entry.body, scope, None, (self.entry.name,))
         self._append(parser.Statement(text.count("\n") + 1, "}", opcode="exit"), scope)
+
+    @functools.cached_property
+    def convergence(self):
+        return Convergence(self.code)
 
     def _place(self, variable, space, scope):
         address = -(-self.sizes[space] // variable.align) * variable.align

@@ -33,6 +33,10 @@ class Deadlock(Fault):
     """A barrier, or an instruction of a whole warp, that cannot complete."""
 
 
+class Divergence(Fault):
+    """An aligned instruction that a split warp may run in parts."""
+
+
 class Runaway(Fault):
     """The kernel has run more instructions than it was allowed."""
 

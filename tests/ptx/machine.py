@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tests.ptx.barriers import Barriers
-from tests.ptx.faults import Deadlock, Fault, Runaway
-from tests.ptx.isa.table import Collective, Control
+from tests.ptx.faults import Deadlock, Divergence, Fault, Runaway
+from tests.ptx.isa.table import Collective, Control, Jump
 from tests.ptx.memory import Generic, Local, Shared
 from tests.ptx.races import Clocks
 from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
@@ -24,6 +24,7 @@ class Machine:
 
     def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps):
         self.code, self.labels, self.threads, self.steps_left = program.code, {*program.labels}, threads, max_steps
+        self._program = program
         self.registers = [undefined(kind) for kind in program.register_kinds]
         for name, slot in program.special.items():
             self.registers[slot] = np.asarray(SPECIAL_REGISTERS[name](threads)).astype(np.uint32)
@@ -108,6 +109,8 @@ class Machine:
                 if active is not lanes:
                     self.resume(self.position + 1, lanes.where(~flags))
                     labels.add(self.position + 1)
+                    if isinstance(action, Jump):
+                        self._check_split(lanes, active)
                 if isinstance(action, Control):
                     action.transfer(self, active)
                 else:
@@ -118,6 +121,11 @@ class Machine:
                 self.resume(self.position, lanes)
                 break
         self.steps_left -= self.position - start + 1
+
+    def _check_split(self, lanes, taken):
+        splits_a_warp = np.any((ballot(taken.mask) != 0) & (ballot(lanes.mask & ~taken.mask) != 0))
+        if splits_a_warp and (aligned := self._program.convergence.reached_apart(self.position)):
+            raise Divergence(f"the branch at line {self.line} splits a warp, which need not be whole here").at(aligned)
 
     def _gathered(self, action, lanes):
         """Those of the threads that have with them all the live ones that they name."""

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.ptx import Deadlock, Misaligned, OutOfBounds, Race, Runaway, Trap, Unsupported
+from tests.ptx import Deadlock, Divergence, Misaligned, OutOfBounds, Race, Runaway, Trap, Unsupported
 from tests.ptx.snippets import FIRST_LINE, each
 
 COPY = "cp.async.ca.shared.global [mine], [data], 4;"
 NEIGHBOUR, OTHER_WARP = "xor.b32 r1, mine, 4;", "xor.b32 r1, mine, 128;"
 FIRST_WARP = "setp.lt.u32 p, t, 32;"
+LDMATRIX = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r1}, [tile];"
+BYPASS = "setp.gt.u32 q, t, 99; @p bra A; @q bra B; A:"
+"""Where `p` holds, threads skip a test that could lead past the next instruction, though it never does."""
 
 # The fault is on the last line of each.
 FAULTS = [
@@ -66,7 +69,9 @@ FAULTS = [
     (Deadlock, "multiple of 32", "bar.sync 1, 48;"),
     (Deadlock, "cannot complete", "setp.eq.u32 p, t, 0;\n@!p shfl.sync.bfly.b32 r, t, 1, 31, -1; bar.sync 0;"),
     (Deadlock, "own member mask", "shfl.sync.bfly.b32 r, t, 1, 31, 0xFFFF;"),
-    (Deadlock, "every thread", "setp.eq.u32 p, t, 0; @p exit;\nldmatrix.sync.aligned.m8n8.x1.shared.b16 {r}, [tile];"),
+    (Deadlock, "every thread", f"setp.eq.u32 p, t, 0; @p exit;\n{LDMATRIX}"),
+    (Divergence, f"branch at line {FIRST_LINE} splits", f"setp.eq.u32 p, t, 0; {BYPASS}\n{LDMATRIX} B:"),
+    (Divergence, "splits a warp", f"setp.eq.u32 p, t, 40; {BYPASS}\nbar.sync 0; B:"),
     (Runaway, "still running", "A: bra A;"),
     (Trap, "thread 5 of block", "setp.eq.u32 p, t, 5;\n@p trap;"),
 ]
@@ -88,6 +93,19 @@ def test_a_fault_is_found_whichever_warp_runs_first(ahead):
 
 def test_an_access_that_is_predicated_off_is_no_fault():
     assert each("setp.gt.u32 p, t, 99; mov.u64 d, 1; @p ld.global.b32 r, [d];") == [0] * 32
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{FIRST_WARP} {BYPASS} {LDMATRIX} B:",
+        f"setp.eq.u32 p, t, 0; {BYPASS} B: {LDMATRIX}",
+        f"setp.eq.u32 p, t, 0; {BYPASS} shfl.sync.bfly.b32 r1, t, 1, 31, -1; B:",
+    ],
+    ids=["whole warps part", "the ways must meet first", "a shuffle waits"],
+)
+def test_a_branch_that_cannot_split_an_aligned_instruction_is_no_fault(body):
+    assert each(f"{body} mov.u32 r, 7;", 64) == [7] * 64
 
 
 def test_what_nothing_wrote_is_not_a_number():

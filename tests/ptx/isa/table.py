@@ -95,6 +95,7 @@ class Jump(Control):
                 machine.resume(target.position, lanes.where(chosen == number))
 
         super().__init__(transfer)
+        self.targets = targets
 
 
 def decodes(*names):

@@ -1,0 +1,44 @@
+"""Finds where a warp that a branch has split need not be whole again.
+
+The machine reunites threads as early as it can. A GPU may leave them apart up to the branch's post-dominator, and an
+aligned instruction that both parts reach before then runs once for each.
+"""
+
+import networkx as nx
+
+from tests.ptx.isa.table import Jump
+
+_END = -1
+
+
+def _is_aligned(opcode):
+    name, *modifiers = opcode.split(".")
+    return "aligned" in modifiers or (name == "bar" and "warp" not in modifiers)
+
+
+class Convergence:
+    def __init__(self, code):
+        self._code, self._flow, self._found = code, nx.DiGraph(), {}
+        for position, instruction in enumerate(code):
+            opcode, action = instruction.statement.opcode, instruction.action
+            is_jump = isinstance(action, Jump)
+            ends = not is_jump and opcode in ("exit", "ret", "ret.uni", "trap")
+            targets = [target.position for target in action.targets] if is_jump else [_END] * ends
+            if instruction.guard or not targets:
+                targets.append(position + 1)
+            self._flow.add_edges_from((position, target) for target in targets)
+        self._post_dominators = nx.immediate_dominators(self._flow.reverse(copy=False), _END)
+
+    def reached_apart(self, branch):
+        """The first aligned statement that two ways from the branch lead to before they must meet, or None."""
+        if branch not in self._found:
+            meeting = self._post_dominators.get(branch, _END)
+            before = nx.restricted_view(self._flow, [meeting], [])
+            seen, shared = set(), set()
+            for way in set(self._flow[branch]) - {meeting}:
+                reached = {way, *nx.descendants(before, way)} - {_END}
+                shared |= seen & reached
+                seen |= reached
+            statements = (self._code[position].statement for position in sorted(shared))
+            self._found[branch] = next((s for s in statements if _is_aligned(s.opcode)), None)
+        return self._found[branch]
