@@ -14,7 +14,7 @@ from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
 from tl2triton.ir.dtypes import DType
 
-_IGNORED = ("loc", "notes", "pass_configs")
+_IGNORED = ("loc", "notes", "pass_configs", "formatted")
 _FIELDS_OF_V1 = {
     "Const": "value dtype",
     "Var": "name dtype",

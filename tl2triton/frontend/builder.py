@@ -254,11 +254,11 @@ class Builder:
         taken = build.all_of(frame.condition for frame in self.frames if frame.kind != "kernel")
         return build.binary("or", build.unary("not", taken), condition)
 
-    def require(self, condition: Expr, message: str) -> None:
+    def require(self, condition: Expr, message: str, formatted: str = "") -> None:
         """Adds a check that each call makes before it launches anything."""
         check_size(condition)
         self.check(self.settled(condition))
-        self.checks.append(Assert(self.on_this_path(condition), message, loc=self.here()))
+        self.checks.append(Assert(self.on_this_path(condition), message, formatted, loc=self.here()))
 
     def is_known_at_launch(self, node: Expr) -> bool:
         return not node.loads and node.variables.isdisjoint(self._bound)

@@ -196,13 +196,13 @@ def holds(test: Any, message: str, formatted: Thunk | None = None) -> bool:
     known = decided(test)
     if isinstance(known, bool):
         return known
-    builder = current()
+    builder, text = current(), ""
     with contextlib.suppress(CompileError, TypeError):
-        message = str(formatted()) if formatted else message
+        text = str(formatted()) if formatted else ""
     if builder.launch is not None:
-        builder.emit(Assert(known, message))
+        builder.emit(Assert(known, message, text))
     else:
-        builder.require(known, message)
+        builder.require(known, message, text)
     return True
 
 

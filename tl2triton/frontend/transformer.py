@@ -174,6 +174,8 @@ class Transformer(ast.NodeTransformer):
         return ast.With([self.generic_visit(item) for item in node.items], [body])  # type: ignore[misc]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        if isinstance(node.msg, ast.Constant):
+            return ast.Assert(_hook("holds", self.visit(node.test), str(node.msg.value)), node.msg)
         text, message = ast.unparse(node.test), node.msg and self.visit(node.msg)
         return ast.Assert(_hook("holds", self.visit(node.test), text, message and _lambda(message)), message)
 

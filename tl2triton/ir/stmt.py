@@ -280,6 +280,12 @@ class Print(Stmt):
 class Assert(Stmt):
     condition: Expr
     message: str = ""
+    formatted: str = ""
+    """What the user's message came to, where it is an expression. It is no part of the fingerprint."""
+
+    @property
+    def text(self) -> str:
+        return self.formatted or self.message
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,7 +50,7 @@ def _address(param: Buffer, arg: Any, call: Call) -> int:
 def execute(program: Program, call: Call) -> None:
     for check in program.checks:
         if not sizes.evaluate(check.condition, call.values):
-            raise ValueError(f"{check.loc}: {check.message or 'the arguments break this condition'}")
+            raise ValueError(f"{check.loc}: {check.text or 'the arguments break this condition'}")
     with np.errstate(all="ignore"):
         for kernel in program.kernels:
             if sizes.evaluate(kernel.condition, call.values):

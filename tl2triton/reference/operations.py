@@ -159,7 +159,7 @@ def _collective(machine: Machine, stmt: Collective, lanes: Lanes) -> None:
 
 def _assert(machine: Machine, stmt: Assert, lanes: Lanes) -> None:
     if not machine.value(stmt.condition, lanes).all():
-        raise SanitizerError(f"{cite(stmt.loc)}\n  assertion failed in block {lanes.task.block}: {stmt.message}")
+        raise SanitizerError(f"{cite(stmt.loc)}\n  assertion failed in block {lanes.task.block}: {stmt.text}")
 
 
 def _assume(machine: Machine, stmt: Assume, lanes: Lanes) -> None:

@@ -113,6 +113,16 @@ def per_thread(X: T.Tensor((32,), "int32"), Total: T.Tensor((1,), "int32")):
         T.atomic_add(Total[0], T.shfl_xor(steps, 1))
 
 
+@T.prim_func
+def with_assertions(X: T.Tensor((32,), f32), count: T.int32):
+    assert count > 0
+    assert count % 2 == 0, "count must be even"
+    assert count <= 32, f"X has {X.shape[0]} elements"
+    with T.Kernel(1, threads=32):
+        assert X[0] >= 0, f"{X.dtype} must not be negative"
+        X[0] = count
+
+
 @triton.jit
 def weighted(x):
     return x * WEIGHT
@@ -145,7 +155,8 @@ def kernels():
 
 def traced_kernels():
     tuned = tl2triton.compile(scale(), -1, tune=True)
-    return {**kernels(), "with_triton": tl2triton.compile(with_triton, -1), "tuned": tuned}
+    others = {"with_triton": tl2triton.compile(with_triton, -1), "with_assertions": tl2triton.compile(with_assertions)}
+    return {**kernels(), **others, "tuned": tuned}
 
 
 def exported_operators():

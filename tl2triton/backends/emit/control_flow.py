@@ -132,7 +132,7 @@ class Statements(Elements):
         masks = self.running(holds.axes)
         masks += tn.padding_masks(tn.axes_of(holds, *masks))
         holds = tn.infix("|", holds, tn.negated(tn.conjunction(masks))) if masks else tn.typed(holds)
-        self.perform("assert", holds.value, _printable(stmt.message or "assertion failed"))
+        self.perform("assert", holds.value, _printable(stmt.text or "assertion failed"))
 
     @statement.register
     def _print(self, stmt: Print) -> None:

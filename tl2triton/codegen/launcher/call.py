@@ -198,7 +198,7 @@ class Call:
         for check in self.program.checks:
             with located(check.loc):
                 yield f"if {self.value(build.unary('not', build.cast(check.condition, BOOL)))}:"
-            message = f"{check.message + ': ' if check.message else ''}expected {show(check.condition)}"
+            message = f"{check.text + ': ' if check.text else ''}expected {show(check.condition)}"
             involved = sorted(check.condition.variables, key=lambda var: var.name)
             values = "".join(f" + {f', got {var.name} = '!r} + str({self.name[var]})" for var in involved)
             yield f"    raise ValueError({message!r}{values})"
