@@ -122,6 +122,40 @@ def test_a_loop_over_uint32_runs_past_int32(start, stop, step):
     assert out.tolist() == [len(range(start, stop, step)), sum(range(start, stop, step)), 3]
 
 
+@pytest.mark.parametrize(
+    ("start", "stop", "step"),
+    [
+        (3, 9, 2),
+        (9, 3, -2),
+        (9, 3, 1),
+        (2**63 - 2, 2**63 + 2, 1),
+        (2**63 + 2, 2**63 - 3, -2),
+        (2**63 + 2, 5, 1),
+        (5, 2**64 - 1, 2**62),
+        (2**64 - 4, 2**64 - 1, 2),
+    ],
+)
+def test_a_loop_over_uint64_runs_past_int64(start, stop, step):
+    @run(torch.tensor([start, stop], dtype=torch.uint64), torch.tensor([step]), out := zeros(6, dtype=torch.int64))
+    def _(Bounds, Step, Y):
+        for k in T.serial(Bounds[0], Bounds[1], step):
+            Y[0] += 1
+            Y[1] += k % 7
+        for k in T.serial(Bounds[0], Bounds[1], Step[0]):
+            Y[2] += 1
+            Y[3] += k >> 60
+        for k in T.serial(Bounds[1]):
+            if k == 3:
+                break
+            Y[4] += 1
+        for k in T.serial(0, Bounds[1], 2**62):
+            Y[5] += k >> 62
+
+    steps = range(start, stop, step)
+    each = [len(steps), sum(k % 7 for k in steps), len(steps), sum(k >> 60 for k in steps)]
+    assert out.tolist() == [*each, 3, sum(k >> 62 for k in range(0, stop, 2**62))]
+
+
 def test_conditions_mix_constants_and_run_time_values():
     @run(counting(6), out := zeros(6))
     def _(X, Y):

@@ -13,10 +13,13 @@ from tl2triton.frontend.builder import Builder, current
 from tl2triton.frontend.replicas import in_order
 from tl2triton.frontend.values import Index, Symbolic, Value
 from tl2triton.ir import build, visit
-from tl2triton.ir.dtypes import INT32, INT64, UINT32
+from tl2triton.ir.dtypes import INT32, INT64, UINT32, UINT64
 from tl2triton.ir.expr import Const, Expr, Space, Var
 from tl2triton.ir.schedule import unscheduled
 from tl2triton.ir.stmt import Block, For, If, Jump, Layout, Let, Parallel, Pipeline, Stmt, Store, While
+
+_SHORT_STEP = 1 << 16
+"""No loop lives to take such steps through half the range of int64."""
 
 
 def decided(test: Any) -> bool | Expr:
@@ -92,6 +95,10 @@ def _may_pass_int32(builder: Builder, bound: Expr) -> bool:
     return bound.dtype.bits == 64 or (bound.dtype is UINT32 and builder.scope.bounds(bound)[1] > INT32.highest)
 
 
+def _may_pass_int64(builder: Builder, bound: Expr) -> bool:
+    return bound.dtype is UINT64 and builder.scope.bounds(bound)[1] > INT64.highest
+
+
 def open_for(
     builder: Builder,
     start: Expr,
@@ -105,11 +112,28 @@ def open_for(
     if is_count and stop.dtype is UINT32 and _may_pass_int32(builder, stop):
         # Single steps would take 2**31 iterations to leave int32, so the index stays that narrow.
         stop = build.cast(build.binary("min", stop, INT32.highest), INT32)
+    if _may_pass_int64(builder, stop):
+        stop = build.binary("min", stop, build.const(INT64.highest, UINT64))
     element = INT64 if any(_may_pass_int32(builder, bound) for bound in (start, stop, step)) else INT32
     var = builder.variable("i", element)
     start, stop, step = (build.cast(bound, element) for bound in (start, stop, step))
     builder.open_statement("loop", For(var, start, stop, step, (), kind, stages, pipeline), _rereading_its_bound)
     return var
+
+
+def _open_range(builder: Builder, start: Expr, stop: Expr, step: Expr, *schedule: Any) -> Expr:
+    """A loop's index. One that may get past int64 is a uint64, computed from a count of the iterations."""
+    (least_start, most_start), (least_stop, _) = map(builder.scope.bounds, (start, stop))
+    is_slow = most_start <= INT64.highest // 2 and builder.scope.bounds(step)[1] <= _SHORT_STEP
+    if not any(_may_pass_int64(builder, x) for x in (start, stop)) or is_slow or min(least_start, least_stop) < 0:
+        return open_for(builder, start, stop, step, *schedule)
+    start, step, stop = build.cast(builder.settled(start), UINT64), builder.settled(step), build.cast(stop, UINT64)
+    rises, stride = build.binary("gt", step, 0), build.cast(step, UINT64)
+    low, high = build.select(rises, start, stop), build.select(rises, stop, start)
+    later = build.binary("floordiv", build.sub(build.sub(high, low), 1), build.cast(build.unary("abs", step), UINT64))
+    count = build.select(build.binary("lt", low, high), build.add(later, 1), 0)
+    turn = open_for(builder, build.const(0), count, build.const(1), *schedule)
+    return build.add(start, build.mul(build.cast(turn, UINT64), stride))
 
 
 def _rereading_its_bound(loop: For) -> Iterable[Stmt]:
@@ -171,7 +195,7 @@ def counted(
         raise CompileError("a loop's step must not be zero")
     known: list[Any] = [build.as_int(bound) for bound in (first, end, stride)]
     unrolled = None if None in known else range(*known)
-    return DeviceLoop(lambda builder: [open_for(builder, first, end, stride, kind, stages, pipeline)], unrolled)
+    return DeviceLoop(lambda builder: [_open_range(builder, first, end, stride, kind, stages, pipeline)], unrolled)
 
 
 def jump(kind: Literal["break", "continue"]) -> None:
