@@ -86,6 +86,16 @@ def test_programs_keep_their_fingerprints_and_operator_names():
     assert {name: operator_of(kernel)._qualname for name, kernel in kernels.items()} == FACTS["operators"]
 
 
+def test_a_corrected_program_keeps_its_key_and_its_operator():
+    kernel = tl2triton.compile(programs.corrected)
+    operator_of(kernel)
+    assert FACTS["corrected"] == f"corrected_{kernel.lasting_fingerprint[:16]}"
+    counts = [torch.tensor([3], dtype=dtype, device=DEVICE) for dtype in (torch.uint32, torch.uint64)]
+    x = torch.tensor([1.0, 2.0, -9.0, 0.0], device=DEVICE)
+    getattr(torch.ops.tl2triton, FACTS["corrected"])(*counts, x)
+    assert x.tolist() == [4, 5, -9, 9]
+
+
 def test_an_exported_graph_has_the_same_operators():
     assert programs.exported_operators() == FACTS["exported"]
 

@@ -108,6 +108,7 @@ def open_for(
     stages: int = 0,
     pipeline: Pipeline | None = None,
 ) -> Var:
+    written = stop
     is_count = build.as_int(start) in (0, 1) and not isinstance(stop, Const) and build.as_int(step) == 1
     if is_count and stop.dtype is UINT32 and _may_pass_int32(builder, stop):
         # Single steps would take 2**31 iterations to leave int32, so the index stays that narrow.
@@ -116,8 +117,10 @@ def open_for(
         stop = build.binary("min", stop, build.const(INT64.highest, UINT64))
     element = INT64 if any(_may_pass_int32(builder, bound) for bound in (start, stop, step)) else INT32
     var = builder.variable("i", element)
+    former = None if stop is written else build.cast(written, element)
     start, stop, step = (build.cast(bound, element) for bound in (start, stop, step))
-    builder.open_statement("loop", For(var, start, stop, step, (), kind, stages, pipeline), _rereading_its_bound)
+    head = For(var, start, stop, step, (), kind, stages, pipeline, former=former)
+    builder.open_statement("loop", head, _rereading_its_bound)
     return var
 
 

@@ -91,6 +91,8 @@ class Store(Stmt):
 
     target: Load
     value: Expr
+    former: Expr | None = None
+    """The `value` that release 0.1.0 gave it, if another. Only stored keys read it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +122,8 @@ class For(Stmt):
     kind: Literal["serial", "unroll", "vectorized", "pipelined"] = "serial"
     stages: int = 0
     pipeline: Pipeline | None = scheduling(None)
+    former: Expr | None = None
+    """The `stop` that release 0.1.0 gave it, if another. Only stored keys read it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,7 @@ Rewrite = Callable[[Expr], Expr]
 
 _BLOCK_FIELDS = ("body", "orelse")
 _BINDING_FIELDS = ("var", "result", "axes")
-_NOT_EXPRESSIONS = frozenset((*_BLOCK_FIELDS, *_BINDING_FIELDS, "loc"))
+_NOT_EXPRESSIONS = frozenset((*_BLOCK_FIELDS, *_BINDING_FIELDS, "loc", "former"))
 
 
 def _remembered(question: Callable[[Stmt], Answer]) -> Callable[[Stmt], Answer]:

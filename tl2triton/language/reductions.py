@@ -15,7 +15,7 @@ from tl2triton.frontend.values import Value
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.expr import Expr, Space
-from tl2triton.ir.stmt import Let, Reduce, Scan
+from tl2triton.ir.stmt import Let, Reduce, Scan, Store
 from tl2triton.language import copies, memory
 from tl2triton.language.annotating import among, annotated
 from tl2triton.language.products import tile_of
@@ -100,10 +100,10 @@ def reduce(
     if source.space is Space.LOCAL or 0 in source.dims:
         with copies.each_element([source.extents[n] for n in kept], target) as at:
             total = target.at(at, target.long_axes)
-            if clear:
-                values.store(
-                    [total], 0 if reduce_type == "absmax" and element.is_float else build.identity(op, element)
-                )
+            if clear and reduce_type == "absmax" and element.is_float:
+                current().emit(Store(total, build.const(0, element), former=build.identity(op, element)))
+            elif clear:
+                values.store([total], build.identity(op, element))
             step = flow.open_nest(current(), [source.extents[axis]], "unroll")
             value = term(source.at([*at, *step], [*kept, axis]))
             combined = build.binary(op, total, value)

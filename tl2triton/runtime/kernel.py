@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tl2triton.backends import select
+from tl2triton.cache.corrections import uncorrected
 from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
 from tl2triton.errors import located
@@ -158,8 +159,9 @@ class Kernel(TileLangMembers):
 
     @cached_property
     def lasting_fingerprint(self) -> str:
-        """Leaves out the flags that only change rounding, which the keys of format v1 do not have."""
-        return fingerprint(without_schedule(self.program), self.out_idx, self.options.rounding_as(Options()))
+        """Leaves out what the keys of format v1 do not have: corrections, and the flags that only change rounding."""
+        program = uncorrected(without_schedule(self.program))
+        return fingerprint(program, self.out_idx, self.options.rounding_as(Options()))
 
     def variant(self, target: Any = None) -> Variant:
         """The variant last run, if it is for `target` or none is named; else that of the usual call."""

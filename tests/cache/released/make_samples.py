@@ -103,6 +103,7 @@ def main():
         "python": sys.version_info[:2],
         "fingerprints": {name: kernel.fingerprint for name, kernel in traced.items()},
         "operators": {name: operator_of(kernel)._qualname for name, kernel in traced.items()},
+        "corrected": operator_of(tl2triton.compile(programs.corrected))._name,
         "exported": programs.exported_operators(),
         "names": public_names(),
     }

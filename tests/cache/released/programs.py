@@ -123,6 +123,20 @@ def with_assertions(X: T.Tensor((32,), f32), count: T.int32):
         X[0] = count
 
 
+@T.prim_func
+def corrected(Counts: T.Tensor((1,), "uint32"), Long: T.Tensor((1,), "uint64"), X: T.Tensor((4,), f32)):
+    with T.Kernel(1, threads=1):
+        own, largest = T.alloc_local((4,), f32), T.alloc_local((1,), f32)
+        for k in T.serial(Counts[0]):
+            X[0] += k
+        for k in T.serial(Long[0]):
+            X[1] += k
+        for k in T.serial(4):
+            own[k] = X[k]
+        T.reduce_absmax(own, largest, dim=0)
+        X[3] = largest[0]
+
+
 @triton.jit
 def weighted(x):
     return x * WEIGHT
