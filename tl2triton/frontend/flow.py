@@ -124,11 +124,17 @@ def open_for(
     return var
 
 
+def _needs_uint64(builder: Builder, start: Expr, stop: Expr, step: Expr) -> bool:
+    """Whether a loop's index may get past int64, and is never negative."""
+    if not any(_may_pass_int64(builder, bound) for bound in (start, stop)):
+        return False
+    (least_start, most_start), (least_stop, _), (_, most_step) = map(builder.scope.bounds, (start, stop, step))
+    return min(least_start, least_stop) >= 0 and (most_start > INT64.highest // 2 or most_step > _SHORT_STEP)
+
+
 def _open_range(builder: Builder, start: Expr, stop: Expr, step: Expr, *schedule: Any) -> Expr:
-    """A loop's index. One that may get past int64 is a uint64, computed from a count of the iterations."""
-    (least_start, most_start), (least_stop, _) = map(builder.scope.bounds, (start, stop))
-    is_slow = most_start <= INT64.highest // 2 and builder.scope.bounds(step)[1] <= _SHORT_STEP
-    if not any(_may_pass_int64(builder, x) for x in (start, stop)) or is_slow or min(least_start, least_stop) < 0:
+    """A loop's index. One that needs uint64 is computed from a count of the iterations."""
+    if not _needs_uint64(builder, start, stop, step):
         return open_for(builder, start, stop, step, *schedule)
     start, step, stop = build.cast(builder.settled(start), UINT64), builder.settled(step), build.cast(stop, UINT64)
     rises, stride = build.binary("gt", step, 0), build.cast(step, UINT64)
