@@ -21,7 +21,7 @@ class Barriers:
         self._passes = np.zeros(threads.count, bool)
         self._passed = np.zeros((_BARRIERS, blocks), np.int64)
         """How many warps have arrived without waiting."""
-        self._news = np.zeros((_BARRIERS, blocks, warps), np.int64)
+        self._news = np.zeros((_BARRIERS, blocks, warps * WARP), np.int64)
         """The clocks that those warps left."""
         self._expected = np.zeros((_BARRIERS, blocks), np.int64)
 
@@ -45,6 +45,9 @@ class Barriers:
             self.settle()
 
     def arrive_in_warp(self, lanes, members):
+        threads = self._machine.threads
+        if strangers := lanes.where(members >> threads.lane & 1 == 0):
+            raise Deadlock(f"{threads.name(strangers.threads[0])} is not in its own member mask")
         self._wait(lanes, _OF_WARP, lanes.pick(members))
         self.settle()
 
@@ -73,14 +76,28 @@ class Barriers:
         """Lets go all the threads that can go."""
         machine = self._machine
         if (in_warp := self._barrier == _OF_WARP).any():
-            free = in_warp & (ballot(machine.live.mask & ~in_warp)[machine.threads.warp] & self._wanted == 0)
-            machine.clocks.tick(self._warps(free).any(2))
-            self._release(free)
+            self._settle_in_warps(in_warp)
         barrier, live = self._warps(self._barrier), self._warps(machine.live.mask)
         highest = barrier.max(2)
         arrived = (highest >= 0) & ((barrier == highest[..., None]) | ~live).all(2)
         for number in np.unique(highest[arrived]):
             self._settle(number, arrived & (highest == number), live)
+
+    def _settle_in_warps(self, here):
+        """A thread goes once all the live ones in its mask wait with that mask. It is ordered with those alone."""
+        machine, warp = self._machine, self._machine.threads.warp
+        live = ballot(machine.live.mask)[warp]
+        named = self._wanted & live
+        if (named == live)[here].all():
+            alike = ballot(here)[warp]
+        else:
+            masks = np.where(here, named, 0).reshape(-1, WARP)
+            alike = ballot((masks[:, :, None] == masks[:, None]).ravel())
+        free = here & (named & ~alike == 0)
+        machine.clocks.synchronize_warps(self._warps(free & (named == live)).any(2))
+        if len(some := np.flatnonzero(free & (named != live))):
+            machine.clocks.synchronize_groups(some, warp[some] << WARP | named[some])
+        self._release(free)
 
     def _settle(self, number, arrived, live):
         clocks, passed, expected = self._machine.clocks, self._passed[number], self._expected[number]

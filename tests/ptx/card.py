@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from tests.ptx.grid import extent, packed_params, padded
 from tl2triton.hardware.device import cuda_driver
@@ -17,7 +17,8 @@ _MAX_DYNAMIC_SHARED_BYTES = 8
 
 
 def assemble(text, capability=90):
-    ptxas = triton.knobs.nvidia.ptxas_blackwell if capability >= 100 else triton.knobs.nvidia.ptxas
+    # Of the two that Triton ships, the later one has fewer faults in `wgmma`.
+    ptxas = get_ptxas(100 if "wgmma" in text else capability)
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(text)

@@ -29,12 +29,22 @@ def padded(shape):
 
 
 def execute(
-    program, grid, block, args, *, shared_bytes=0, ranges=(), cooperative=False, ahead=None, max_steps=MAX_STEPS
+    program,
+    grid,
+    block,
+    args,
+    *,
+    shared_bytes=0,
+    ranges=(),
+    cooperative=False,
+    ahead=None,
+    max_steps=MAX_STEPS,
+    unfenced_copies=False,
 ):
     """Runs `program` over a grid. An argument is a tensor, an int, or the bytes of a parameter.
 
     The kernel may touch the tensors among its arguments, and the (start, end) `ranges` of addresses. Blocks run in
-    batches, in order; with `cooperative`, all at once. `Machine` says what `ahead` does.
+    batches, in order; with `cooperative`, all at once. `Machine` says what `ahead` and `unfenced_copies` do.
     """
     grid, block = padded(grid), padded(block)
     threads, blocks = math.prod(block), math.prod(grid)
@@ -52,7 +62,7 @@ def execute(
     with np.errstate(all="ignore"):
         for first in range(0, blocks, batch):
             members = Threads(grid, block, range(first, min(first + batch, blocks)))
-            Machine(program, members, memory, params, shared_bytes, ahead, max_steps).run()
+            Machine(program, members, memory, params, shared_bytes, ahead, max_steps, unfenced_copies).run()
 
 
 def packed_params(program, args):

@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from tests.ptx.barriers import Barriers
+from tests.ptx.clocks import Clocks
 from tests.ptx.faults import Deadlock, Divergence, Fault, Runaway
 from tests.ptx.isa.table import Collective, Control, Jump
+from tests.ptx.mbarriers import Mbarriers
 from tests.ptx.memory import Generic, Local, Shared
-from tests.ptx.races import Clocks
 from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
 from tests.ptx.types import undefined
+from tests.ptx.warpgroups import Warpgroups
 
 _PATIENCE = 64
 """How many times threads may go round loops before those further on get a turn."""
@@ -19,12 +21,13 @@ _PATIENCE = 64
 class Machine:
     """The threads furthest behind run first, which brings them together again after a branch.
 
-    `ahead` is "first" or "last": that warp of each block runs as far as it can before the others move.
+    `ahead` is "first" or "last": that warp of each block runs as far as it can before the others move. With
+    `unfenced_copies`, `wgmma` may read what `cp.async` wrote with no proxy fence between, as Triton's own code does.
     """
 
-    def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps):
+    def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps, unfenced_copies):
         self.code, self.labels, self.threads, self.steps_left = program.code, {*program.labels}, threads, max_steps
-        self._program = program
+        self._program, self.unfenced_copies = program, unfenced_copies
         self.registers = [undefined(kind) for kind in program.register_kinds]
         for name, slot in program.special.items():
             self.registers[slot] = np.asarray(SPECIAL_REGISTERS[name](threads)).astype(np.uint32)
@@ -34,7 +37,7 @@ class Machine:
         self.spaces = {"global": memory, "param": params, "shared": self.shared}
         self.spaces["local"] = Local(threads, program.sizes["local"])
         self.spaces["generic"] = Generic(self.spaces)
-        self.barriers = Barriers(self)
+        self.barriers, self.mbarriers, self.warpgroups = Barriers(self), Mbarriers(self), Warpgroups(threads)
         self.position = 0
         self._ready, self._waiting = {}, {}
         self._leaders = None
@@ -57,6 +60,7 @@ class Machine:
                     turns += 1
                 elif later is None:
                     turns = 0
+                    self.mbarriers.time_out(idle=False)
                 else:
                     key = later
             last, self.position = key, key % len(self.code)
@@ -64,8 +68,11 @@ class Machine:
                 self._run(self._ready.pop(key))
             except Fault as fault:
                 raise fault.at(self.code[self.position].statement) from None
+            if not self._ready:
+                self.mbarriers.time_out(idle=True)
         if self.live.count:
             raise self._deadlock()
+        self.warpgroups.check_parts(self.code)
 
     def resume(self, position, lanes):
         """Makes threads ready to run from an instruction."""
@@ -149,7 +156,7 @@ class Machine:
             self.resume(self.position + 1, ready)
 
     def _deadlock(self):
-        stuck = sorted({**self._waiting, **self.barriers.waiting()}.items())
+        stuck = sorted({**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting}.items())
         lines = [
             f"{lanes.count} threads, such as {self.threads.name(lanes.threads[0])}, wait at line "
             f"{self.code[position].statement.line}"

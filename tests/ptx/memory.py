@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from tests.ptx.faults import Misaligned, OutOfBounds, Race
+from tests.ptx.proxy import CHUNK, AsyncProxy
 from tests.ptx.races import Shadow
 from tests.ptx.types import UNDEFINED
 
@@ -126,6 +127,7 @@ class Shared(Space):
         self.size, self.data = size, _undefined(len(threads.blocks) * _padded(size))
         self._starts = threads.block * _padded(size)
         self.shadow = Shadow(threads, len(self.data), clocks)
+        self.proxy = AsyncProxy(threads, len(self.data), self.shadow, clocks)
 
     def _offsets(self, threads, addresses):
         return self._starts[threads] + addresses
@@ -138,6 +140,7 @@ class Shared(Space):
     def store(self, machine, threads, addresses, rows, atomic=False):
         size = rows.shape[1]
         offsets = self.locate(machine, threads, addresses, size)
+        self.proxy.check_write(threads, offsets)
         self.shadow.write(threads, offsets, self.get(offsets, size) != rows, machine.line, atomic)
         self.put(offsets, rows)
         if not atomic and np.count_nonzero(lost := self.get(offsets, size) != rows):
@@ -145,12 +148,18 @@ class Shared(Space):
             other = machine.threads.in_block[threads[offsets == offsets[at]][-1]]
             raise Race(f"{machine.threads.name(threads[at])} and thread {other} write different values to one place")
 
+    def load_later(self, machine, threads, addresses):
+        offsets = self.locate(machine, threads, addresses, CHUNK)
+        self.proxy.start_read(threads, offsets, machine.line, machine.unfenced_copies)
+        return self.get(offsets, CHUNK)
+
     def store_later(self, machine, threads, addresses, rows):
         self.store(machine, threads, addresses, rows)
         self.shadow.start_copy(threads, self._offsets(threads, addresses), rows.shape[1])
 
     def update(self, machine, threads, addresses, size, change):
         offsets = self.locate(machine, threads, addresses, size)
+        self.proxy.check_write(threads, offsets)
         self.shadow.write(threads, offsets, np.ones((len(threads), size), bool), machine.line, True)
         return super().update(machine, threads, addresses, size, change)
 

@@ -1,44 +1,22 @@
 """Finds accesses to shared memory that no barrier orders, whichever order the executor ran them in.
 
-Only barriers and the waits for `cp.async` give order. Threads that store the same value to one place do not race.
+Only barriers, mbarriers and the waits for `cp.async` and `wgmma` give order. Threads that store the same value to one
+place do not race.
 """
 
 import numpy as np
 
 from tests.ptx.faults import Race
-from tests.ptx.threads import WARP
 
-# A record of an access packs its warp's time, its line, whether it is atomic, and its thread in the block.
+# A record of an access packs its warp's time, whether it is a copy, its line, whether it is atomic, and its thread.
 _TIME, _LINE, _ATOMIC, _THREAD = 32, 11, 1 << 10, (1 << 10) - 1
-_IN_FLIGHT = 1 << 62
+_IN_FLIGHT, _COPY = 1 << 62, 1 << 31
 _REST = (1 << _TIME) - 1
 
 
-class Clocks:
-    """Vector clocks. `known[block, w, v]` is the time of warp v before which all that it did is seen by warp w."""
-
-    def __init__(self, threads):
-        self.known = np.ones((len(threads.blocks), threads.warps, threads.warps), np.int64)
-        self.now = np.einsum("bww->bw", self.known)
-        """Each warp's own time: a view of `known`."""
-        self.settled = 1
-        """All warps have seen whatever happened before this time."""
-
-    def tick(self, warps):
-        self.now += warps
-
-    def publish(self, warps):
-        """For each block, all that these warps have seen and done."""
-        self.tick(warps)
-        return (self.known * warps[..., None]).max(1)
-
-    def learn(self, warps, news):
-        np.maximum(self.known, news[:, None] * warps[..., None], out=self.known)
-        self.settled = int(self.known.min())
-
-    def synchronize_blocks(self, blocks=...):
-        self.known[blocks] = self.now.max() + 1
-        self.settled = int(self.known.min())
+def unpack(records):
+    """The times, lines and threads of records, and which are of a `cp.async`."""
+    return records >> _TIME, (records & _COPY - 1) >> _LINE, records & _THREAD, records & _COPY > 0
 
 
 class Shadow:
@@ -47,7 +25,7 @@ class Shadow:
     def __init__(self, threads, size, clocks):
         self._threads, self._clocks, self._width = threads, clocks, 16
         self._written, self._first_read, self._other_read = np.zeros((3, size // self._width), np.int64)
-        self._copies = []
+        self._copies, self._copies_started = [], 0
         self._committed = np.zeros(threads.count, np.int64)
 
     def _cells(self, offsets, size):
@@ -58,15 +36,15 @@ class Shadow:
         return (offsets // self._width)[:, None] + np.arange(size // self._width)
 
     def _record(self, threads, line, atomic=False):
-        time = self._clocks.now[self._threads.block[threads], self._threads.in_block[threads] // WARP]
+        time = self._clocks.time(threads)
         return (time << _TIME | self._threads.in_block[threads] | (line << _LINE | atomic * _ATOMIC))[:, None]
 
     def _unordered(self, records, threads):
         """Which of the earlier accesses are not ordered before these threads' own. None if all are."""
         if records.max() >> _TIME < self._clocks.settled:
             return None
-        earlier, known = records & _THREAD, self._clocks.known.reshape(-1, self._threads.warps)
-        unseen = records >> _TIME >= known[self._threads.warp[threads, None], earlier // WARP]
+        earlier = records & _THREAD
+        unseen = records >> _TIME >= self._clocks.seen(threads[:, None], earlier)
         return unseen & ((earlier != self._threads.in_block[threads, None]) | (records >= _IN_FLIGHT))
 
     def _check(self, records, threads, atomic, does, did, matters=True):
@@ -76,9 +54,16 @@ class Shadow:
         if (racing := unordered & matters & ~(atomic & (records & _ATOMIC > 0))).any():
             row, column = np.argwhere(racing)[0]
             record = int(records[row, column])
-            other = f"thread {record & _THREAD} {did} at line {(record & _REST) >> _LINE}"
+            _, line, thread, _ = unpack(record)
+            other = f"thread {thread} {did} at line {line}"
             missing = "by a cp.async that is not waited for" if record >= _IN_FLIGHT else "with no barrier between"
             raise Race(f"{self._threads.name(threads[row])} {does} shared memory that {other}, {missing}")
+
+    def visible_writes(self, threads, offsets, size):
+        """The records of the writes that a read would see. It checks that read, and keeps no record of it."""
+        cells = self._cells(offsets, size)
+        self._check(written := self._written[cells], threads, False, "reads", "wrote")
+        return written
 
     def read(self, threads, offsets, size, line, atomic):
         cells = self._cells(offsets, size)
@@ -101,19 +86,39 @@ class Shadow:
 
     def start_copy(self, threads, offsets, size):
         """The write just made is a `cp.async`: nobody may touch its bytes until its thread has waited for it."""
-        self._written[self._cells(offsets, size)] |= _IN_FLIGHT
-        self._copies.append((threads, offsets, self._committed[threads], size))
+        self._written[self._cells(offsets, size)] |= _IN_FLIGHT | _COPY
+        self._copies.append((threads, offsets, self._committed[threads], size, self._copies_started))
+        self._copies_started += 1
 
     def commit(self, lanes):
         self._committed += lanes.mask
 
     def wait(self, lanes, pending):
         """Completes all but each thread's last `pending` groups."""
+        limits, times = np.where(lanes.mask, self._committed - pending, 0), self._clocks.time(self._threads.number)
+        self._finish(lambda threads, groups, number: groups < limits[threads], times)
+
+    def copies_in_flight(self):
+        return list(self._copies)
+
+    def complete(self, threads, times, copies):
+        """Completes the threads' part of `copies` as of the `times`, also where a later wait has done so."""
+        when = np.zeros(self._threads.count, np.int64)
+        when[threads] = times
+        numbers = {copy[-1] for copy in copies}
+        self._finish(lambda threads, groups, number: (when[threads] > 0) & (number in numbers), when)
+        for own, offsets, _, size, _ in copies:
+            cells, time = self._cells(offsets, size), when[own, None]
+            records = self._written[cells]
+            is_later = (time > 0) & (records & (_COPY | _IN_FLIGHT) == _COPY) & (records >> _TIME > time)
+            self._written[cells] = np.where(is_later, records & _REST | time << _TIME, records)
+
+    def _finish(self, is_done, times):
         copies, self._copies = self._copies, []
-        for threads, offsets, groups, size in copies:
-            done = lanes.mask[threads] & (groups < self._committed[threads] - pending)
+        for threads, offsets, groups, size, number in copies:
+            done = is_done(threads, groups, number)
             if done.any():
                 cells = self._cells(offsets[done], size)
-                self._written[cells] = self._written[cells] & _REST | self._record(threads[done], 0) & ~_REST
+                self._written[cells] = self._written[cells] & _REST | times[threads[done], None] << _TIME
             if not done.all():
-                self._copies.append((threads[~done], offsets[~done], groups[~done], size))
+                self._copies.append((threads[~done], offsets[~done], groups[~done], size, number))

@@ -12,7 +12,7 @@ EXECUTORS = [pytest.param(ptx.execute, id="executor"), pytest.param(card.execute
 
 _KERNEL = """\
 .version 8.4
-.target sm_90
+.target sm_90a
 .address_size 64
 .extern .shared .align 16 .b8 tile[]; {outside}
 .visible .entry snippet(.param .u64 out_param, .param .u64 data_param) {{

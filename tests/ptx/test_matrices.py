@@ -24,6 +24,7 @@ _B = {
 PRODUCTS = [
     *("m16n8k16 f32.f16.f16", "m16n8k16 f16.f16.f16", "m16n8k8 f32.bf16.bf16", "m16n8k8 f32.tf32.tf32"),
     *("m16n8k32 s32.s8.u8", "m16n8k32 f32.e4m3.e5m2", "m8n8k4 f64.f64.f64", "m16n8k16 f64.f64.f64"),
+    *("m16n8k16 f32.bf16.bf16", "m16n8k32 s32.s8.s8", "m16n8k32 f32.e5m2.e4m3"),
 ]
 
 
@@ -62,16 +63,20 @@ def test_mma(product, execute):
 
 @pytest.mark.parametrize("execute", EXECUTORS)
 @pytest.mark.parametrize("trans", ["", ".trans"])
-def test_ldmatrix_and_stmatrix(trans, execute):
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_ldmatrix_and_stmatrix(count, trans, execute):
     """Lane l names row 31 - l of the tile. What is stored back, at the lane's own row, is what was there."""
     tile = np.arange(256, dtype=np.uint16).reshape(32, 8)
+    held = f"{{{', '.join(f'r{n}' for n in range(count))}}}"
     body = f"""mad.wide.u32 data, t, 16, data; ld.global.v4.b32 {{r0, r1, r2, r3}}, [data];
         mov.u32 r8, tile; mad.lo.u32 r9, t, 16, r8; st.shared.v4.b32 [r9], {{r0, r1, r2, r3}}; bar.sync 0;
-        mad.lo.s32 r10, t, -16, r8; ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 {{r0, r1, r2, r3}}, [r10+496];
+        mad.lo.s32 r10, t, -16, r8; ldmatrix.sync.aligned.m8n8.x{count}{trans}.shared.b16 {held}, [r10+496];
         st.global.v4.b32 [out], {{r0, r1, r2, r3}};
-        stmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 [r9+512], {{r0, r1, r2, r3}}; bar.sync 0;
+        stmatrix.sync.aligned.m8n8.x{count}{trans}.shared.b16 [r9+512], {held}; bar.sync 0;
         ld.shared.v4.b32 {{r0, r1, r2, r3}}, [r9+512]; st.global.v4.b32 [out+16], {{r0, r1, r2, r3}};"""
     got = rows(body, np.uint16, 16, data=tile, execute=execute)
-    matrices = [matrix.T if trans else matrix for matrix in tile[::-1].reshape(4, 8, 8)]
-    np.testing.assert_array_equal(got[:, :8], np.hstack([_fragments(x, _accumulator, "u16") for x in matrices]))
-    np.testing.assert_array_equal(got[:, 8:], tile[::-1])
+    matrices = [matrix.T if trans else matrix for matrix in tile[::-1].reshape(4, 8, 8)[:count]]
+    np.testing.assert_array_equal(
+        got[:, : 2 * count], np.hstack([_fragments(x, _accumulator, "u16") for x in matrices])
+    )
+    np.testing.assert_array_equal(got[: 8 * count, 8:], tile[::-1][: 8 * count])

@@ -15,7 +15,7 @@ BYPASS = "setp.gt.u32 q, t, 99; @p bra A; @q bra B; A:"
 
 # The fault is on the last line of each.
 FAULTS = [
-    (Unsupported, "unknown instruction", "exit;\nwgmma.fence.sync.aligned;"),
+    (Unsupported, "unknown instruction", "exit;\ntcgen05.fence::before_thread_sync;"),
     (Unsupported, "unknown instruction", "suld.b.1d.b32.trap r, [d, {r1}];"),
     (Unsupported, r"unknown modifier \.f4e", "prmt.b32.f4e r, t, t, t;"),
     (Unsupported, r"unknown modifier \.mmio", "ld.mmio.relaxed.sys.global.b32 r, [data];"),
@@ -72,6 +72,19 @@ FAULTS = [
     (Deadlock, "every thread", f"setp.eq.u32 p, t, 0; @p exit;\n{LDMATRIX}"),
     (Divergence, f"branch at line {FIRST_LINE} splits", f"setp.eq.u32 p, t, 0; {BYPASS}\n{LDMATRIX} B:"),
     (Divergence, "splits a warp", f"setp.eq.u32 p, t, 40; {BYPASS}\nbar.sync 0; B:"),
+    (Deadlock, "own member mask", "bar.warp.sync 0xFFFF;"),
+    (
+        Deadlock,
+        "cannot complete",
+        "and.b32 r1, t, 31; setp.gt.u32 p, r1, 2; @p exit; setp.eq.u32 p, r1, 0; selp.b32 r2, 3, 6, p;"
+        "setp.eq.u32 q, r1, 2; selp.b32 r2, 5, r2, q;\nbar.warp.sync r2;",
+    ),
+    (
+        Race,
+        "reads",
+        "and.b32 r1, t, 1; shl.b32 r2, 0x55555555, r1; st.shared.b32 [mine], t; bar.warp.sync r2;\n"
+        f"{NEIGHBOUR} ld.shared.b32 r, [r1];",
+    ),
     (Runaway, "still running", "A: bra A;"),
     (Trap, "thread 5 of block", "setp.eq.u32 p, t, 5;\n@p trap;"),
 ]

@@ -15,6 +15,7 @@ SPECIAL_REGISTERS = {
     "%laneid": lambda t: t.lane,
     "%warpid": lambda t: t.in_block // WARP,
     "%smid": lambda t: [0],
+    "%globaltimer_hi": lambda t: [0],  # No time passes, so a wait that has a time limit is judged like any other.
     "%lanemask_eq": lambda t: 1 << t.lane,
     "%lanemask_lt": lambda t: (1 << t.lane) - 1,
     "%lanemask_le": lambda t: (2 << t.lane) - 1,

@@ -1,6 +1,19 @@
 """What each instruction does, after NVIDIA's "Parallel Thread Execution ISA". A module holds one family."""
 
-from tests.ptx.isa import accesses, atomics, bits, control, conversions, floats, integers, matrices, moves, warps
+from tests.ptx.isa import (
+    accesses,
+    atomics,
+    bits,
+    control,
+    conversions,
+    floats,
+    integers,
+    matrices,
+    mbarriers,
+    moves,
+    warpgroups,
+    warps,
+)
 from tests.ptx.isa.table import decode
 
 __all__ = [
@@ -13,6 +26,8 @@ __all__ = [
     "floats",
     "integers",
     "matrices",
+    "mbarriers",
     "moves",
+    "warpgroups",
     "warps",
 ]

@@ -29,6 +29,15 @@ def located(opcode, scope, operand, spaces=_SPACES):
     return symbol.space if symbol else space, address
 
 
+def shared_address(opcode, scope, operand):
+    """A function of the machine and the lanes. It gives their addresses in shared memory, even from generic ones."""
+    space, address = located(opcode, scope, operand, SHARED)
+    if space not in ("shared", "generic"):
+        raise Unsupported(f"{operand} is not in shared memory")
+    start = WINDOWS["shared"] if space == "generic" else 0
+    return lambda machine, lanes: lanes.pick(address(machine.registers)) - start
+
+
 def vector(opcode, operand):
     parts, count = elements(operand), int((opcode.take("v2", "v4", "v8") or "v1")[1:])
     if len(parts) != count:
@@ -103,10 +112,12 @@ def store(opcode, scope, target, source, *policy):
 @decodes("cp")
 def copy(opcode, scope, *operands):
     opcode.need("async")
-    form = opcode.need("commit_group", "wait_group", "wait_all", "ca", "cg")
+    form = opcode.need("commit_group", "wait_group", "wait_all", "ca", "cg", "mbarrier")
+    if form == "mbarrier" and len(operands) == 1:
+        return _arrive_after_copies(opcode, scope, *operands)
     if form in ("ca", "cg"):
         return _start_copy(opcode, scope, form, take_policy(opcode, scope, operands))
-    if len(operands) != (form == "wait_group"):
+    if form == "mbarrier" or len(operands) != (form == "wait_group"):
         raise Unsupported(f"{opcode.text} cannot have {len(operands)} operands")
     pending = integer(operands[0]) if operands else 0
 
@@ -117,6 +128,13 @@ def copy(opcode, scope, *operands):
             machine.shared.shadow.wait(lanes, pending)
 
     return step
+
+
+def _arrive_after_copies(opcode, scope, target):
+    """Without `.noinc` the mbarrier first expects one more arrival, so that its count is left as it was."""
+    opcode.need("arrive"), opcode.type("b64")
+    count, address = int(opcode.has("noinc")), shared_address(opcode, scope, target)
+    return lambda machine, lanes: machine.mbarriers.arrive_after_copies(lanes.threads, address(machine, lanes), count)
 
 
 def _start_copy(opcode, scope, level, operands):

@@ -72,9 +72,13 @@ def barrier(opcode, scope, first, *rest):
 
 @decodes("fence", "membar")
 def fence(opcode, scope):
-    """Every access takes effect at once here, so a fence has nothing to do."""
+    """Every access takes effect at once here, so only a fence for `wgmma` has anything to do."""
     if opcode.has("proxy"):
-        opcode.need("async", "alias"), opcode.take("global", "shared::cta", "shared::cluster")
+        proxy = opcode.need("async", "alias")
+        if proxy == "async" and opcode.take("global", "shared::cta", "shared::cluster") != "global":
+            return lambda machine, lanes: machine.shared.proxy.fence(lanes.threads)
+    elif opcode.has("mbarrier_init"):
+        opcode.need("release"), opcode.need("cluster")
     else:
         opcode.take("sc", "acq_rel", "acquire", "release"), opcode.need(*SCOPES, "gl")
     return _nothing
@@ -90,11 +94,4 @@ def sleep(opcode, scope, time):
 def order_grids(opcode, scope):
     """Kernels run one after another here."""
     opcode.need("launch_dependents", "wait")
-    return _nothing
-
-
-@decodes("setmaxnreg")
-def set_registers(opcode, scope, count):
-    opcode.need("inc", "dec"), opcode.need("sync"), opcode.need("aligned")
-    scope.reader(count, opcode.type("u32"))
     return _nothing

@@ -29,7 +29,7 @@ _PRODUCTS = {
 }
 
 
-def _of_whole_warps(opcode, step):
+def of_whole_warps(opcode, step):
     opcode.need("sync"), opcode.need("aligned")
 
     def checked(machine, lanes):
@@ -40,13 +40,13 @@ def _of_whole_warps(opcode, step):
     return Collective(checked, lambda registers: _EVERY_LANE)
 
 
-def _fragment(operand, count):
+def fragment(operand, count):
     if len(parts := elements(operand)) != count:
         raise Unsupported(f"expected {count} registers, got {operand}")
     return parts
 
 
-def _tiles(opcode, scope, fragment, address):
+def _tiles(opcode, scope, operand, address):
     """The registers, whether to transpose, and a function that gives the threads that name rows, and their rows."""
     opcode.need("m8n8"), opcode.type("b16")
     count, (space, addresses) = int(opcode.need("x1", "x2", "x4")[1]), located(opcode, scope, address, SHARED)
@@ -55,7 +55,7 @@ def _tiles(opcode, scope, fragment, address):
         threads = lanes.threads.reshape(-1, WARP)[:, : 8 * count].ravel()
         return machine.spaces[space], threads, machine.threads.each(addresses(machine.registers))[threads]
 
-    return _fragment(fragment, count), opcode.has("trans"), rows
+    return fragment(operand, count), opcode.has("trans"), rows
 
 
 @decodes("ldmatrix")
@@ -70,7 +70,7 @@ def load_matrices(opcode, scope, target, source):
         for write, tile in zip(writes, tiles, strict=True):
             write(machine.registers, lanes, lanes.spread(tile.view(np.uint32).ravel()))
 
-    return _of_whole_warps(opcode, step)
+    return of_whole_warps(opcode, step)
 
 
 @decodes("stmatrix")
@@ -84,7 +84,7 @@ def store_matrices(opcode, scope, target, source):
         tiles = np.ascontiguousarray(held.transpose((0, 3, 2, 4, 1) if transposes else (0, 3, 1, 2, 4)))
         memory.store(machine, threads, addresses, tiles.reshape(-1, 8).view(np.uint8))
 
-    return _of_whole_warps(opcode, step)
+    return of_whole_warps(opcode, step)
 
 
 @decodes("movmatrix")
@@ -96,7 +96,7 @@ def transpose(opcode, scope, target, source):
         tiles = rows_of(lanes, machine.registers, [read], "b32").view(np.uint16).reshape(-1, 8, 8)
         write(machine.registers, lanes, lanes.spread(tiles.transpose(0, 2, 1).ravel().view(np.uint32)))
 
-    return _of_whole_warps(opcode, step)
+    return of_whole_warps(opcode, step)
 
 
 @functools.cache
@@ -106,7 +106,7 @@ def _values(kind):
         return np.arange(256 ** size_of(kind)).astype(bits_of(DTYPES[kind])).view(DTYPES[kind]).astype(np.float64)
 
 
-def _numbers(rows, kind):
+def numbers(rows, kind):
     if size_of(kind) <= 2:
         return _values(kind).take(rows.view(bits_of(DTYPES[kind])))
     if kind == "tf32":
@@ -114,11 +114,24 @@ def _numbers(rows, kind):
     return rows.view(DTYPES[kind]).astype(np.float64)
 
 
+def left_matrices(held, m, run):
+    """Each warp's A, from the row of numbers that each thread holds, `run` to a register."""
+    k = held.shape[1] * WARP // m
+    # The axes: warp, lane // 4, lane % 4, then the registers' steps along k and along m, and a register's run.
+    return held.reshape(-1, 8, 4, k // (4 * run), m // 8, run).transpose(0, 4, 1, 3, 2, 5).reshape(-1, m, k)
+
+
+def totals(sums, kind, saturates):
+    if kind == "s32":
+        return (sums.clip(-(2**31), 2**31 - 1) if saturates else sums).astype(np.int64).astype(np.int32)
+    return canonical(sums.astype(DTYPES[kind]))
+
+
 @decodes("mma")
 def multiply(opcode, scope, d, a, b, c):
     result, left, right, addend = (opcode.take(*DTYPES) for _ in range(4))
-    shapes, totals = next((rule for kinds, rule in _PRODUCTS.items() if {left, right} <= {*kinds}), ((), ()))
-    if result != addend or result not in totals or ".row.col." not in opcode.text:
+    shapes, results = next((rule for kinds, rule in _PRODUCTS.items() if {left, right} <= {*kinds}), ((), ()))
+    if result != addend or result not in results or ".row.col." not in opcode.text:
         raise Unsupported(f"unknown instruction {opcode.text}")
     m, n, k = map(int, re.findall(r"\d+", opcode.need(*shapes)))
     opcode.need("row"), opcode.need("col")
@@ -127,23 +140,19 @@ def multiply(opcode, scope, d, a, b, c):
     run = size_of(word) // size_of(left)
 
     def registers_of(operand, kind, count):
-        return _fragment(operand, count * size_of(kind) // (WARP * size_of(word)))
+        return fragment(operand, count * size_of(kind) // (WARP * size_of(word)))
 
     fragments = (a, left, m * k), (b, right, k * n), (c, addend, m * n)
     reads = [([scope.reader(part, word) for part in registers_of(*each)], each[1]) for each in fragments]
     writes = [scope.writer(part, word) for part in registers_of(d, result, m * n)]
 
     def step(machine, lanes):
-        x, y, z = (_numbers(rows_of(lanes, machine.registers, parts, word), kind) for parts, kind in reads)
-        # The axes: warp, lane // 4, lane % 4, then the registers' steps along k and along m, and a register's run.
-        x = x.reshape(-1, 8, 4, k // (4 * run), m // 8, run).transpose(0, 4, 1, 3, 2, 5).reshape(-1, m, k)
+        x, y, z = (numbers(rows_of(lanes, machine.registers, parts, word), kind) for parts, kind in reads)
+        x = left_matrices(x, m, run)
         y = y.reshape(-1, 8, 4, k // (4 * run), run).transpose(0, 3, 2, 4, 1).reshape(-1, k, n)
         total = (x @ y).reshape(-1, m // 8, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(z.shape) + z
-        if result == "s32":
-            total = (total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(np.int64).astype(np.int32)
-        else:
-            total = canonical(total.astype(DTYPES[result]))
+        total = totals(total, result, saturates)
         for write, column in zip(writes, lanes.spread(total.view(DTYPES[word])).T, strict=True):
             write(machine.registers, lanes, column)
 
-    return _of_whole_warps(opcode, step)
+    return of_whole_warps(opcode, step)

@@ -79,7 +79,8 @@ class Control:
 
     transfer: Callable
     finish: Callable | None = None
-    """What a barrier does with the count of the votes, and of the voters, as it lets threads go."""
+    """What a barrier does with the count of the votes, and of the voters, as it lets threads go; or what the wait for
+    an mbarrier does as it gives up."""
 
 
 class Jump(Control):

@@ -1,0 +1,70 @@
+"""`mbarrier`, within one block and with no counts of transactions."""
+
+import numpy as np
+
+from tests.ptx.faults import Unsupported
+from tests.ptx.isa.accesses import shared_address
+from tests.ptx.isa.table import Control, decodes
+
+_TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
+
+
+def _initialize(opcode, scope, target, count):
+    address, read = shared_address(opcode, scope, target), scope.reader(count, "u32")
+
+    def step(machine, lanes):
+        machine.mbarriers.initialize(lanes.threads, address(machine, lanes), lanes.pick(read(machine.registers)))
+
+    return step
+
+
+def _invalidate(opcode, scope, target):
+    address = shared_address(opcode, scope, target)
+    return lambda machine, lanes: machine.mbarriers.invalidate(lanes.threads, address(machine, lanes))
+
+
+def _arrive(opcode, scope, state, target, count="1"):
+    """The state is the number of the phase."""
+    opcode.take("release"), opcode.take("cta", "cluster")
+    address, read, write = shared_address(opcode, scope, target), scope.reader(count, "u32"), scope.writer(state, "b64")
+
+    def step(machine, lanes):
+        phases = machine.mbarriers.arrive(lanes.threads, address(machine, lanes), lanes.pick(read(machine.registers)))
+        write(machine.registers, lanes, lanes.spread(phases))
+
+    return step
+
+
+def _wait(opcode, scope, result, target, phase, time_limit="0"):
+    opcode.take("acquire"), opcode.take("cta", "cluster"), scope.reader(time_limit, "u32")
+    address, write = shared_address(opcode, scope, target), scope.writer(result, "pred")
+    read = scope.reader(phase, "u32" if opcode.has("parity") else "b64")
+
+    def transfer(machine, lanes):
+        if passed := machine.mbarriers.wait(lanes, address(machine, lanes), lanes.pick(read(machine.registers))):
+            write(machine.registers, passed, _TRUE)
+            machine.resume(machine.position + 1, passed)
+
+    def give_up(machine, lanes):
+        write(machine.registers, lanes, _FALSE)
+
+    return Control(transfer, give_up)
+
+
+_FORMS = {
+    # The decoder, and how many operands it may have.
+    "init": (_initialize, (2,)),
+    "inval": (_invalidate, (1,)),
+    "arrive": (_arrive, (2, 3)),
+    "test_wait": (_wait, (3,)),
+    "try_wait": (_wait, (3, 4)),
+}
+
+
+@decodes("mbarrier")
+def mbarrier(opcode, scope, *operands):
+    decoder, counts = _FORMS[opcode.need(*_FORMS)]
+    opcode.type("b64")
+    if len(operands) not in counts:
+        raise Unsupported(f"{opcode.text} cannot have {len(operands)} operands")
+    return decoder(opcode, scope, *operands)
