@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tests.lir.programs import function, op, pointers, symbol
-from tl2triton.codegen import helpers
+from tl2triton.codegen import dialect, helpers
 from tl2triton.codegen.embed import is_jit
 from tl2triton.hardware import triton_version
 from tl2triton.ir.verify import InvalidIR
@@ -26,7 +26,7 @@ def test_every_spelling_names_something():
     def exists(row):
         if row.form is Form.FUNCTION:
             module, name = row.spelling.split(".")
-            return hasattr(MODULES[module], name)
+            return hasattr(dialect, name.upper()) if module == "dialect" else hasattr(MODULES[module], name)
         return row.form is not Form.METHOD or any(
             hasattr(kind, row.spelling) for kind in (tl.tensor, tl.tensor_descriptor)
         )

@@ -22,6 +22,8 @@ from tl2triton.errors import UnsupportedError
 _IMPORTS = {
     "triton": "import triton",
     "tl": "import triton.language as tl",
+    "gluon": "from triton.experimental import gluon",
+    "gl": "from triton.experimental.gluon import language as gl",
     "libdevice": "from triton.language.extra import libdevice",
 }
 _ALIASES = {
@@ -45,7 +47,7 @@ class Carrier:
         return syntax.parse("\n".join(ordered)).body
 
     def module(self, alias: str) -> str:
-        """Notes that `triton`, `tl` or `libdevice` is used."""
+        """Notes that one of the modules in `_IMPORTS` is used."""
         self._imports.add(_IMPORTS[alias])
         return alias
 

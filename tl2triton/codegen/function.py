@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tl2triton import syntax
-from tl2triton.codegen import helpers
+from tl2triton.codegen import dialect, helpers
 from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import Comment, verbatim
@@ -17,6 +17,7 @@ from tl2triton.errors import Location, UnsupportedError, located
 from tl2triton.ir import dtypes
 from tl2triton.lir import nodes, ops
 from tl2triton.lir.nodes import (
+    Assembly,
     Assign,
     Block,
     Call,
@@ -79,15 +80,27 @@ class DeviceCode(Carrier):
     def __init__(self, names: Names) -> None:
         super().__init__(names)
         self._stood_in: set[str] = set()
+        self._inline: dict[Assembly | None, str] = {}
+
+    def inline(self, assembly: Assembly | None) -> str:
+        """The name of the function that holds some PTX or, with None, that reserves shared memory."""
+        if assembly not in self._inline:
+            name = self._inline[assembly] = self.names.fresh(assembly.name if assembly else "reserve_shared", jit=True)
+            text = dialect.assembly_function(assembly, name) if assembly else dialect.RESERVE_SHARED.format(name=name)
+            self.definitions.append(verbatim(text))
+        return self._inline[assembly]
 
     def resolve(self, path: str) -> str:
         """The expression for a function, given its spelling in the table of operations."""
         module, _, name = path.partition(".")
         if module == "helpers":
             return self.refer(getattr(helpers, name))
+        if module == "dialect":
+            return self.inline(None)
         if path in _STAND_INS and path not in self._stood_in:
             self._stood_in.add(path)
             text = "if triton.knobs.runtime.interpret:  # Triton's interpreter has no libdevice\n"
+            self.module("triton")
             text += f"    {path} = lambda x: {self.resolve(_STAND_INS[path])}(x)"
             self.definitions.append(verbatim(text))
         return f"{self.module(module)}.{name}"
@@ -96,13 +109,15 @@ class DeviceCode(Carrier):
         """Scalars are annotated, or Triton would type each by its value and turn a 1 into a constant."""
         params = {arg.symbol: arg.value.dtype if isinstance(arg, ScalarArg) else None for arg in kernel.args}
         with located(kernel.source.loc):
-            return self.function(hint, params, kernel.body)
+            return self.function(hint, params, kernel.body, kernel.backend)
 
-    def function(self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block) -> ast.FunctionDef:
+    def function(
+        self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, language: str = "triton"
+    ) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
-        writer = _Writer(self, body)
+        writer = _Writer(self, body, language == "gluon")
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
-        node = syntax.parse(f"@{self.module('triton')}.jit\ndef {name}(): pass").body[0]
+        node = syntax.parse(f"@{self.module(language)}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
         node.args.args = args
         node.body = writer.block(body)
@@ -112,10 +127,12 @@ class DeviceCode(Carrier):
 class _Writer:
     """Writes the body of one function."""
 
-    def __init__(self, code: DeviceCode, body: Block) -> None:
-        self._code = code
+    def __init__(self, code: DeviceCode, body: Block, is_gluon: bool) -> None:
+        self._code, self._is_gluon = code, is_gluon
+        if is_gluon:
+            code.module("gl")
         self._read: set[Symbol] = set()
-        self._outer: dict[str | UserFunction, str] = {}
+        self._outer: dict[str | UserFunction | Assembly, str] = {}
         """The expression for each function that is called, by its operation's name if it has one."""
         self._symbols: dict[Symbol, str] = {}
         self._tag: str | None = None
@@ -135,10 +152,13 @@ class _Writer:
                         self._outer[function] = self._resolve(function)
                 pending += reversed(nodes.parts(value))
 
-    def _resolve(self, value: str | UserFunction) -> str:
+    def _resolve(self, value: str | UserFunction | Assembly) -> str:
+        if isinstance(value, Assembly):
+            return self._code.inline(value)
         if isinstance(value, UserFunction):
             return self._code.refer(value.function, getattr(value.function, "__name__", "function"))
-        return self._code.resolve(ops.row(value).spelling)
+        spelling = ops.row(value).spelling
+        return self._code.resolve(dialect.in_gluon(spelling) if self._is_gluon else spelling)
 
     def name(self, symbol: Symbol, prefix: str = "") -> str:
         if symbol not in self._symbols:
@@ -211,7 +231,7 @@ class _Writer:
                 return (ast.List if brackets else ast.Tuple)([self.value(item) for item in items], ast.Load())
             case Item(items, position):
                 return ast.Subscript(self.value(items), self.literal(position), ast.Load())
-        assert isinstance(value, UserFunction)
+        assert isinstance(value, UserFunction | Assembly)
         return _dotted(self._outer[value])
 
     def _operation(self, call: Call) -> ast.expr:
@@ -234,7 +254,7 @@ class _Writer:
 
     def literal(self, value: Any) -> ast.expr:
         if isinstance(value, dtypes.DType):
-            return _dotted(f"{self._code.module('tl')}.{triton_type(value)}")
+            return _dotted(f"{self._code.module('gl' if self._is_gluon else 'tl')}.{triton_type(value)}")
         if isinstance(value, float) and not math.isfinite(value):
             return ast.Call(_dotted("float"), [ast.Constant(str(value))], [])
         if isinstance(value, int | float) and (value < 0 or str(value) == "-0.0"):
@@ -242,11 +262,11 @@ class _Writer:
         return ast.Constant(float(value) if isinstance(value, float) else value)
 
 
-def _function_of(value: Value) -> str | UserFunction | None:
+def _function_of(value: Value) -> str | UserFunction | Assembly | None:
     """What a value needs the module to import or define."""
     if isinstance(value, Combiner) or (isinstance(value, Call) and form_of(value) is Form.FUNCTION):
         return value.op
-    return value if isinstance(value, UserFunction) else None
+    return value if isinstance(value, UserFunction | Assembly) else None
 
 
 def _dotted(path: str) -> ast.expr:

@@ -6,7 +6,7 @@ import builtins
 import keyword
 import unicodedata
 
-_MODULES = ("tl", "triton", "torch", "libdevice")
+_MODULES = ("tl", "triton", "torch", "libdevice", "gl", "gluon")
 _AMBIGUOUS = ("l", "I", "O")
 # `site` and IPython add names to `builtins`; leaving those out keeps the output the same in every process.
 _ADDED = ("copyright", "credits", "exit", "help", "license", "quit", "display", "get_ipython")

@@ -39,13 +39,24 @@ def attribute(number: int, device: int = 0) -> int | None:
 
 
 @functools.cache
-def cuda_driver() -> Any:
-    """The CUDA driver's library, initialised; None where there is none."""
+def _driver_library() -> Any:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return None if driver.cuInit(0) else driver
+
+
+@functools.cache
+def cuda_driver() -> Any:
+    """The CUDA driver's library, initialised; None where there is none."""
+    driver = _driver_library()
+    return None if driver is None or driver.cuInit(0) else driver
+
+
+def driver_version() -> int | None:
+    """13000 for CUDA 13.0. It leaves CUDA uninitialised: `cuInit` can crash a forked process that only compiles."""
+    driver, version = _driver_library(), ctypes.c_int()
+    return None if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
 
 
 def current_target(device: Any = None) -> Target:

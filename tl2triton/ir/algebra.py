@@ -100,11 +100,15 @@ class Scope:
             self._bounds.clear()
         self._ranges[var] = bounds
 
+    def bind_facts(self, var: Var, value: Expr) -> None:
+        """Records the range and the divisor of a variable's value, but not how it is made."""
+        self._rebind(var, self.bounds(value))
+        self._divisors[var] = self.divisor(value)
+
     def bind(self, stmt: Stmt) -> None:
         """Records what a statement says about the variables that it binds."""
         if isinstance(stmt, Let) and not stmt.var.dtype.is_float:
-            self._rebind(stmt.var, self.bounds(stmt.value))
-            self._divisors[stmt.var] = self.divisor(stmt.value)
+            self.bind_facts(stmt.var, stmt.value)
             if not stmt.value.loads:
                 self._define(stmt.var, stmt.value)
         elif isinstance(stmt, For):

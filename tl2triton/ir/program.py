@@ -16,7 +16,7 @@ from tl2triton.ir.stmt import Assert, Block, Layout, scheduling
 class Note:
     """A decision of the compiler, as `explain()` reports it."""
 
-    kind: Literal["buffer", "access", "loop", "annotation", "launch"]
+    kind: Literal["backend", "buffer", "access", "loop", "annotation", "launch"]
     subject: str
     decision: str
     reason: str = ""

@@ -94,6 +94,8 @@ class Copy(Stmt):
     awaited: bool = False
     barrier: Buffer | None = None
     index: Expr | None = None
+    commits: bool = True
+    """Whether a cp.async copy is a group by itself."""
 
 
 @cache

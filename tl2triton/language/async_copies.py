@@ -92,7 +92,7 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predi
         raise CompileError(f"T.ptx_cp_async cannot copy {source.array.dtype} to {target.array.dtype}")
     wanted = current().settled(values.truth(True if predicate is None else predicate))
     target, source = target.settled(), source.settled()
-    with copies.carried_by("cp_async"):
+    with copies.carried_by("cp_async", commits=False):
         (n,) = flow.open_nest(current(), [count], "vectorized")
         value = build.select(wanted, build.reinterpret(source.element(n), element), build.const(0, element))
         values.store([target.element(n)], value)

@@ -195,7 +195,7 @@ def async_copy(
     annotations: Any = None,
     loop_layout: Any = None,
 ) -> None:
-    """T.copy, for a program that commits it and waits for it by itself."""
+    """T.copy as one cp.async group, for a program that waits for it by itself."""
     keywords: dict[str, Any] = {"coalesced_width": coalesced_width, "eviction_policy": eviction_policy}
     annotated("T.async_copy", annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction, **keywords)
     with carried_by("cp_async"):

@@ -13,7 +13,7 @@ from tl2triton.errors import Location
 from tl2triton.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from tl2triton.ir.expr import Buffer, Expr
 from tl2triton.ir.program import Kernel, Note, Program
-from tl2triton.lir.types import STATIC, Compound, Type
+from tl2triton.lir.types import STATIC, VOID, Compound, Type, tuple_of
 
 
 class Value:
@@ -79,6 +79,26 @@ class UserFunction(Value):
 
     function: Any
     type = STATIC
+
+
+@dataclass(frozen=True)
+class Assembly(Value):
+    """Inline PTX on scalars, as the first argument of "ptx". The first `tied` parameters are also its results."""
+
+    name: str
+    lines: tuple[str, ...]
+    params: tuple[tuple[str, DType], ...]
+    results: tuple[DType, ...]
+    is_pure: bool = False
+    tied: int = 0
+    immediates: int = 0
+    """How many of the last parameters must be constants."""
+    type = STATIC
+
+    @property
+    def result(self) -> Type:
+        count = len(self.results)
+        return Type(self.results[0] if count == 1 else tuple_of(self.results[0], count)) if count else VOID
 
 
 @dataclass(frozen=True)
@@ -245,6 +265,10 @@ class LoweredKernel:
     programs_per_sm: int | None = None
     cooperative: bool = False
     max_registers: int | None = None
+    backend: str = "triton"
+    """Also the language that the function is written in."""
+    shared_bytes: int | None = None
+    """Where the function addresses shared memory itself: all that it may have."""
 
     @property
     def params(self) -> tuple[Symbol, ...]:

@@ -173,6 +173,10 @@ OPS: dict[str, Op] = {
     # Ways round faults of ptxas, which work only where they stand.
     "afresh": Op("helpers.afresh", rules.same, ACTS),
     "finished": Op("helpers.finished", rules.same, ACTS),
+    # A thread's own instructions, in Gluon.
+    "ptx": Op("", rules.assembly, NONE, form=Form.INDIRECT),
+    "acting_ptx": Op("", rules.assembly, ACTS, form=Form.INDIRECT),
+    "reserve_shared": Op("dialect.reserve_shared", rules.fixed(VOID), ACTS),
     # The user's own code and checks. A function is given no pointers, but may read through an address.
     "user_function": Op("", None, READS, Trait.MATHS | Trait.LOOPS, Form.INDIRECT),
     "print": Op("tl.device_print", rules.printing, ACTS),

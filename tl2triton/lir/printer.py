@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tl2triton.lir.nodes import (
+    Assembly,
     Assign,
     Block,
     Call,
@@ -93,7 +94,7 @@ class _Printer:
                 return self.name(value)
             case Literal(constant):
                 return repr(constant)
-            case Combiner(name):
+            case Combiner(name) | Assembly(name):
                 return name
             case UserFunction(function):
                 return getattr(function, "__name__", "function")

@@ -14,7 +14,7 @@ from typing import Any
 from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT32, DType
 from tl2triton.ir.verify import InvalidIR
 from tl2triton.lir import types
-from tl2triton.lir.nodes import Call, Combiner, Items, Literal, Value
+from tl2triton.lir.nodes import Assembly, Call, Combiner, Items, Literal, Value
 from tl2triton.lir.types import STATIC, VOID, Compound, Opaque, Type
 
 Rule = Callable[..., Type]
@@ -356,3 +356,10 @@ def printing(message: Value, *values: Value) -> Type:
     for value in values:
         _of_kind(value, ANY)
     return VOID
+
+
+def assembly(code: Value, *args: Value) -> Type:
+    assert isinstance(code, Assembly)
+    wanted, given = [Type(dtype) for _, dtype in code.params], [arg.type for arg in args]
+    require(wanted == given, f"{code.name} takes {', '.join(map(str, wanted))}, not {', '.join(map(str, given))}")
+    return code.result
