@@ -1,7 +1,8 @@
 """Places barriers between accesses to memory that must stay in order.
 
 Triton spreads a tile over its threads as it likes and orders nothing between them, so even a TileLang thread that
-reads back its own write needs a barrier. A loop with a barrier in it is never pipelined.
+reads back its own write needs a barrier, but for the cases of `analysis.lanes`. A loop with a barrier in it is never
+pipelined.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Fence, For, If, Let, Stmt, Store, Sync, While
 from tl2triton.passes.analysis.effects import Access, Conflicts, accesses, may_alias
+from tl2triton.passes.analysis.lanes import SameLane
 from tl2triton.passes.analysis.uniformity import Uniformity
 from tl2triton.passes.context import Context
 
@@ -38,12 +40,14 @@ class _Placer:
         self.scratch = scratch
         self.varies = Uniformity(kernel)
         self.conflicts = Conflicts(kernel.body, context.facts, self.varies)
+        self.same_lane = SameLane(kernel, context, scratch)
         self.settled: dict[Stmt, list[Access]] = {}
         """For each loop that has its barriers, the accesses that it leaves unordered."""
 
     def clash(self, pending: list[Access], new: list[Access]) -> bool:
         changes = [access for access in pending if access.effect != "read"] if new else []
-        return any(self.conflicts(a, b) for b in new for a in (changes if b.effect == "read" else pending))
+        pairs = ((a, b) for b in new for a in (changes if b.effect == "read" else pending))
+        return any(not self.same_lane(a, b) and self.conflicts(a, b) for a, b in pairs)
 
     def block(self, body: Block, scope: Scope, pending: list[Access]) -> tuple[Block, list[Access]]:
         """The block with its barriers, and the accesses that none of them follows."""

@@ -11,6 +11,11 @@ from tl2triton.hardware.target import PORTABLE, Target
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.program import Kernel, Note, Program
 
+BACKENDS = ("auto", "triton", "gluon")
+
+OWN_BARRIERS = "tl.disable_thread_storage_sync"
+"""The pass config by which a program says that it orders its threads' accesses itself."""
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -53,6 +58,8 @@ class Options:
     """Whether a product may be fused into the sum that takes it, and so go unrounded."""
     flush_subnormals: bool = False
     """Whether fp32 arithmetic takes and gives zero in place of a subnormal number."""
+    backend: Literal["auto", "triton", "gluon"] = "auto"
+    """Which back end makes a GPU's code. With "auto", `TL2TRITON_BACKEND` says, or else the planner."""
 
     def rounding_as(self, other: Options) -> Options:
         return replace(self, fp_fusion=other.fp_fusion, flush_subnormals=other.flush_subnormals)

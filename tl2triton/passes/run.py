@@ -51,6 +51,10 @@ class Runner:
             self.record(step.__name__, kernel)
         return kernel
 
+    def allow(self, step: Pass) -> None:
+        """Lets later passes bring back what `step` removed."""
+        self._absent = {name: test for name, test in self._absent.items() if name not in REMOVED_BY[step]}
+
     def run_lowered(
         self,
         ir: IR,

@@ -164,7 +164,7 @@ def test_matmuls_chained_through_a_carried_accumulator_are_not_pipelined_on_sm_1
     assert ("tl.range(8, num_stages=" in source(main, "sm_100")) == (second == "apart")
 
 
-@pytest.mark.filterwarnings("ignore::tl2triton.toolchain.failures.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::tl2triton.failures.FallbackWarning")
 def test_a_recurrence_along_a_row_has_a_plan_that_compiles():
     @T.prim_func
     def main(

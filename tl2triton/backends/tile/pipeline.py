@@ -11,6 +11,7 @@ from tl2triton.backends.tile.plan import make_plan
 from tl2triton.backends.tile.ptxas_workarounds import Hazards
 from tl2triton.backends.tile.storage import choose_storage
 from tl2triton.backends.tile.triton_workarounds import triton_workarounds
+from tl2triton.backends.tile.triton_workarounds.accumulators import widen_accumulators
 from tl2triton.backends.tile.vectorize import vectorize
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir.expr import Buffer, Var
@@ -37,9 +38,12 @@ from tl2triton.passes.canonicalize.widen import widen_loops
 from tl2triton.passes.context import Context, Facts, Options, Pass
 from tl2triton.passes.legalize import LEGALIZE
 from tl2triton.passes.optimize.coarsen import fuse_steps, merge_blocks
+from tl2triton.passes.optimize.empty_loops import skip_empty_loops
+from tl2triton.passes.optimize.live_steps import list_live_steps
 from tl2triton.passes.optimize.masks import confine_masks, fold_accumulators
 from tl2triton.passes.optimize.overlap import overlap_products
 from tl2triton.passes.optimize.row_layout import narrow_rows
+from tl2triton.passes.optimize.staged_rows import unroll_staged_rows
 from tl2triton.passes.optimize.strength import cheapen_conversions, share_reciprocals
 from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
@@ -60,11 +64,11 @@ CANONICALIZE: tuple[Pass, ...] = (
 )
 OPTIMIZE: tuple[Pass, ...] = (
     # Give buffers shapes that are cheap to hold as tiles, or no storage at all.
-    split_buffers, simplify,
-    collapse_rings, forward_copies, simplify,
+    widen_accumulators, split_buffers, simplify,
+    collapse_rings, forward_copies, unroll_staged_rows, simplify,
     # Go faster.
-    fold_accumulators, merge_blocks, fuse_steps, confine_masks,
-    cheapen_conversions, share_reciprocals, overlap_products, narrow_rows,
+    fold_accumulators, merge_blocks, fuse_steps, list_live_steps, confine_masks,
+    cheapen_conversions, share_reciprocals, overlap_products, narrow_rows, skip_empty_loops,
 )
 FINALIZE: tuple[Pass, ...] = (
     # Leave every buffer one tile for the block, written in the order of its own axes.
@@ -76,11 +80,11 @@ PASSES = (*CANONICALIZE, *OPTIMIZE, *FINALIZE)
 
 def lower(program: Program, facts: Facts | None = None, options: Options | None = None) -> LoweredProgram:
     context = Context(without_schedule(program), facts or Facts(), options or Options(), list(program.notes))
-    kernels = tuple(_lower_kernel(kernel, context) for kernel in program.kernels)
+    kernels = tuple(lower_kernel(kernel, context) for kernel in program.kernels)
     return LoweredProgram(context.program, kernels, tuple(context.notes))
 
 
-def _lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
+def lower_kernel(kernel: Kernel, context: Context) -> LoweredKernel:
     with located(kernel.loc):
         runner = Runner(kernel, context)
         kernel = runner.run(kernel, PASSES)

@@ -9,6 +9,7 @@ from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder
 from tl2triton.backends.emit.tensor import Axis, Tensor
+from tl2triton.backends.tile.triton_workarounds.accumulators import can_sum_halves
 from tl2triton.errors import UnsupportedError
 from tl2triton.hardware.target import PORTABLE
 from tl2triton.ir import build, dtypes
@@ -135,7 +136,7 @@ def gemm(builder: Builder, stmt: Gemm) -> None:
     deep = inner if inner.size >= shortest else Axis.plain(shortest)
     a, b = (_deepened(tn.converted(x, dtype) if dtype.is_float else x, inner, deep) for x in (a, b))
     result = stmt.c.element.dtype
-    half = result is FLOAT16 and (dtype is FLOAT16 or dtype.bits == 8)
+    half = result is FLOAT16 and (dtype is FLOAT16 or dtype.bits == 8) and can_sum_halves(builder.context.facts.target)
     total = INT32 if dtype.is_integer else FLOAT64 if dtype is FLOAT64 else FLOAT16 if half else FLOAT32
     old = None if stmt.clear is build.TRUE else _read(builder, stmt.c, like=(rows, columns))
     if old and stmt.clear is not build.FALSE:

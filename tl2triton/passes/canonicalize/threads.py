@@ -51,7 +51,7 @@ def _map_tile_operations(kernel: Kernel, change: Callable[[Stmt, Callable[[], Se
     return replace(kernel, body=block(kernel.body, build.TRUE))
 
 
-def _stated_owner(loop: Parallel, kernel: Kernel) -> Expr | None:
+def stated_owner(loop: Parallel, kernel: Kernel) -> Expr | None:
     """The thread that an explicit layout gives an iteration."""
     if loop.layout:
         return visit.substitute(loop.layout.thread, dict(zip(loop.layout.axes, loop.axes, strict=False)))
@@ -81,7 +81,19 @@ def assign_iterations(kernel: Kernel, context: Context) -> Kernel:
     if not locals_in(visit.written(kernel.body)) and not any(
         isinstance(s, Collective) for s in visit.walk(kernel.body)
     ):
-        return _map_tile_operations(kernel, lambda stmt, active: _with_owner(stmt, kernel, active))
+        return _map_tile_operations(kernel, lambda stmt, active: with_owner(stmt, kernel, active))
+    kernel, carrying = privatise_locals(kernel)
+
+    def assign(stmt: Stmt, active: Callable[[], Sequence[int]]) -> Block:
+        if isinstance(stmt, Parallel) and stmt.axes and stmt.axes[0] in carrying:
+            return (distributed(stmt, kernel, _evenly_spread(active()), carrying[stmt.axes[0]]),)
+        return with_owner(stmt, kernel, active)
+
+    return _map_tile_operations(kernel, assign)
+
+
+def privatise_locals(kernel: Kernel) -> tuple[Kernel, dict[Var, str]]:
+    """Gives parallel loops temporaries of their own. Also says, by first axis, why some loops need real threads."""
     users = Counter(buffer for stmt in visit.walk(kernel.body) for buffer in _own_buffers(stmt))
     carrying: dict[Var, str] = {}
 
@@ -97,12 +109,7 @@ def assign_iterations(kernel: Kernel, context: Context) -> Kernel:
             return loop
         return replace(loop, body=renamed(loop.body, shared))
 
-    def assign(stmt: Stmt, active: Callable[[], Sequence[int]]) -> Block:
-        if isinstance(stmt, Parallel) and stmt.axes and stmt.axes[0] in carrying:
-            return (_distributed(stmt, kernel, _evenly_spread(active()), carrying[stmt.axes[0]]),)
-        return _with_owner(stmt, kernel, active)
-
-    return _map_tile_operations(replace(kernel, body=transform_live(kernel.body, frozenset(), privatise)), assign)
+    return replace(kernel, body=transform_live(kernel.body, frozenset(), privatise)), carrying
 
 
 def separate_temporaries(kernel: Kernel, context: Context) -> Kernel:
@@ -130,12 +137,12 @@ def _round_robin(stmt: Stmt, active: Sequence[int]) -> Expr:
     return build.cast(build.add(build.binary("floormod", flat, len(active)), active[0]), build.INT32)
 
 
-def _with_owner(stmt: Stmt, kernel: Kernel, active: Callable[[], Sequence[int]]) -> Block:
+def with_owner(stmt: Stmt, kernel: Kernel, active: Callable[[], Sequence[int]]) -> Block:
     """Replaces the thread index in a tile operation by the owner of each iteration."""
     if kernel.thread not in visit.variables((stmt,)):
         return (stmt,)
     threads = _evenly_spread(active())
-    owner = _stated_owner(stmt, kernel) if isinstance(stmt, Parallel) else None
+    owner = stated_owner(stmt, kernel) if isinstance(stmt, Parallel) else None
     if owner is None:
         one_each = isinstance(stmt, Parallel) and math.prod(axes_inside(stmt, {}).values()) <= len(threads)
         if len(active()) > 1 and not (isinstance(stmt, Parallel) and one_each and not _touches_fragment(stmt)):
@@ -144,8 +151,9 @@ def _with_owner(stmt: Stmt, kernel: Kernel, active: Callable[[], Sequence[int]])
     return visit.rewrite_block((stmt,), lambda node: owner if node is kernel.thread else node)
 
 
-def _distributed(loop: Parallel, kernel: Kernel, active: Sequence[int], why: str) -> Stmt:
-    if (owner := _stated_owner(loop, kernel)) is not None:
+def distributed(loop: Parallel, kernel: Kernel, active: Sequence[int], why: str) -> Stmt:
+    """A parallel loop as the code of the `active` threads."""
+    if (owner := stated_owner(loop, kernel)) is not None:
         result: Stmt = If(build.binary("eq", kernel.thread, owner), loop.body, loc=loop.loc)
         for axis, extent in reversed(list(zip(loop.axes, loop.extents, strict=True))):
             result = counted(axis, extent, (result,), loop)
@@ -194,7 +202,7 @@ def _read_from_owners(stmt: Stmt, kernel: Kernel, varies: Uniformity, active: Ca
     held = sorted((var for var in free if kernel.thread in varies(var)), key=lambda var: var.name)
     if not held:
         return (stmt,)
-    stated = _stated_owner(stmt, kernel) if isinstance(stmt, Parallel) else None
+    stated = stated_owner(stmt, kernel) if isinstance(stmt, Parallel) else None
     owner = _round_robin(stmt, _evenly_spread(active())) if stated is None else stated
     shape = (build.const(kernel.threads),)
     boxes = {var: Buffer(var.name, var.dtype, shape, Space.FRAGMENT) for var in held if var is not kernel.thread}

@@ -22,6 +22,7 @@ from tl2triton.passes.context import Context
 
 _MAX_LANES = 16384
 _MAX_LANES_PER_THREAD = 64
+_MAX_INDEX_NODES = 48
 
 
 def widen_loops(kernel: Kernel, context: Context) -> Kernel:
@@ -45,6 +46,8 @@ def widen_loops(kernel: Kernel, context: Context) -> Kernel:
         if own * outer > _MAX_LANES or own * outer > _MAX_LANES_PER_THREAD * kernel.threads:
             return loop
         body = _Independence(loop, scope, varies, context).body(live, may_reduce=outer > 1)
+        if body is None and (plain := _with_indices_written_out(loop)) is not loop:
+            body = _Independence(plain, scope, varies, context).body(live, may_reduce=outer > 1)
         if body is None:
             return loop
         lane = Var(loop.var.name, loop.var.dtype)
@@ -63,6 +66,20 @@ def _only_element_code(body: Block) -> bool:
         or (isinstance(stmt, Atomic) and stmt.op in ops.COMBINERS and not stmt.result and stmt.order == "relaxed")
         for stmt in visit.walk(body)
     )
+
+
+def _with_indices_written_out(loop: For) -> For:
+    """The loop with each name for arithmetic on its index replaced by that arithmetic."""
+    values: dict[Var, Expr] = {}
+    for stmt in visit.walk(loop.body):
+        if isinstance(stmt, Let) and stmt.var.dtype.is_integer and not stmt.value.loads:
+            value = visit.substitute(stmt.value, values)
+            if loop.var in value.variables and value.size <= _MAX_INDEX_NODES:
+                values[stmt.var] = value
+    if not values:
+        return loop
+    body = visit.transform(loop.body, lambda stmt: () if isinstance(stmt, Let) and stmt.var in values else stmt)
+    return replace(loop, body=visit.rewrite_block(body, lambda x: values.get(x, x) if isinstance(x, Var) else x))
 
 
 def _inner_lanes(body: Block) -> int:

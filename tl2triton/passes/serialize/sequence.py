@@ -6,8 +6,8 @@ A fixed order is used where that is proved of it for every call. Otherwise the r
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import visit
@@ -22,6 +22,17 @@ from tl2triton.passes.serialize.skeleton import is_event, refuse_parallel_barrie
 from tl2triton.passes.serialize.switch import polling_loops, switch_roles
 
 
+@dataclass(frozen=True)
+class Order:
+    """A kernel that is proved never to block in lockstep, but at the `hanging` waits, which nothing would end."""
+
+    kernel: Kernel
+    is_as_written: bool
+    fused: Sequence[Stmt]
+    races: list[Race]
+    hanging: list[Stmt]
+
+
 def sequence_roles(kernel: Kernel, context: Context) -> Kernel:
     """Afterwards there is no `Arrive`, `Wait` or named `Sync`."""
     events = [stmt for stmt in visit.walk(kernel.body) if is_event(stmt)]
@@ -32,26 +43,25 @@ def sequence_roles(kernel: Kernel, context: Context) -> Kernel:
         return switch_roles(kernel, context)
     if not events:
         return kernel
-    split = replace(kernel, body=split_named_barriers(kernel.body))
-    ordered = _in_fixed_order(split, context, events[0])
-    if ordered:
-        return replace(ordered, body=visit.transform(ordered.body, _without_barriers))
+    if order := fixed_order(kernel, context):
+        _report(order, context, events[0])
+        return replace(order.kernel, body=visit.transform(order.kernel.body, _without_barriers))
     reason = "no fixed order of the roles is proved to suit every call"
     context.note("loop", "roles", "switched at run time", reason, events[0].loc)
     return switch_roles(kernel, context)
 
 
-def _in_fixed_order(kernel: Kernel, context: Context, first: Stmt) -> Kernel | None:
-    samples = Samples(kernel, context)
+def fixed_order(kernel: Kernel, context: Context) -> Order | None:
+    """Refuses a kernel that always hangs, or whose roles race with no clear winner."""
+    kernel = replace(kernel, body=split_named_barriers(kernel.body))
+    samples, hanging_waits = Samples(kernel, context), list[Stmt]()
 
     def never_blocks(order: Kernel) -> bool:
         """A program that hangs on the samples too is left to report that when it runs."""
         hanging = prove_order(order, context)
         if hanging is None or (hanging and not samples.cover_all):
             return False
-        for wait in hanging:
-            reason = "for some sizes or data this wait never ends, and the result of such a call is undefined"
-            context.note("annotation", "wait", "taken to end", reason, wait.loc)
+        hanging_waits.extend(hanging)
         return True
 
     as_written = never_blocks(kernel)
@@ -62,8 +72,7 @@ def _in_fixed_order(kernel: Kernel, context: Context, first: Stmt) -> Kernel | N
     if close := [race for race in races if not race.is_decided]:
         raise close[0].refusal()
     if as_written and all(race.is_in_order for race in races):
-        context.note("annotation", "barriers", "dropped", "each wait follows the arrivals it needs", first.loc)
-        return _warned(kernel, races, context)
+        return Order(kernel, True, (), races, hanging_waits)
 
     def races_in(order: Kernel) -> list[Race]:
         return find_races(order, context, samples.live, False) if races else []
@@ -79,16 +88,20 @@ def _in_fixed_order(kernel: Kernel, context: Context, first: Stmt) -> Kernel | N
         return None
     if lost := [race for race in races_in(found[0]) if not race.is_in_order]:
         raise lost[0].refusal()
-    for loop in found[1]:
+    return Order(found[0], False, found[1], races, hanging_waits)
+
+
+def _report(order: Order, context: Context, first: Stmt) -> None:
+    for wait in order.hanging:
+        reason = "for some sizes or data this wait never ends, and the result of such a call is undefined"
+        context.note("annotation", "wait", "taken to end", reason, wait.loc)
+    for loop in order.fused:
         context.note("loop", "roles", "fused into one loop", "they wait for each other", loop.loc)
-    context.note("annotation", "barriers", "dropped", "the roles take turns, in the order of their waits", first.loc)
-    return _warned(found[0], races, context)
-
-
-def _warned(kernel: Kernel, races: list[Race], context: Context) -> Kernel:
-    for race in races:
+    turns = "the roles take turns, in the order of their waits"
+    reason = "each wait follows the arrivals it needs" if order.is_as_written else turns
+    context.note("annotation", "barriers", "dropped", reason, first.loc)
+    for race in order.races:
         race.warn(context)
-    return kernel
 
 
 def _without_barriers(stmt: Stmt) -> Stmt | Block:
