@@ -4,8 +4,12 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import tl2triton.language as T
 from tests.runtime_programs import scale
+from tests.support import check
+from tl2triton.hardware import device
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.toolchain import ptxas, sass
 
@@ -41,3 +45,62 @@ def test_a_binary_is_built_again_for_another_assembler(monkeypatch, tmp_path):
         monkeypatch.setattr(ptxas, "_newer", lambda version=version: SimpleNamespace(path=path, version=version))
         Kernel(scale()).build("sm_90")
     assert len(list(tmp_path.glob("*/binaries/*"))) == 2
+
+
+@pytest.mark.parametrize(("release", "usable"), [(12080, False), (13000, True)])
+def test_choosing_an_assembler_does_not_initialise_cuda(monkeypatch, release, usable):
+    def get_version(version):
+        version._obj.value = release
+
+    monkeypatch.setattr(device, "_driver_library", lambda: SimpleNamespace(cuDriverGetVersion=get_version))
+    monkeypatch.setattr(ptxas, "_default", lambda: SimpleNamespace(path="older", version="12.8"))
+    monkeypatch.setattr(ptxas, "_newer", lambda: SimpleNamespace(path="newer", version="13.1"))
+    assert ptxas._newer_is_usable() is usable
+
+
+@T.prim_func
+def narrow_remainders(X: T.Tensor((512,), "int32"), Y: T.Tensor((256,), "int32")):
+    with T.Kernel(3, threads=32) as block:
+        for i in T.Parallel(512):
+            rest = T.truncmod(T.truncmod(T.truncmod(i - i * 192, -80), block * 16 + 96), 80)
+            T.atomic_add(Y[T.min(rest, i)], X[i])
+
+
+def test_a_packed_addition_keeps_its_constant():
+    kernel = check(narrow_remainders, torch.arange(512, dtype=torch.int32), torch.zeros(256, dtype=torch.int32))
+    built = kernel.build("sm_90")
+    assert not ptxas.has_packed_adds(built.ptx)
+    assert sass.faults(built.sass) == []
+
+
+@pytest.mark.parametrize("halves", ["{a, _}", "{_, a}"])
+def test_half_of_a_packed_sum_is_assembled_with_its_constant(halves):
+    head = MULTIPLY_ADD.partition(".entry")[0]
+    ptx = f"""{head} .entry half(.param .u64 y) {{
+        .reg .b16 a; .reg .b32 %r<3>; .reg .u64 y1;
+        ld.param.u64 y1, [y]; mov.u32 %r0, %tid.x; mov.b32 %r1, 0x17e017e0;
+        add.s16x2 %r2, %r0, %r1; mov.b32 {halves}, %r2; st.global.u16 [y1], a; }}"""
+    options = SimpleNamespace(enable_fp_fusion=True, ptx_options=None)
+    plain, mended = (sass.disassemble(ptxas._by_newer(x, options)) for x in (ptx, ptxas.without_packed_adds(ptx)))
+    assert "0x17e0" in mended
+    assert bool(sass.faults(plain)) == ("0x17e0" not in plain)
+
+
+@pytest.mark.parametrize("backend", ["triton", "gluon"])
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_negated_product_that_starts_from_a_constant_is_computed(backend, start):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.fill(c, start)
+            T.gemm(a, b, c, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = -c[i, j]
+
+    a, b = torch.randint(-3, 4, (2, 64, 64)).half()
+    built = check(main, a, b, torch.empty(64, 64), backend=backend).build("sm_90")
+    assert len(re.findall(r"HGMMA\.64x64x16", built.sass)) == 4

@@ -18,6 +18,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tl2triton import syntax
@@ -49,7 +50,8 @@ class Request:
     @property
     def ast_source(self) -> Any:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
-        return ASTSource(self.function, signature, {}, {(n,): [["tt.divisibility", 16]] for n in self.aligned})
+        kind = GluonASTSource if self.function.is_gluon() else ASTSource
+        return kind(self.function, signature, {}, {(n,): [["tt.divisibility", 16]] for n in self.aligned})
 
     @property
     def gpu(self) -> Any:
@@ -120,8 +122,8 @@ def compile_plainly(request: Request) -> Any:
     """Triton's own compiled kernel. Raises `Miscompiled` if its machine code has a known fault."""
     with LANGUAGE_LOCK:
         compiled = syntax.retried(lambda: triton.compile(request.ast_source, request.gpu, dict(request.options)))
-    if ptxas.has_products(compiled.asm.get("ptx", "")):
-        ptxas.verified(compiled.asm["cubin"])
+    if ptxas.has_products(ptx := compiled.asm.get("ptx", "")) or ptxas.has_packed_adds(ptx):
+        ptxas.verified(compiled.asm["cubin"], ptx)
     return compiled
 
 
@@ -161,6 +163,7 @@ def _compile_or_recall(request: Request) -> tuple[dict[str, Any], dict[str, Any]
     for kind, stage in stages.items():
         step = functools.partial(stage, code, metadata)
         code = ptxas.assemble(code, options, step) if kind == "cubin" else step()
+        code = ptxas.mended(str(code)) if kind == "ptx" else code
         if kind != "llir":
             asm[kind] = code if kind in _BINARIES else str(code)
     texts = {kind: base64.b64encode(code).decode() if kind in _BINARIES else code for kind, code in asm.items()}

@@ -1,4 +1,4 @@
-"""Turns PTX with sm_90 products into machine code that has none of the faults that `sass` knows.
+"""Turns PTX into machine code that has none of the faults that `sass` knows.
 
 ptxas 12.8 can lose half of a product's descriptor where the descriptor's top bit is set, as it is for an operand with
 rows of under 128 bytes. Triton ships a newer ptxas beside it, for Blackwell, which does not.
@@ -6,7 +6,6 @@ rows of under 128 bytes. Triton ships a newer ptxas beside it, for Blackwell, wh
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import shutil
@@ -19,11 +18,18 @@ from typing import Any
 import triton
 from triton.runtime.errors import PTXASError
 
-from tl2triton.hardware.device import cuda_driver
+from tl2triton.hardware.device import driver_version
 from tl2triton.hardware.target import Target
 from tl2triton.toolchain import sass
 
 _TOP_BIT_SET = re.compile(r"(?:or\.b64|add\.s64)\s[^;]*, -\d{19};")
+_PACKED_ADD = re.compile(r"\badd\.[su]16x2\s+(%\w+), (%\w+), (%\w+);")
+_FLOAT_SUMS = re.compile(r"wgmma\.mma_async\S*k\d+\.f32\S* \{([^}]*)\}")
+_MOVE = re.compile(r"\bmov\.b32\s+(%\w+), (%?[-\w]+);")
+_ADD_BY_HALVES = (
+    r"{ .reg .b16 half<4>; mov.b32 {half0, half1}, \2; mov.b32 {half2, half3}, \3; "
+    r"add.s16 half0, half0, half2; add.s16 half1, half1, half3; mov.b32 \1, {half0, half1}; }"
+)
 
 
 class Miscompiled(RuntimeError):
@@ -55,8 +61,38 @@ def has_products(ptx: str) -> bool:
     return "wgmma.mma_async" in ptx
 
 
-def verified(cubin: bytes) -> bytes:
-    if found := sass.faults(sass.disassemble(cubin)):
+def has_packed_adds(ptx: str) -> bool:
+    return bool(_PACKED_ADD.search(ptx))
+
+
+def mended(ptx: str) -> str:
+    """The same program, in words that ptxas is known to understand."""
+    return _with_typed_sums(without_packed_adds(ptx))
+
+
+def _with_typed_sums(ptx: str) -> str:
+    """ptxas 12.8 and 12.9 fold an integer operation on an fp32 wgmma's result, such as the `xor` of a negation, as if
+    the constant that the sum started from were still there. They do not if a float's `mov` put it there."""
+    sums = {name for names in _FLOAT_SUMS.findall(ptx) for name in re.findall(r"%\w+", names)}
+    constants = {name for name, source in _MOVE.findall(ptx) if not source.startswith("%")} if sums else set()
+
+    def typed(move: re.Match[str]) -> str:
+        name, source = move.groups()
+        is_start = name in sums and (source in constants or name in constants)
+        return f"{move[0]} mov.f32 {name}, {name};" if is_start else move[0]
+
+    return _MOVE.sub(typed, ptx) if sums else ptx
+
+
+def without_packed_adds(ptx: str) -> str:
+    """ptxas 12.8 and 12.9 drop the constant of an `add.s16x2` where only half of the sum is used."""
+    return _PACKED_ADD.sub(_ADD_BY_HALVES, ptx)
+
+
+def verified(cubin: bytes, ptx: str = "") -> bytes:
+    code = sass.disassemble(cubin)
+    is_short = len(re.findall(r"GMMA\S* R\d", code)) < ptx.count("wgmma.mma_async")
+    if found := sass.faults(code) + ["a product is missing"] * is_short:
         raise Miscompiled(f"ptxas miscompiles it: {found[0]}")
     return cubin
 
@@ -70,25 +106,25 @@ def assemble(ptx: str, options: Any, by_default: Callable[[], bytes]) -> bytes:
         ways.reverse()
     for way in ways[:-1]:
         try:
-            return verified(way())
+            return verified(way(), ptx)
         except Miscompiled:
             continue
-    return verified(ways[-1]())
+    return verified(ways[-1](), ptx)
 
 
 def _newer_is_usable() -> bool:
-    """A driver loads code from its own major version of CUDA, or an earlier one."""
-    if _newer().path == _default().path:
+    """A driver loads code from its own major version of CUDA, or an earlier one.
+
+    Inductor points Triton at torch's own ptxas, which may be the newest.
+    """
+    if _release(_newer()) <= _release(_default()):
         return False
-    driver, version = cuda_driver(), ctypes.c_int()
-    if driver is None:
-        return True
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return _major(_newer()) <= version.value // 1000
+    version = driver_version()
+    return version is None or _release(_newer())[0] <= version // 1000
 
 
-def _major(tool: Any) -> int:
-    return int(tool.version.partition(".")[0])
+def _release(tool: Any) -> tuple[int, ...]:
+    return tuple(map(int, tool.version.split(".")))
 
 
 def _flags(options: Any) -> list[str]:
@@ -96,7 +132,7 @@ def _flags(options: Any) -> list[str]:
     flags = [] if options.enable_fp_fusion else ["--fmad=false"]
     if triton.knobs.nvidia.disable_ptxas_opt:
         flags += ["--opt-level", "0"]
-    if _major(_newer()) >= 13:
+    if _release(_newer())[0] >= 13:
         flags.append("--regAllocOptLevel=2")  # Triton 3.9's way round a fault of these releases
     return [*flags, *(options.ptx_options or "").split()]
 

@@ -1,7 +1,8 @@
-"""Reads sm_90 machine code for the known faults of ptxas in products. No interpreter can show them."""
+"""Reads sm_90 machine code for the known faults of ptxas. No interpreter can show them."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import subprocess
@@ -67,6 +68,11 @@ def dump(cubin: bytes, option: str) -> str:
 def faults(sass: str) -> list[str]:
     code = [_Instruction(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(sass)]
     found = list(_unset_descriptors(code))
+    lost = (x for x in code if x.name == "VIADD.16x2" and x.operands.strip().endswith(", 0x0"))
+    found += [f"the packed addition at {x.address:#x} has lost its constant" for x in lost]
+    group = [x for x in code if "GMMA" in x.name or x.name == "WARPGROUP.ARRIVE"]
+    empty = (a for a, b in itertools.pairwise(group) if "GMMA" not in a.name and b.operands.strip().startswith("RZ"))
+    found += [f"the group at {x.address:#x} holds no product" for x in empty]
     for body, after in _product_loops(code):
         found += (*_lost_operands(body, after), *_early_writes(body))
     return found
