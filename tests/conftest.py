@@ -1,4 +1,4 @@
-"""Settings for the whole suite: fixed seeds, a private cache, the `gpu` mark, and the option `--ptx`."""
+"""Settings for the whole suite: fixed seeds, a private cache, the back end, the `gpu` mark, and the option `--ptx`."""
 
 import importlib
 import os
@@ -21,6 +21,23 @@ def fixed_seed():
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ.setdefault("TL2TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def tile_back_end(request, monkeypatch):
+    """The tests of the tile back end's passes and plans get it, whatever the planner would choose."""
+    folder = request.path.relative_to(request.config.rootpath).parts[1:-1]
+    if folder in (("passes",), ("backends",), ("backends", "triton_faults")):
+        monkeypatch.setenv("TL2TRITON_BACKEND", "triton")
+
+
+@pytest.fixture(autouse=True)
+def same_assembler():
+    """Inductor sets this variable, for the rest of the process."""
+    given = "TRITON_PTXAS_PATH" in os.environ
+    yield
+    if not given:
+        os.environ.pop("TRITON_PTXAS_PATH", None)
 
 
 @pytest.fixture

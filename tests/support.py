@@ -52,7 +52,7 @@ def check(prim_func, *args, rtol=None, atol=None, out_idx=None, pass_configs=Non
         return given, result
 
     given, kernel.result = run(kernel)
-    if DEVICE == "cpu":
+    if DEVICE == "cpu" and kernel.options.backend != "gluon":
         hopper = Kernel(prim_func, out_idx, pass_configs=pass_configs, options=options, target="sm_90")
         hopper.precompile(*placed(args, "cpu"))
         if _device_code(hopper) != _device_code(kernel):

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from tl2triton.compat import install
     from tl2triton.export.macro import export_macro
     from tl2triton.export.register_op import register_op
+    from tl2triton.failures import FallbackWarning
     from tl2triton.runtime.jit import compile, jit, kernel, par_compile
     from tl2triton.runtime.kernel import Kernel
-    from tl2triton.toolchain.failures import FallbackWarning
 
 __all__ = [
     "CompileError",
@@ -44,7 +44,7 @@ moved.install()
 # Importing torch and triton takes seconds, so these load on first use.
 _HOMES = {
     **dict.fromkeys(("compile", "jit", "kernel", "par_compile"), "runtime.jit"),
-    "FallbackWarning": "toolchain.failures",
+    "FallbackWarning": "failures",
     "Kernel": "runtime.kernel",
     "autotune": "autotuner",
     "export_macro": "export.macro",

@@ -201,6 +201,7 @@ def test_configurations_from_a_generator_serve_every_size(timed):
 
 
 def test_a_crash_of_the_compiler_is_no_ordinary_failure(timed, monkeypatch):
+    monkeypatch.setenv("TL2TRITON_BACKEND", "triton")
     lower = pipeline.lower
     monkeypatch.setattr(
         pipeline, "lower", lambda p, *rest: lower(p, *rest) if p.kernels[0].grid[0].value > 1 else p.ours

@@ -66,7 +66,7 @@ def test_it_describes_the_variant_last_run():
 
 
 def test_scratch_is_traced_to_the_line_that_causes_it():
-    @tl2triton.kernel
+    @tl2triton.kernel(backend="triton")
     def tickets(Bins: T.Tensor((32,), "int32")):
         with T.Kernel(1):
             counts = T.alloc_shared((4,), "int32")

@@ -4,6 +4,7 @@ import argparse
 import collections
 import gc
 import multiprocessing
+import os
 import random
 import re
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from tests.fuzz import damage, indices, judge, products, programs, reductions, roles
 from tests.fuzz.shrink import shrink
+from tl2triton.passes.context import BACKENDS
 
 GENERATORS = {
     "general": programs.program,
@@ -89,6 +91,7 @@ def _arguments():
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed; the others count up")
     parser.add_argument("--only", choices=GENERATORS, help="use one generator")
     parser.add_argument("--on", choices=judge.RUNNERS, default=judge.RUNNER, help="what runs the generated code")
+    parser.add_argument("--backend", choices=BACKENDS, help="set TL2TRITON_BACKEND")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing new after this long")
     parser.add_argument("--damage", action="store_true", help="damage each program first")
@@ -107,6 +110,8 @@ def _sources(options):
 
 def main():
     options = _arguments()
+    if options.backend:
+        os.environ["TL2TRITON_BACKEND"] = options.backend
     multiprocessing.set_forkserver_preload(["torch", "tests.fuzz.judge", "tl2triton.language"])
     deadline, pending, verdicts = time.monotonic() + options.seconds, iter(_sources(options)), collections.Counter()
 

@@ -17,13 +17,15 @@ from tests.fuzz import barriers
 from tests.fuzz.expressions import STORED
 from tests.support import DEVICE
 from tl2triton.errors import CompileError, SanitizerError
+from tl2triton.hardware.target import PORTABLE
 from tl2triton.ir import build, sizes
 from tl2triton.ir.expr import Var
+from tl2triton.lir.nodes import ScratchArg
 from tl2triton.passes.serialize import sequence
 from tl2triton.reference import scalars
 from tl2triton.reference.sanitizer import Sanitizer
 
-VERDICTS = ("right", "refused", "undefined")
+VERDICTS = ("right", "right, in Gluon", "refused", "undefined")
 RUNNERS = ("ptx", "interpreter", "gpu")
 RUNNER = "gpu" if DEVICE == "cuda" else "ptx"
 MAX_STEPS = 20_000
@@ -83,9 +85,16 @@ def _compiled(function, options, runner):
     return tl2triton.compile(function, **options | ({"target": None} if runner == "gpu" else {}))
 
 
+def _lanes(kernel):
+    """The hardware threads of a kernel with scratch that is planned for a device."""
+    planned = kernel.lowered().kernels[0]
+    has_scratch = any(isinstance(argument, ScratchArg) for argument in planned.args)
+    return planned.num_warps * kernel.target.warp_size if has_scratch and kernel.target is not PORTABLE else None
+
+
 def _compare(kernel, want, tolerance, runner):
     if runner != "ptx":
-        with barriers.watched():
+        with barriers.watched(_lanes(kernel)):
             _call(kernel, want, tolerance, "cuda" if runner == "gpu" else "cpu")
         return
     # With a warp running ahead, a missing barrier between accesses to global memory changes the result.
@@ -155,11 +164,12 @@ def judge_valid(source, compiles=False, runner=RUNNER):
             _compare(kernel, want, 0, runner)
             if compiles:
                 kernel.build()
+        return any(lowered.backend == "gluon" for lowered in kernel.lowered().kernels)
 
-    judge(noting)
+    in_gluon = judge(noting)
     if any(order is not None for order in orders):
         judge(lambda *_: None)
-    return "right"
+    return "right, in Gluon" if in_gluon else "right"
 
 
 def judge_damaged(source, compiles=False, runner=RUNNER):

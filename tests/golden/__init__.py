@@ -16,6 +16,8 @@ NAMES = (
     *("causal-2-stages", "attention-backward", "gqa-decode", "rmsnorm", "topk-gating"),
 )
 """Rows of the benchmark, each with its first tiles."""
+IN_GLUON = ("gemv", "rmsnorm")
+"""The rows whose code from the Gluon back end is kept too."""
 
 FOLDER = Path(__file__).parent
 
@@ -25,6 +27,8 @@ def modules(name):
     row = next(row for row in ROWS if row.name == name)
     made = cases.build(cases.Case(cases.OURS, row, row.tiles[0]))
     # A factory remembers its kernels, and they their code.
-    kernel = type(made)(made.prim_func, made.out_idx, pass_configs=made.pass_configs, options=made.options)
+    tiles, gluon = (made.with_options(backend=backend) for backend in ("triton", "gluon"))
     with mock.patch.object(triton_version, "full_version", lambda: TRITON):
-        return {FOLDER / f"{name}.{target}.txt": kernel.get_kernel_source(target=target) for target in TARGETS}
+        texts = {target: tiles.get_kernel_source(target=target) for target in TARGETS}
+        texts |= {"gluon": gluon.get_kernel_source(target="sm_90")} if name in IN_GLUON else {}
+    return {FOLDER / f"{name}.{kind}.txt": text for kind, text in texts.items()}

@@ -3,7 +3,7 @@
 import pytest
 
 from bench.digest import TARGETS, first_differences
-from tests.golden import FOLDER, NAMES, modules
+from tests.golden import FOLDER, IN_GLUON, NAMES, modules
 
 
 @pytest.mark.usefixtures("example")
@@ -15,5 +15,7 @@ def test_the_generated_code_is_unchanged(name):
 
 
 def test_every_file_belongs_to_an_example():
-    expected = {f"{name}.{target}.txt" for name in NAMES for target in TARGETS}
+    expected = {f"{name}.{target}.txt" for name in NAMES for target in TARGETS} | {
+        f"{name}.gluon.txt" for name in IN_GLUON
+    }
     assert {path.name for path in FOLDER.glob("*.txt")} == expected

@@ -25,10 +25,12 @@ def sample(**counts):
     return [(family, seed) for family, count in counts.items() for seed in range(count)]
 
 
+@pytest.mark.parametrize("backend, verdict", [("triton", "right"), ("gluon", "right, in Gluon")])
 @pytest.mark.parametrize("family, seed", sample(general=20, products=5, indices=15, reductions=15, roles=3))
-def test_compiled_code_gives_the_evaluators_result(family, seed):
-    """`python -m tests.fuzz 1 --only FAMILY --seed SEED --shrink 1` repeats and shortens a failure."""
-    assert judge.judge_valid(GENERATORS[family](Random(seed))) == "right"
+def test_compiled_code_gives_the_evaluators_result(family, seed, backend, verdict, monkeypatch):
+    """`python -m tests.fuzz 1 --only FAMILY --seed SEED --backend B --shrink 1` repeats and shortens a failure."""
+    monkeypatch.setenv("TL2TRITON_BACKEND", backend)
+    assert judge.judge_valid(GENERATORS[family](Random(seed))) == verdict
 
 
 @pytest.mark.parametrize("family, seed", sample(general=20, products=8, indices=4, reductions=4, roles=1))

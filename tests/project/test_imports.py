@@ -11,11 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-BASE = {"errors", "limits", "syntax", "version"}
+BASE = {"errors", "failures", "limits", "syntax", "version"}
 MAY_IMPORT = {
     "errors": set(),
     "moved": set(),
-    **dict.fromkeys(("limits", "syntax", "version"), {"errors"}),
+    **dict.fromkeys(("failures", "limits", "syntax", "version"), {"errors"}),
     "hardware": set(),
     "ir": set(),
     "frontend": {"ir"},
@@ -41,7 +41,7 @@ MAY_IMPORT = {
         *("toolchain", "pytorch", "runtime"),
     },
     "compat": {"hardware", "ir", "frontend", "language", "cache", "profiler", "runtime"},
-    "cli": {"hardware", "frontend", "codegen", "toolchain", "explain", "runtime", "export", "compat"},
+    "cli": {"hardware", "frontend", "lir", "codegen", "toolchain", "explain", "runtime", "export", "compat"},
     "__main__": {"cli"},
 }
 """In order. Beside these, a package may import the modules of `BASE`."""

@@ -162,6 +162,15 @@ def test_each_kernel_weighs_the_same_and_a_short_one_counts_only_if_wrong():
     assert "- `test`: refused; why\n- `short`: differs by 1\n" in text
 
 
+def test_compiling_counts_by_each_sides_longest_time_and_products_count_apart():
+    ours, theirs = (run(("a", 10, 1), ("a", 10, 1), ("b", us, 1)) for us in (10, 40))
+    for side, seconds in ((ours, (0.1, 2, 1)), (theirs, (8, 0.1, None))):
+        for call, taken in zip(side["suite", "test"].calls, seconds, strict=True):
+            call |= {"compile_seconds": taken, "product": call["key"] == "a"}
+    text = report.text("A card.", report.suites(ours, theirs))
+    assert "| suite | 2 | 2.00× | 1.00×, `a` | 0.25× |\n| Those with no product | 1 | 4.00× | 4.00×, `b` | - |" in text
+
+
 def test_the_list_of_drivers_names_tests_that_exist():
     root, listing = suites.open_suites(ROOT)[-1]
     tests = {path.name: re.findall(r"^def (test_\w+)", path.read_text(), re.M) for path in root.glob("*.py")}

@@ -300,6 +300,7 @@ def test_a_second_grid_axis_past_65535_is_folded_into_the_first():
 
 
 def test_scratch_is_bounded_by_resident_programs(monkeypatch):
+    monkeypatch.setenv("TL2TRITON_BACKEND", "triton")
     kernel, x, where = Kernel(shuffle_rows(), -1), numbers(80 if DEVICE == "cpu" else 5000, 32), torch.randperm(32)
     sizes, empty = [], torch.empty
     monkeypatch.setattr(torch, "empty", lambda size, **more: sizes.append(size) or empty(size, **more))

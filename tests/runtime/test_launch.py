@@ -5,6 +5,7 @@ import gc
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from tests.runtime_programs import (
 from tl2triton.hardware import device, triton_version
 from tl2triton.runtime import cuda, launchers
 from tl2triton.runtime.kernel import Kernel
+from tl2triton.toolchain import ptxas
 
 STREAM = 0x7F00_0000_1000
 COOPERATIVE = 2
@@ -187,7 +189,8 @@ def test_our_run_of_the_compiler_gives_tritons_own_code(monkeypatch):
     ours = Kernel(matmul()).build("sm_90")
     monkeypatch.setenv("TL2TRITON_PLAIN_TRITON", "1")
     theirs = Kernel(matmul()).build("sm_90")
-    assert (instructions(ours), vars(ours[0].metadata)) == (instructions(theirs), vars(theirs[0].metadata))
+    assert vars(ours[0].metadata) == vars(theirs[0].metadata)
+    assert instructions(ours) == instructions(SimpleNamespace(ptx=ptxas.mended(theirs.ptx)))
     assert "HGMMA" in ours.sass
 
 

@@ -76,7 +76,7 @@ def test_what_only_tunes_is_listed_as_ignored_once():
 
 def test_every_pass_config_of_tilelang_is_known():
     configs = {key: False for key in PassConfigKey if "." in key.value}
-    assert len(ignored(tl2triton.compile(ADD, pass_configs=configs))) == len(configs) - 3
+    assert len(ignored(tl2triton.compile(ADD, pass_configs=configs))) == len(configs) - 4
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from tl2triton.failures import FallbackWarning, pass_over
 from tl2triton.hardware.device import current_target
 from tl2triton.profiler import KernelParam, Profiler, TensorSupplyType
 from tl2triton.profiler.profiler import copies
-from tl2triton.toolchain.failures import FallbackWarning, pass_over
+from tl2triton.runtime import settings
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +49,16 @@ class ProfileArgs:
             raise ValueError(f"early_stop_factor must be at least 1, not {self.early_stop_factor}")
 
 
+def _names_a_back_end(name: str, value: Any) -> bool:
+    """A trial's `backend` is its timer, which has other names."""
+    return name == "backend" and value in settings.BACKENDS
+
+
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options that are fields of `ProfileArgs`, and the rest. Old programs give both kinds together."""
     names = {field.name for field in fields(ProfileArgs)}
-    trial = {name: value for name, value in options.items() if name in names}
-    return trial, {name: value for name, value in options.items() if name not in names and name != "profiler"}
+    trial = {name: value for name, value in options.items() if name in names and not _names_a_back_end(name, value)}
+    return trial, {name: value for name, value in options.items() if name not in trial and name != "profiler"}
 
 
 @dataclass

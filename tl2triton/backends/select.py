@@ -5,15 +5,27 @@ A build takes the first candidate that compiles and fits its device, and falls b
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from tl2triton.backends.gluon import pipeline as gluon
+from tl2triton.backends.gluon.cliffs import Cliff, find_cliff
+from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.tile import pipeline, plan
-from tl2triton.ir.program import Program
-from tl2triton.lir.nodes import LoweredProgram
-from tl2triton.passes.context import Facts, Options
+from tl2triton.errors import UnsupportedError, located
+from tl2triton.failures import pass_over
+from tl2triton.ir import visit
+from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.schedule import without_schedule
+from tl2triton.ir.stmt import Gemm
+from tl2triton.lir.nodes import LoweredKernel, LoweredProgram
+from tl2triton.passes.context import BACKENDS, Context, Facts, Options
+from tl2triton.passes.serialize.skeleton import is_event
 
 Backend = Callable[[Program, Facts, Options], LoweredProgram]
+
+_TILE_OPTIONS = ("access", "num_warps", "num_stages", "fuse_steps", "merge_blocks", "overlap", "persistent")
 
 
 @dataclass(frozen=True)
@@ -27,12 +39,107 @@ class Candidate:
         return self.backend(program, facts, self.options)
 
 
-def candidates(options: Options) -> list[Candidate]:
+def requested(options: Options) -> str:
+    """The back end that the options name, or else the environment."""
+    name = options.backend if options.backend != "auto" else os.environ.get("TL2TRITON_BACKEND") or "auto"
+    if name not in BACKENDS:
+        raise ValueError(f"TL2TRITON_BACKEND: expected one of {', '.join(BACKENDS)}, got {name!r}")
+    return name
+
+
+def _has_gluon(facts: Facts) -> bool:
+    return facts.target.backend == "cuda" and facts.target.capability >= 80
+
+
+def tile_candidates(options: Options) -> list[Candidate]:
     """From the plan that `options` give down to the tile back end's basic one, which asks the least of a device."""
     steps = range(min(options.step_down, plan.PLAN_STEPS), plan.PLAN_STEPS + 1)
     return [Candidate(pipeline.lower, replace(options, step_down=step)) for step in steps]
 
 
+def candidates(options: Options, facts: Facts) -> list[Candidate]:
+    tiles = tile_candidates(options)
+    if options.backend != "gluon" and (requested(options) == "triton" or options.step_down or not _has_gluon(facts)):
+        return tiles
+    return [Candidate(_chosen, options), Candidate(_frugal, options), *tiles * (options.backend != "gluon")]
+
+
+def rival(candidate: Candidate, lowered: LoweredProgram) -> Candidate | None:
+    """The other back end, where the planner was free to take it. A build turns to it if its choice spills registers."""
+    options, backends = candidate.options, {kernel.backend for kernel in lowered.kernels}
+    if candidate.backend is not _chosen or requested(options) != "auto" or _has_tile_options(options):
+        return None
+    stmts = [stmt for kernel in lowered.source.kernels for stmt in visit.walk(kernel.body)]
+    if backends == {"triton"}:
+        return Candidate(_spared, options)
+    is_plain = any(isinstance(stmt, Gemm) for stmt in stmts) and not any(map(is_event, stmts))
+    return tile_candidates(options)[0] if is_plain else None
+
+
+def _has_tile_options(options: Options) -> bool:
+    return options.schedule == "literal" or any(getattr(options, name) is not None for name in _TILE_OPTIONS)
+
+
 def worth_timing(program: Program, facts: Facts, options: Options) -> list[Options]:
     """The options that `tune=True` measures, the planner's own first. Each has its own list of candidates."""
-    return plan.candidates(program, facts, options)
+    if requested(options) == "gluon":
+        return [options]
+    both = [replace(options, backend=name) for name in ("triton", "gluon")] if requested(options) == "auto" else []
+    return [*plan.candidates(program, facts, options), *both * _has_gluon(facts)]
+
+
+def _chosen(
+    program: Program, facts: Facts, options: Options, frugal: bool = False, cliff: Cliff | None = None
+) -> LoweredProgram:
+    """Each kernel by the back end that suits it."""
+    context = Context(without_schedule(program), facts, options, list(program.notes))
+    kernels = tuple(_lower_kernel(kernel, context, frugal, cliff) for kernel in program.kernels)
+    return LoweredProgram(context.program, kernels, tuple(context.notes))
+
+
+def _frugal(program: Program, facts: Facts, options: Options) -> LoweredProgram:
+    return _chosen(program, facts, options, frugal=True)
+
+
+def _spared(program: Program, facts: Facts, options: Options) -> LoweredProgram:
+    return _chosen(program, facts, options, cliff=Cliff("whole tiles would spill registers", program.loc))
+
+
+def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff | None) -> LoweredKernel:
+    options, notes = context.options, list(context.notes)
+    tiles = None
+    if requested(options) == "gluon":
+        cliff = Cliff("as asked", kernel.loc)
+    elif _has_tile_options(options):
+        context.note("backend", kernel.name, "triton", "the options are those of its plan", kernel.loc)
+        return pipeline.lower_kernel(kernel, context)
+    else:
+        with located(kernel.loc):
+            cliff = cliff or find_cliff(kernel, context)
+    if cliff is None:
+        tiles = pipeline.lower_kernel(kernel, context)
+        scratch = next((note for note in context.notes[len(notes) :] if note.decision == "global scratch"), None)
+        if scratch is None:
+            context.note("backend", kernel.name, "triton", "whole tiles suit it", kernel.loc)
+            return tiles
+        cliff = Cliff(f"whole tiles would keep {scratch.subject} in global memory", scratch.loc)
+    tile_notes = context.notes[len(notes) :]
+    for is_frugal in dict.fromkeys((frugal, True)):
+        context.notes[:] = notes
+        context.note("backend", kernel.name, "gluon", cliff.reason, cliff.loc)
+        try:
+            return gluon.lower_kernel(kernel, context, is_frugal)
+        except Exception as error:
+            refusal = error
+            if not isinstance(error, Inexpressible):
+                break
+    if options.backend == "gluon":
+        if not isinstance(refusal, Inexpressible):
+            raise refusal
+        message = f"the Gluon back end cannot serve {kernel.name}: {refusal.message}"
+        raise UnsupportedError(message, refusal.loc, 'use backend="auto"') from None
+    pass_over(refusal, f"{kernel.name} falls back to the tile back end")
+    context.notes[:] = [*notes, *tile_notes]
+    reason = f"the Gluon back end declined, since {getattr(refusal, 'message', refusal)}"
+    context.note("backend", kernel.name, "triton", reason, getattr(refusal, "loc", None))
+    return tiles or pipeline.lower_kernel(kernel, context)

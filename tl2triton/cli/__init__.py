@@ -32,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
             help="a value that a kernel is built with: a literal, an expression such as T.float16, else a string",
         )
         made.add_argument("--arch", action=action, metavar="A", help=f"{', '.join(TARGETS)} (default: {default_arch})")
+        made.add_argument(
+            "--backend", choices=("auto", "triton", "gluon"), help="forces one (default: the planner's choice)"
+        )
         return made
 
     here = "this machine's GPU, else portable"

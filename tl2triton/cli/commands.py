@@ -14,6 +14,8 @@ from tl2triton.explain.report import printable
 from tl2triton.export import translate as translation
 from tl2triton.hardware.device import current_target, target_named
 from tl2triton.hardware.target import Target
+from tl2triton.lir.nodes import LoweredKernel, ScratchArg
+from tl2triton.runtime.kernel import Kernel
 from tl2triton.toolchain.compiler import can_compile
 from tl2triton.toolchain.resources import MachineCode
 
@@ -31,10 +33,16 @@ def _spare_source(source: str, output: str | None) -> None:
         raise UsageError(f"{output} is the source file; choose another output")
 
 
+def _kernels(namespace: Namespace) -> dict[str, Kernel]:
+    kernels = load_kernels(namespace.source, namespace.values)
+    backend = getattr(namespace, "backend", None)
+    return {name: kernel.with_options(backend=backend) for name, kernel in kernels.items()} if backend else kernels
+
+
 def translate(namespace: Namespace) -> int:
     target = _target(namespace.arch)
     _spare_source(namespace.source, namespace.output)
-    kernels = load_kernels(namespace.source, namespace.values)
+    kernels = _kernels(namespace)
     write(translation.translate(list(kernels.values()), target, list(kernels), fit=can_compile()), namespace.output)
     return 0
 
@@ -42,7 +50,7 @@ def translate(namespace: Namespace) -> int:
 def explain(namespace: Namespace) -> int:
     target = _target(namespace.arch)
     _spare_source(namespace.source, namespace.html)
-    kernels = load_kernels(namespace.source, namespace.values)
+    kernels = _kernels(namespace)
     if namespace.html and len(kernels) > 1:
         raise UsageError(f"a page shows one kernel; add one of {', '.join(f':{name}' for name in kernels)} to the file")
     if target.backend != "portable" and can_compile():
@@ -60,7 +68,7 @@ def check(namespace: Namespace) -> int:
     if any(target.backend == "portable" for target in targets):
         raise UsageError("portable is no GPU; name one, such as --arch sm_80")
     status = 0
-    for name, kernel in load_kernels(namespace.source, namespace.values).items():
+    for name, kernel in _kernels(namespace).items():
         for target in targets:
             try:
                 built = kernel.build(target)
@@ -68,18 +76,23 @@ def check(namespace: Namespace) -> int:
                 print(f"{name} does not compile for {target.name}:\n{error}", file=sys.stderr)
                 status = 1
                 continue
-            for number, compiled in enumerate(built, 1):
+            for number, (compiled, lowered) in enumerate(zip(built, built.variant.lowered.kernels, strict=True), 1):
                 part = f", launch {number} of {len(built)}," if len(built) > 1 else ""
-                write(f"{printable(name)}{part} on {target.name}\n{_summary(compiled.code, target)}", None)
+                write(f"{printable(name)}{part} on {target.name}\n{_summary(compiled.code, lowered, target)}", None)
     return status
 
 
-def _summary(code: MachineCode, target: Target) -> str:
+def _summary(code: MachineCode, kernel: LoweredKernel, target: Target) -> str:
+    scratch = sum(
+        arg.count * arg.dtype.bits // 8 for arg in kernel.args if isinstance(arg, ScratchArg) and not arg.zeroed
+    )
     rows = {
+        "backend": kernel.backend,
         "instructions": ", ".join(code.instructions) or "plain loads, stores and arithmetic",
         "warps": code.warps,
         "registers": f"{code.registers} for each thread",
         "spills": f"{code.spilled_bytes} bytes for each thread" if code.spilled_bytes else "none",
         "shared memory": f"{code.shared_bytes} of {target.shared_bytes} bytes",
+        "scratch": f"{scratch} bytes for each program" if scratch else "none",
     }
     return "".join(f"  {label:15}{value}\n" for label, value in rows.items())

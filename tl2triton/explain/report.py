@@ -19,6 +19,7 @@ from tl2triton.lir.visit import walk
 from tl2triton.passes.context import Facts
 
 _HEADINGS = {
+    "backend": "Back end",
     "launch": "Launch",
     "buffer": "Buffers",
     "loop": "Loops",

@@ -10,6 +10,7 @@ from typing import Any
 from tl2triton.codegen import module
 from tl2triton.codegen.launcher.function import Specialization
 from tl2triton.errors import UnsupportedError, located
+from tl2triton.failures import pass_over
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, Target
 from tl2triton.passes.context import Facts
@@ -17,7 +18,6 @@ from tl2triton.runtime import settings
 from tl2triton.runtime.dispatch import Dispatcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.variant import build
-from tl2triton.toolchain.failures import pass_over
 
 
 def translate(

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from tl2triton.failures import pass_over
 from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Template
@@ -24,7 +25,6 @@ from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.settings import with_flags
 from tl2triton.runtime.tilelang_api import TileLangJitMembers
-from tl2triton.toolchain.failures import pass_over
 
 
 def compile(

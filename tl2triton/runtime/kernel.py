@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -85,6 +86,18 @@ class Kernel(TileLangMembers):
         make = partial(Kernel, pass_configs=self.pass_configs, options=self.options, tune=self.tune, target=target)
         tuned = {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
         return make, (self.prim_func, self.out_idx), tuned
+
+    def with_options(self, **changes: Any) -> Kernel:
+        """The same program under other options."""
+        options = replace(self.options, **changes)
+        return Kernel(
+            self.prim_func,
+            self.out_idx,
+            pass_configs=self.pass_configs,
+            options=options,
+            tune=self.tune,
+            target=self._target,
+        )
 
     # Calling
 
@@ -169,6 +182,8 @@ class Kernel(TileLangMembers):
         if recent and named in (None, recent[1].facts.target):
             return recent[1]
         key = Facts(named or self.target), self.options
+        if named is None and self.target is PORTABLE:
+            return self._tiled(*key)
         return self._builds[key].variant if key in self._builds else self.variant_for(*key)
 
     def lowered(self, target: Any = None) -> LoweredProgram:
@@ -180,8 +195,11 @@ class Kernel(TileLangMembers):
 
     @property
     def triton_kernels(self) -> list[Any]:
-        """The `@triton.jit` function of each `T.Kernel`."""
-        return list(self.variant().functions.values())
+        """The `@triton.jit` function of each `T.Kernel`, from the tile back end whichever one a call takes."""
+        variant = self.variant()
+        if any(kernel.backend != "triton" for kernel in variant.lowered.kernels):
+            variant = self._tiled(variant.facts, variant.options)
+        return list(variant.functions.values())
 
     @property
     def triton_kernel(self) -> Any:
@@ -222,11 +240,17 @@ class Kernel(TileLangMembers):
 
     def variants(self, facts: Facts, options: Options) -> Iterator[Variant]:
         """One for each candidate, best first. Each is lowered when it is reached."""
-        for candidate in select.candidates(options):
-            if (facts, candidate) not in self._variants:
-                with forks.postponed():
-                    self._variants.setdefault((facts, candidate), Variant(self.program, self.out_idx, facts, candidate))
-            yield self._variants[facts, candidate]
+        return (self._variant(facts, candidate) for candidate in select.candidates(options, facts))
+
+    def _variant(self, facts: Facts, candidate: select.Candidate) -> Variant:
+        if (facts, candidate) not in self._variants:
+            with forks.postponed():
+                self._variants.setdefault((facts, candidate), Variant(self.program, self.out_idx, facts, candidate))
+        return self._variants[facts, candidate]
+
+    def _tiled(self, facts: Facts, options: Options) -> Variant:
+        """The tile back end's, which alone the interpreter can run."""
+        return self._variant(facts, select.tile_candidates(options)[0])
 
     def variant_for(self, facts: Facts, options: Options) -> Variant:
         return next(self.variants(facts, options))
@@ -261,7 +285,7 @@ class Kernel(TileLangMembers):
     def _load(self, device: torch.device, facts: Facts, options: Options) -> Ready:
         chosen: dict[Any, Any]
         if device.type == "cpu":
-            variant = self.variant_for(facts, options)
+            variant = self._tiled(facts, options)
             chosen = {kernel: launchers.Interpreted(kernel, function) for kernel, function in variant.functions.items()}
         else:
             built = self._build(facts, options)

@@ -9,18 +9,18 @@ from tl2triton.ir.algebra import Scope, scoped
 from tl2triton.ir.expr import Load, Space
 from tl2triton.ir.program import Program
 from tl2triton.ir.stmt import Stmt
+from tl2triton.passes.context import OWN_BARRIERS
 
 FAST_MATH = "tl.enable_fast_math"
 COMPILE_FLAGS = "tl.device_compile_flags"
 UNCHECKED = "tl.disable_safe_memory_legalize"
-OBEYED = (FAST_MATH, COMPILE_FLAGS)
+OBEYED = (FAST_MATH, COMPILE_FLAGS, OWN_BARRIERS)
 
 REFUSED = {"tirx.add_lower_pass": "its passes work on TVM's IR, which tl2triton does not build"}
 """Why each key is refused, where it is switched on."""
 
 _IGNORED = {
     "accesses stay checked on each axis": UNCHECKED,
-    "barriers are placed where accesses need them": "tl.disable_thread_storage_sync",
     "each call chooses the width of its offsets": "tl.config_index_bitwidth",
     "each call checks for overlapping arguments": "tirx.noalias",
     "maths is precise unless tl.enable_fast_math is set": "tl.disable_fast_math",

@@ -18,7 +18,7 @@ from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Note, Program
-from tl2triton.passes.context import Options
+from tl2triton.passes.context import BACKENDS, OWN_BARRIERS, Options
 from tl2triton.runtime import compile_flags, pass_configs
 
 Ignored = dict[str, str | None]
@@ -36,7 +36,11 @@ _TARGET_ATTRIBUTES = (
     *("opt-level", "l2_cache_size_bytes", "max_num_threads", "max_shared_memory_per_block", "max_threads_per_block"),
     *("registers_per_block", "thread_warp_size"),
 )
-_CHOICES = {"access": (None, "descriptor", "block_ptr", "pointers"), "schedule": ("auto", "literal")}
+_CHOICES = {
+    "access": (None, "descriptor", "block_ptr", "pointers"),
+    "schedule": ("auto", "literal"),
+    "backend": BACKENDS,
+}
 _SWITCHES = ("fast_math", "overlap", "persistent", "fp_fusion", "flush_subnormals")
 
 
@@ -143,6 +147,8 @@ def resolve(
         _warn(program, stmt.loc, f"{pass_configs.UNCHECKED} is ignored, and {message} into the next row")
     chosen, ignored_of_target = _read_target(target)
     noted = _with_notes(program, _read_configs(by_name) | ignored_flags | ignored_of_target)
+    if bool(by_name.get(OWN_BARRIERS)) != bool(noted.pass_configs.get(OWN_BARRIERS)):
+        noted = replace(noted, pass_configs={**noted.pass_configs, OWN_BARRIERS: by_name.get(OWN_BARRIERS)})
     out_idx = output_positions(program, attrs.get("tilelang_out_idx") if out_idx is None else out_idx)
     return Settings(noted, out_idx, configs, options, chosen)
 

@@ -13,12 +13,12 @@ import torch
 from tl2triton.cache import store
 from tl2triton.cache.fingerprint import fingerprint, first_fields, later_fields
 from tl2triton.errors import CompileError
+from tl2triton.failures import pass_over
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.program import Program
 from tl2triton.passes.context import Facts, Options
 from tl2triton.runtime.variant import Build
-from tl2triton.toolchain.failures import pass_over
 
 _MARGIN = 0.99
 """A plan replaces the planner's own only if it takes less than this share of its time."""

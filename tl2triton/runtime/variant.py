@@ -7,14 +7,15 @@ import linecache
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from tl2triton.backends.select import Candidate
+from tl2triton.backends.select import Candidate, rival
 from tl2triton.cache import store
 from tl2triton.codegen import module
 from tl2triton.codegen.launcher.function import Specialization, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
+from tl2triton.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.hardware import triton_version
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.program import Note, Program
@@ -22,10 +23,11 @@ from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerA
 from tl2triton.passes.context import Context, Facts
 from tl2triton.runtime import forks
 from tl2triton.toolchain import compiler, ttgir
-from tl2triton.toolchain.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.toolchain.ptxas import Miscompiled
 
 _TENSOR_MEMORY_COLUMNS = 512
+_MANY_SPILLS = 192
+"""Bytes for each thread."""
 _FLOAT_TYPES = {
     **{"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"},
     **{"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5", "float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16"},
@@ -69,6 +71,8 @@ class Variant:
     def __init__(self, program: Program, out_idx: Sequence[int], facts: Facts, candidate: Candidate) -> None:
         self.out_idx, self.facts, self.options = out_idx, facts, candidate.options
         self.lowered = candidate.lower(program, facts)
+        other = rival(candidate, self.lowered)
+        self.rival = other and partial(Variant, program, out_idx, facts, other)
 
     @property
     def specialization(self) -> Specialization:
@@ -179,12 +183,30 @@ def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
             pass_over(rejection, f"{name} falls back to a simpler plan")
         notes = [Note("launch", name, "fell back to a simpler plan", e.message, e.loc) for e in rejected.values()]
         variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
-        return Build(variant, binaries)
+        return _with_fewer_spills(Build(variant, binaries), plainly)
     *earlier, last = rejected.values()
     for rejection in earlier:
         if rejection.message != last.message:
             pass_over(rejection, "no simpler plan serves either")
     raise last
+
+
+def _with_fewer_spills(built: Build, plainly: bool) -> Build:
+    """Analysis cannot tell what will spill. Where much does, the other back end has a try."""
+    if not built.variant.rival or any("cubin" not in x.asm for x in built) or built.spills < _MANY_SPILLS:
+        return built
+    try:
+        other = built.variant.rival()
+        if other.module.source == built.source or any(x.decision == "global scratch" for x in other.lowered.notes):
+            return built
+        second = Build(other, tuple(_fitted(kernel, request, plainly) for kernel, request in other.requests.items()))
+    except UnsupportedError as error:
+        pass_over(error, f"{built.variant.lowered.source.name} keeps its first back end")
+        return built
+    reason = f"the other one spills {built.spills} bytes, and this one {second.spills}"
+    note = Note("backend", other.lowered.source.name, other.lowered.kernels[0].backend, reason, None)
+    other.lowered = replace(other.lowered, notes=(note, *(x for x in other.lowered.notes if x.kind != "backend")))
+    return second if 4 * second.spills <= built.spills else built
 
 
 def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> compiler.Binary:
@@ -205,6 +227,17 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
         if may_misreduce and ttgir.has_scattered_reduction(binary.asm["ttgir"]):
             message = "Triton before 3.8 miscompiles a reduction of a reshaped tile"
             raise DoesNotFit(message, hint="use a newer Triton")
+        if kernel.shared_bytes not in (None, binary.metadata.shared):
+            raise CompilerCrash(
+                f"Triton placed {binary.metadata.shared} bytes of shared memory for {kernel.shared_bytes}"
+            )
+        if (
+            "cubin" in binary.asm
+            and kernel.backend == "gluon"
+            and "setmaxnreg" in binary.assembly
+            and binary.code.registers != kernel.max_registers
+        ):
+            raise DoesNotFit("ptxas gave the block fewer registers than its warp groups would wait for")
         needs = (
             (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
             (binary.metadata.tmem_size or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),

@@ -1,0 +1,107 @@
+"""Finds what would make a kernel slow as whole tiles, which is the planner's reason to give it to this back end.
+
+Triton is at its best on a few products in a loop, and on tiles that stream through once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tl2triton.backends.gluon.divergence import Divergence, Region
+from tl2triton.backends.gluon.sites import Site, sites_of
+from tl2triton.errors import Location
+from tl2triton.ir import visit
+from tl2triton.ir.algebra import Scope, padded
+from tl2triton.ir.expr import Load, Op, Space
+from tl2triton.ir.printer import brief
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.schedule import Copy
+from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, Parallel, Stmt, While
+from tl2triton.passes.analysis.rewriting import inlined
+from tl2triton.passes.context import Context
+from tl2triton.passes.serialize.skeleton import is_wait
+
+_MANY_PRODUCTS = 6
+_MOST_PADDING = 1.5
+
+
+@dataclass(frozen=True)
+class Cliff:
+    reason: str
+    loc: Location | None
+
+
+def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
+    divergence = Divergence(kernel, context)
+    regions = list(divergence.regions(kernel.body))
+    products = [stmt for stmt, _ in regions if isinstance(stmt, Gemm)]
+    for stmt, region in regions:
+        sites = sites_of(stmt, region)
+        others = (
+            _beside_products(stmt, region, products, divergence.scope)
+            if products
+            else _without_products(stmt, sites, divergence)
+        )
+        for cliff in (*_in_any_kernel(stmt, region, sites, divergence), *others):
+            return cliff
+    return None
+
+
+def _in_any_kernel(stmt: Stmt, region: Region, sites: list[Site], divergence: Divergence) -> Iterator[Cliff]:
+    if isinstance(stmt, For | While) and not divergence.inside(stmt, Region(region.active))[0].is_converged:
+        yield Cliff("threads leave a loop at different times", stmt.loc)
+    for access in () if isinstance(stmt, Gemm) else (access for site in sites for access in site.accesses):
+        load, loc = access.load, access.stmt.loc
+        if load.buffer.space not in (Space.SHARED, Space.FRAGMENT):
+            continue
+        if isinstance(access.stmt, Atomic) and access.stmt.result and load is access.stmt.target:
+            yield Cliff(f"an atomic on {load.buffer.name} gives its old value", loc)
+        counters = {loop.var for loop in access.loops if not loop.stages}
+        if any(counters & inlined(index, divergence.scope).variables for index in load.indices[-2:]):
+            yield Cliff(f"a serial loop walks through {brief(load)}", loc)
+
+
+def _beside_products(stmt: Stmt, region: Region, products: list[Gemm], scope: Scope) -> Iterator[Cliff]:
+    if len(products) >= _MANY_PRODUCTS:
+        yield Cliff(f"{len(products)} products pass tiles to one another", products[0].loc)
+    if is_wait(stmt) and len(products) > 1:
+        yield Cliff("warp roles hand several products' operands over in shared memory", stmt.loc)
+    if isinstance(stmt, Gemm) and any(
+        isinstance(x.element, Op) and x.element.name == "select" for x in (stmt.a, stmt.b)
+    ):
+        yield Cliff("a product's operand is put together element by element", stmt.loc)
+    updates = (x for x in visit.walk((stmt,)) if isinstance(x, Atomic) and not x.target.buffer.on_chip)
+    is_step = isinstance(stmt, Parallel) and region.loops and len(products) > 2
+    if is_step and not all(_is_block(update.target, stmt, scope) for update in updates):
+        yield Cliff("each step of a chain of products ends in scattered atomics", stmt.loc)
+
+
+def _is_block(element: Load, loop: Stmt, scope: Scope) -> bool:
+    """Whether a loop's elements make a rectangle of their tensor."""
+    own = {var for stmt in visit.walk((loop,)) if isinstance(stmt, For | Parallel) for var in visit.bound_by(stmt)}
+    atoms = (atom for index in element.indices for atom in scope.expanded(scope.linear(index)).terms)
+    return all(atom in own or own.isdisjoint(inlined(atom, scope).variables) for atom in atoms)
+
+
+def _without_products(stmt: Stmt, sites: list[Site], divergence: Divergence) -> Iterator[Cliff]:
+    if isinstance(stmt, Collective):
+        yield Cliff("threads exchange values", stmt.loc)
+    if isinstance(stmt, Copy) and stmt.unit == "cp_async" and not stmt.awaited:
+        yield Cliff("shared memory is filled ahead by hand", stmt.loc)
+    if isinstance(stmt, For) and stmt.stages > 1:
+        yield Cliff("a pipelined loop's loads feed no product", stmt.loc)
+    elif isinstance(stmt, For | While) and any(map(visit.is_tile_operation, visit.walk(stmt.body))):
+        yield Cliff("each step of a loop would wait for its own loads and reductions", stmt.loc)
+    for site in sites:
+        if site.count and math.prod(map(padded, site.extents)) > _MOST_PADDING * site.count and site.count > 1 << 14:
+            yield Cliff("a large tile would be much padded", stmt.loc)
+        for access in site.accesses:
+            buffer = access.load.buffer
+            if buffer.space is Space.LOCAL and buffer.count > 1:
+                yield Cliff(f"each thread has an array, {buffer.name}", access.stmt.loc)
+            elif buffer.on_chip and isinstance(access.stmt, Atomic) and access.load is access.stmt.target:
+                yield Cliff(f"many iterations update each element of {buffer.name}", access.stmt.loc)
+            elif buffer.on_chip and any(inlined(index, divergence.scope).loads for index in access.load.indices):
+                yield Cliff(f"{buffer.name} is indexed by loaded values", access.stmt.loc)

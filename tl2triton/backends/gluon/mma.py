@@ -1,0 +1,173 @@
+"""Matrix products on the tensor cores: mma.sync with ldmatrix, or wgmma on descriptors of shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tl2triton.backends.gluon import products, ptx, words
+from tl2triton.backends.gluon.divergence import WARP
+from tl2triton.backends.gluon.layouts import Layout
+from tl2triton.backends.gluon.memory import SHARED, Memory
+from tl2triton.backends.gluon.products import PTX_TYPES, depth_of
+from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.shared import CHUNK
+from tl2triton.backends.gluon.ssa import Place
+from tl2triton.backends.gluon.stmts import Product
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import INT32, UINT32
+from tl2triton.ir.expr import Expr, Load, Space
+from tl2triton.ir.stmt import Gemm, Tile
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_OTHER_REGISTERS = 32
+
+
+def multiply(builder: Memory, stmt: Gemm) -> None:
+    product = builder.plan.products[stmt.c.axes[0]]
+    present = builder.among(builder.plan.layouts[stmt.c.axes[0]].present)
+    if builder.guard:
+        raise Inexpressible("a product is under a condition that only some of a warp's lanes may meet", stmt.loc)
+    if present is build.TRUE:
+        _Writer(builder, stmt, product).write()
+    else:
+        builder.branch(present, _Writer(builder, stmt, product).write)
+
+
+class _Writer:
+    def __init__(self, builder: Memory, stmt: Gemm, product: Product) -> None:
+        self.builder, self.stmt, self.product = builder, stmt, product
+        self.tall, self.wide, self.deep = products.tiles_of(stmt, product)
+        self.kind, self.depth = PTX_TYPES[stmt.a.element.dtype], depth_of(stmt.a)
+        self.each = self.depth // 8
+        """The elements in one register of an operand."""
+
+    def layout(self, tile: Tile) -> Layout:
+        return self.builder.plan.layouts[tile.axes[0]]
+
+    def write(self) -> None:
+        builder, stmt, total = self.builder, self.stmt, products.accumulator_type(self.stmt)
+        clear, zero, layout = builder.evaluate(stmt.clear), products.zero_of(stmt), self.layout(stmt.c)
+        sums: list[Expr] = [zero] * layout.slots
+        if clear is not build.TRUE:
+            sums = [build.select(clear, zero, build.cast(x, total)) for x in self.elements(stmt.c, range(layout.slots))]
+        sums = self._by_groups(sums) if self.product.instruction == "wgmma" else self._by_warps(sums)
+        for slot, valid in builder.slots(stmt.c.axes, layout, range(layout.slots), independent=True):
+            value = build.cast(sums[slot], stmt.c.element.dtype)
+            builder.predicate(valid, lambda: builder.write(stmt.c.target, value))  # noqa: B023
+
+    def elements(self, tile: Tile, slots: Iterable[int]) -> list[Expr]:
+        """Zero past the tile's ends."""
+        zero, found = build.const(0, tile.element.dtype), dict.fromkeys(slots)
+        for slot, valid in self.builder.slots(tile.axes, self.layout(tile), list(found)):
+            with self.builder.guarded(valid):
+                found[slot] = build.select(valid, self.builder.evaluate(tile.element), zero)
+        return [value or zero for value in found.values()]
+
+    def registers(self, tile: Tile, numbers: list[int]) -> list[Expr]:
+        """Up to four registers of an operand."""
+        if loaded := self._matrices(tile, numbers):
+            return loaded
+        values = self.elements(tile, (number * self.each + n for number in numbers for n in range(self.each)))
+        return [words.packed(values[n : n + self.each]) for n in range(0, len(values), self.each)]
+
+    def _place(self, tile: Tile, corner: Iterable[Expr]) -> Place:
+        assert isinstance(tile.element, Load)
+        self.builder.values.update(zip(tile.axes, corner, strict=True))
+        return self.builder.place(tile.element)[0]
+
+    def _matrices(self, tile: Tile, numbers: list[int]) -> list[Expr]:
+        """By ldmatrix, if rows of 16 bytes lie along the summed axis or, for 16-bit types, across it."""
+        builder, layout, element = self.builder, self.layout(tile), tile.element
+        slots = np.array(numbers) * self.each
+        is_full = layout.valid[:, slots[0] : slots[-1] + self.each][layout.present].all()
+        if (
+            not (isinstance(element, Load) and element.buffer.space is Space.SHARED and is_full)
+            or self.product.in_pairs
+        ):
+            return []
+        threads = builder.divergence.threads.index
+        summed, size = int(tile is self.stmt.a), element.dtype.bits // 8
+        corners = layout.index[:, threads - threads % WARP, slots[threads % WARP // 8 % len(slots)]]
+        for along in (summed, 1 - summed)[: 1 + (size == 2)]:
+            start = [builder.formula(corners[n] + threads % 8 * (n != along), layout.present) for n in (0, 1)]
+            first = self._place(tile, start)
+            steps = range(1, CHUNK // size) if builder.plan.storage[element.buffer].layout else (1, CHUNK // size - 1)
+            row = (
+                (n, self._place(tile, (build.add(x, n * (axis == along)) for axis, x in enumerate(start))))
+                for n in steps
+            )
+            is_aligned = first.alignment == CHUNK and first.offset % CHUNK == 0
+            if is_aligned and all(
+                place.base is first.base and place.offset == first.offset + n * size for n, place in row
+            ):
+                return list(
+                    builder.run(
+                        ptx.load_matrices(len(numbers), along != summed),
+                        builder.address(first),
+                        hint=element.buffer.name,
+                    )
+                )
+        return []
+
+    def _by_warps(self, sums: list[Expr]) -> list[Expr]:
+        stmt, hint = self.stmt, self.stmt.c.target.buffer.name
+        assembly = ptx.mma(self.kind, self.depth, products.accumulator_type(stmt))
+        for step in range(self.deep):
+            left = [
+                self.registers(stmt.a, [4 * (i * self.deep + step) + n for n in range(4)]) for i in range(self.tall)
+            ]
+            for first in range(0, self.wide, 2):
+                columns = range(first, min(first + 2, self.wide))
+                right = self.registers(stmt.b, [2 * (j * self.deep + step) + n for j in columns for n in range(2)])
+                for i, j in ((i, j) for i in range(self.tall) for j in columns):
+                    tile, b = slice(4 * (i * self.wide + j), 4 * (i * self.wide + j + 1)), right[2 * (j - first) :][:2]
+                    sums[tile] = self.builder.run(assembly, *left[i], *b, *sums[tile], hint=hint, acts=False)
+        return sums
+
+    def _by_groups(self, sums: list[Expr]) -> list[Expr]:
+        builder, stmt = self.builder, self.stmt
+        present = self.layout(stmt.c).present
+        top, left = (
+            builder.formula(x, present) for x in products.corners(stmt, self.product, len(present), by_group=True)
+        )
+        steps = [build.const(step * self.depth) for step in range(self.deep)]
+        rows = [build.add(top, i * 16 * self.product.rows) for i in range(self.tall)]
+        # ptxas refuses an instruction that needs more registers than a launch gives, even after `setmaxnreg`.
+        width, most = 8 * self.wide, max(2 * (builder.plan.launch_registers - _OTHER_REGISTERS) // 64, 1) * 64
+        starts = range(0, width, min(most, 128) if width > most else width)
+        widths = tuple(min(starts.step, width - start) for start in starts)
+        b, b_low = self._descriptor(stmt.b, 0, [(step, build.add(left, start)) for start in starts for step in steps])
+        assert b
+        a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
+        count = self.tall * self.deep
+        operand = (
+            [a_low] if a else [x for n in range(count) for x in self.registers(stmt.a, list(range(4 * n, 4 * n + 4)))]
+        )
+        assembly = ptx.wgmma(self.kind, self.depth, products.accumulator_type(stmt), widths, self.tall, a, b)
+        return list(builder.run(assembly, *sums, *operand, b_low, hint=stmt.c.target.buffer.name))
+
+    def _descriptor(
+        self, tile: Tile, summed: int, corners: list[tuple[Expr, Expr]]
+    ) -> tuple[ptx.Descriptor | None, Expr]:
+        """An operand's descriptor for each of its corners, and the low word of the first."""
+        builder, element = self.builder, tile.element
+        along = products.contiguous_axis(tile, builder.divergence.scope)
+        if along is None or (along != summed and element.dtype.bits != 16):
+            return None, build.const(0)
+        assert isinstance(element, Load)
+        storage, places = builder.plan.storage[element.buffer], [self._place(tile, corner) for corner in corners]
+        first, width = places[0], storage.swizzle
+        if any(place.base is not first.base for place in places):
+            raise Inexpressible("the parts of this product's operand are not evenly spaced", self.stmt.loc)
+        start = build.add(
+            build.mul(build.cast(first.base, INT32), element.dtype.bits // 8), storage.offset + first.offset
+        )
+        address = build.binary(
+            "and", build.binary("shr", build.cast(build.add(SHARED, start), UINT32), 4), build.const(0x3FFF, UINT32)
+        )
+        between_panels = element.buffer.dims[-2] * width if along != summed else CHUNK
+        low = build.add(build.cast(address, INT32), between_panels // CHUNK << 16)
+        shifts = tuple((place.offset - first.offset) // CHUNK for place in places)
+        return (_SWIZZLE_CODES[width] << 30 | 8 * width // CHUNK, along != summed, shifts), low

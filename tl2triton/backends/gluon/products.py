@@ -1,0 +1,194 @@
+"""Plans matrix products: the instruction, how the warps divide the result, and the layout of each operand."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
+from tl2triton.backends.gluon.layouts import Layout
+from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.stmts import Plan, Product
+from tl2triton.ir import build, dtypes, visit
+from tl2triton.ir.algebra import Scope
+from tl2triton.ir.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, UINT8
+from tl2triton.ir.expr import Buffer, Expr, Load, Space
+from tl2triton.ir.linear import Linear
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Block, Gemm, Stmt, Tile
+from tl2triton.passes.analysis.rewriting import allocate, copy_tile, whole_tile
+from tl2triton.passes.context import Context
+
+PTX_TYPES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8", UINT8: "u8"}
+WARP_GROUP = 4 * WARP
+STEP_BYTES = 32
+"""Of one instruction along the summed axis."""
+_MAX_ACCUMULATORS = 256
+
+
+def depth_of(tile: Tile) -> int:
+    """The elements along the summed axis in one instruction."""
+    return STEP_BYTES * 8 // tile.element.dtype.bits
+
+
+def panel_bytes(buffer: Buffer) -> int:
+    """The widest of the hardware's swizzles that a buffer can have, or 0."""
+    dims = buffer.dims
+    if len(dims) < 2 or dims[-2] % 8:
+        return 0
+    return next((width for width in (128, 64, 32) if dims[-1] * buffer.dtype.bits % (8 * width) == 0), 0)
+
+
+def contiguous_axis(tile: Tile, scope: Scope) -> int | None:
+    """Which axis of an operand runs along the rows of a shared buffer, if a wgmma descriptor can describe it."""
+    element = tile.element
+    if not isinstance(element, Load) or element.buffer.space is not Space.SHARED or not panel_bytes(element.buffer):
+        return None
+    *outer, row, column = (scope.expanded(scope.linear(index)) for index in element.indices)
+    width = panel_bytes(element.buffer) * 8 // element.dtype.bits
+
+    def is_fixed(form: Linear, multiple: int) -> bool:
+        moves = any(atom.loads or not atom.variables.isdisjoint(tile.axes) for atom in form.terms)
+        return not moves and scope.divisor_of(form) % multiple == 0
+
+    for along, across in ((0, 1), (1, 0)):
+        rows, columns = row - Linear({tile.axes[across]: 1}), column - Linear({tile.axes[along]: 1})
+        if is_fixed(rows, 8) and is_fixed(columns, width) and all(is_fixed(form, 1) for form in outer):
+            return along
+    return None
+
+
+def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
+    is_chain = sum(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)) > 1
+    for stmt, region in divergence.regions(kernel.body):
+        if isinstance(stmt, Gemm):
+            _check(stmt, region.team)
+            change[stmt] = _staged(stmt, plan)
+            *copies, stmt = change[stmt]
+            assert isinstance(stmt, Gemm)
+            for copy in copies:
+                divergence.scope.bind(copy)
+            divergence.scope.bind(stmt)
+            wgmma = (
+                context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, region.team, divergence.scope)
+            )
+            product = plan.products[stmt.c.axes[0]] = wgmma or _by_warps(stmt, region.team, is_chain)
+            for tile, layout in zip((stmt.a, stmt.b, stmt.c), _layouts(stmt, product, kernel.threads), strict=True):
+                plan.layouts[tile.axes[0]] = layout
+            if plan.layouts[stmt.c.axes[0]].slots > _MAX_ACCUMULATORS:
+                raise Inexpressible("the result of this product does not fit its threads' registers", stmt.loc)
+            decision = f"{product.instruction} on {product.rows} x {product.columns} warps"
+            context.note("loop", stmt.c.target.buffer.name, decision, loc=stmt.loc)
+    return divergence.rewritten(change)
+
+
+def _check(stmt: Gemm, team: Team) -> None:
+    a, b, c = (tile.element for tile in (stmt.a, stmt.b, stmt.c))
+    if a.dtype is not b.dtype or a.dtype not in PTX_TYPES or a.dtype.is_float != c.dtype.is_float or c.dtype.bits > 32:
+        raise Inexpressible(f"it has no product of {a.dtype} and {b.dtype} into {c.dtype}", stmt.loc)
+    if team.first % WARP or team.count < WARP:
+        raise Inexpressible("a product needs whole warps", stmt.loc)
+    result = stmt.c.target.buffer
+    if result.space is not Space.FRAGMENT and any(load.buffer.root is result.root for load in (*a.loads, *b.loads)):
+        raise Inexpressible("this product overwrites its own operand in memory", stmt.loc)
+
+
+def _staged(stmt: Gemm, plan: Plan) -> Block:
+    """Every warp reads much of each operand, so only the left one may stay in a fragment."""
+    copies: list[Stmt] = []
+    for name, spaces in (("a", (Space.SHARED, Space.FRAGMENT)), ("b", (Space.SHARED,))):
+        tile: Tile = getattr(stmt, name)
+        element = tile.element
+        if not (isinstance(element, Load) and element.buffer.space in spaces and len(element.loads) == 1):
+            label = f"{element.loads[-1].buffer.name if element.loads else name}_staged"
+            order = (1, 0) if _is_transposed(tile) else (0, 1)
+            buffer = allocate(label, element.dtype, [tile.extents[n] for n in order], Space.SHARED, stmt)
+            plan.temporaries.add(buffer)
+            source = Tile(tuple(tile.axes[n] for n in order), buffer.dims, element)
+            copies.append(copy_tile(source, whole_tile(buffer), stmt))
+            stmt = replace(stmt, **{name: Tile.of(buffer, (0, 0), tile.extents, order)})  # type: ignore[arg-type]
+    return (*copies, stmt)
+
+
+def _is_transposed(tile: Tile) -> bool:
+    last: tuple[Expr, ...] = tile.element.loads[-1].indices[-1:] if tile.element.loads else ()
+    return any(tile.axes[0] in index.variables for index in last)
+
+
+def _by_groups(stmt: Gemm, team: Team, scope: Scope) -> Product | None:
+    (m, k), n, dtype = stmt.a.extents, stmt.b.extents[1], stmt.a.element.dtype
+    if not team.is_aligned(WARP_GROUP) or m % 64 or k % depth_of(stmt.a):
+        return None
+    groups = team.count // WARP_GROUP
+    down = max(size for size in range(1, groups + 1) if groups % size == 0 and m // 64 % size == 0)
+    across, along = groups // down, contiguous_axis(stmt.b, scope)
+    if along is None or (along == 1 and dtype.bits != 16) or n % (across * (16 if dtype.is_integer else 8)):
+        return None
+    width, span = n // across, panel_bytes(stmt.b.element.loads[-1].buffer) // 2
+    if width > 256 or (along == 1 and across > 1 and width % span and span % width):
+        return None
+    return Product("wgmma", team, 4 * down, across)
+
+
+def _by_warps(stmt: Gemm, team: Team, is_chain: bool) -> Product:
+    """Unless the policy is for columns, rows come first: a result can then be the next product's left operand."""
+    (m, n), warps = stmt.c.extents, team.count // WARP
+    tall, wide = -(-m // 16), -(-n // 8)
+
+    def cost(split: tuple[int, int]) -> tuple[int, ...]:
+        rows, columns = split
+        return -(-tall // rows) * -(-wide // columns), rows * columns, rows if stmt.policy == "full_col" else -rows
+
+    splits = ((rows, columns) for rows in range(1, warps + 1) for columns in range(1, warps // rows + 1))
+    is_held = any(load.buffer.space is Space.FRAGMENT for load in stmt.a.element.loads)
+    return Product(
+        "mma", team, *min(splits, key=cost), in_pairs=is_chain and is_held and stmt.a.element.dtype is FLOAT32
+    )
+
+
+def tiles_of(stmt: Gemm, product: Product) -> tuple[int, int, int]:
+    """How many tiles of 16 rows, of 8 columns and of one instruction's depth each warp has."""
+    (m, n), k = stmt.c.extents, stmt.a.extents[1]
+    return -(-m // (16 * product.rows)), -(-n // (8 * product.columns)), -(-k // depth_of(stmt.a))
+
+
+def corners(stmt: Gemm, product: Product, threads: int, by_group: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The first row and column of each thread's warp, or of its warp group."""
+    warp = (np.arange(threads) - product.team.first) // WARP & (-4 if by_group else -1)
+    return warp % product.rows * 16, warp // product.rows * tiles_of(stmt, product)[1] * 8
+
+
+def _layouts(stmt: Gemm, product: Product, threads: int) -> list[Layout]:
+    """The slots are in the order of the instructions' registers."""
+    (tall, wide, deep), depth = tiles_of(stmt, product), depth_of(stmt.a)
+    top, left = (corner[:, None] for corner in corners(stmt, product, threads))
+    lane = np.arange(threads)[:, None] % WARP
+    group, quad, packed = lane // 4, lane % 4, depth // 8
+    present = Team(product.team.first, product.rows * product.columns * WARP).mask(threads)
+
+    def slots(*counts: int) -> np.ndarray:
+        return np.array(list(itertools.product(*map(range, counts)))).T
+
+    def summed(step: np.ndarray, half: np.ndarray, part: np.ndarray) -> np.ndarray:
+        if product.in_pairs:
+            return step * depth + quad * 2 + half
+        return step * depth + half * (depth // 2) + quad * packed + part
+
+    i, step, half, lower, part = slots(tall, deep, 2, 2, packed)
+    a = top + i * 16 * product.rows + lower * 8 + group, summed(step, half, part)
+    j, step, half, part = slots(wide, deep, 2, packed) if product.instruction == "mma" else slots(1, 1, 1, 1)
+    b = summed(step, half, part), left + j * 8 + group
+    i, j, lower, part = slots(tall, wide, 2, 2)
+    c = top + i * 16 * product.rows + lower * 8 + group, left + j * 8 + quad * 2 + part
+    return [Layout.of(tile.extents, index, present) for tile, index in ((stmt.a, a), (stmt.b, b), (stmt.c, c))]
+
+
+def accumulator_type(stmt: Gemm) -> dtypes.DType:
+    return FLOAT32 if stmt.c.element.dtype.is_float else dtypes.INT32
+
+
+def zero_of(stmt: Gemm) -> Expr:
+    return build.const(0, accumulator_type(stmt))

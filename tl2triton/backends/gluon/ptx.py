@@ -1,0 +1,344 @@
+"""The inline PTX that generated kernels use. Each piece becomes a small named function of the module.
+
+Triton takes a scalar to be the same in all threads, and would store it from one of them, so memory is reached only
+through these. In a text, `$n` counts the results and then the parameters; `{name}` is a parameter.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
+from tl2triton.ir.expr import Expr, Op
+from tl2triton.lir.nodes import Assembly
+
+_ADDRESSES = ("address", "source")
+
+
+def _assembly(name: str, lines: Sequence[str], results: Sequence[DType] = (), /, **params: DType) -> Assembly:
+    offsets = {f"{param}_offset": INT32 for param in params if param in _ADDRESSES}
+    params |= offsets
+    places = {param: f"${max(len(results), 1) + n}" for n, param in enumerate(params)}
+    places |= {param: f"{places[param]}+{places[f'{param}_offset']}" for param in params if param in _ADDRESSES}
+    text = tuple(line.format(**places) for line in lines)
+    return Assembly(name.replace(".", "_"), text, tuple(params.items()), tuple(results), immediates=len(offsets))
+
+
+def _pure(name: str, lines: Sequence[str], results: Sequence[DType], /, **params: DType) -> Assembly:
+    return replace(_assembly(name, lines, results, **params), is_pure=True)
+
+
+def operands(assembly: Assembly, args: Sequence[build.Operand]) -> tuple[Expr, ...]:
+    """The constant part of an address becomes an immediate, or LLVM would keep each sum in a register of its own."""
+    values, offsets = [], []
+    for arg, (name, dtype) in zip(args, assembly.params[: len(assembly.params) - assembly.immediates], strict=True):
+        value, offset = build.cast(arg, dtype), 0
+        if name in _ADDRESSES:
+            last = build.as_int(value.args[1]) if isinstance(value, Op) and value.name == "add" else None
+            value, offset = (value.operands[0], last) if last is not None and abs(last) < 1 << 23 else (value, 0)
+            offsets.append(build.const(offset))
+        values.append(value)
+    return (*values, *offsets)
+
+
+def _list(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else _braced(names)
+
+
+def _braced(names: Sequence[str]) -> str:
+    return "{{" + ", ".join(names) + "}}"
+
+
+def _results(count: int, first: int = 0) -> list[str]:
+    return [f"${n}" for n in range(first, first + count)]
+
+
+def _numbered(stem: str, count: int, dtype: DType) -> dict[str, DType]:
+    return {f"{stem}{n}": dtype for n in range(count)}
+
+
+def _named(params: dict[str, DType]) -> list[str]:
+    return [f"{{{name}}}" for name in params]
+
+
+def _address(space: str) -> DType:
+    return INT32 if space == "shared" else INT64
+
+
+def _guard(guarded: bool) -> tuple[str, str, dict[str, DType]]:
+    """The end of the name, the start of the instruction, and the parameter."""
+    return ("_if", "@{guard} ", {"guard": BOOL}) if guarded else ("", "", {})
+
+
+def words_of(size: int, element: int) -> tuple[int, DType]:
+    """The registers that hold `size` bytes of elements of `element` bytes."""
+    return (size // 8, UINT64) if element == 8 else (max(size // 4, 1), UINT32)
+
+
+def _shape(size: int, word: DType) -> str:
+    count = size * 8 // word.bits
+    return f"v{count}.b{word.bits}" if count > 1 else f"{'u' if size < 4 else 'b'}{size * 8}"
+
+
+THREAD = _pure("thread_index", ["mov.u32 $0, %tid.x;"], [INT32])
+SHARED_BASE = _pure("shared_base", ["mov.u32 $0, global_smem;"], [INT32])
+EXIT = _assembly("exit_if", ["@{guard} exit;"], guard=BOOL)
+OPAQUE = _assembly("opaque_test", ["mov.pred $0, {test};"], [BOOL], test=BOOL)
+"""LLVM does not know that lanes must come to a shuffle together, and would copy one into both arms of a branch."""
+BALLOT = _assembly("ballot", ["vote.sync.ballot.b32 $0, {test}, {lanes};"], [UINT32], test=BOOL, lanes=UINT32)
+SYNC_WARP = _assembly("sync_warp", ["bar.warp.sync {lanes};"], lanes=UINT32)
+COMMIT = _assembly("commit_copies", ["cp.async.commit_group;"])
+PROXY_FENCE = _assembly("fence_async_shared", ["fence.proxy.async.shared::cta;"])
+
+
+@cache
+def end_of(part: str) -> Assembly:
+    return _assembly(f"end_of_{part}", [f"/* The end of the {part}. */"])
+
+
+@cache
+def wait_copies(pending: int) -> Assembly:
+    return _assembly(f"wait_copies_{pending}", [f"cp.async.wait_group {pending};"])
+
+
+INIT_MBARRIER = _assembly(
+    "mbarrier_init",
+    ["@{guard} mbarrier.init.shared::cta.b64 [{address}], {count};"],
+    address=INT32,
+    count=INT32,
+    guard=BOOL,
+)
+ARRIVE = _assembly("mbarrier_arrive", ["mbarrier.arrive.shared::cta.b64 _, [{address}];"], address=INT32)
+TRACK_COPIES = _assembly(
+    "mbarrier_await_copies", ["cp.async.mbarrier.arrive.shared::cta.b64 [{address}];"], address=INT32
+)
+
+
+MEET_BLOCKS = _assembly(
+    "meet_blocks_if",
+    [
+        "{{ .reg .b32 seen, goal; .reg .pred waits; @!{guard} bra over;",
+        "atom.acq_rel.gpu.global.add.u32 seen, [{address}], 1;",
+        "div.u32 goal, seen, {blocks}; mad.lo.u32 goal, goal, {blocks}, {blocks};",
+        "again: ld.acquire.gpu.global.u32 seen, [{address}]; setp.lt.u32 waits, seen, goal; @waits bra again; over: }}",
+    ],
+    address=INT64,
+    blocks=INT32,
+    guard=BOOL,
+)
+
+
+@cache
+def wait_mbarrier(is_limited: bool) -> Assembly:
+    """The high word of the GPU's clock counts steps of 4.3 s."""
+    test = "again: mbarrier.try_wait.parity.shared::cta.b64 done, [{address}], {parity};"
+    lines = ["{{ .reg .pred done;", test, "@!done bra again; }}"]
+    if is_limited:
+        clock = "@done bra over; mov.u32 now, %globaltimer_hi; min.u32 first, first, now; sub.u32 now, now, first;"
+        lines = ["{{ .reg .pred done; .reg .b32 first, now; mov.u32 first, -1;", test, clock]
+        lines += ["setp.gt.u32 done, now, 4; @!done bra again; trap; over: }}"]
+    return _assembly(f"mbarrier_wait{'_or_trap' * is_limited}", lines, address=INT32, parity=INT32)
+
+
+@cache
+def set_registers(count: int, grows: bool) -> Assembly:
+    return _assembly(f"set_registers_{count}", [f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {count};"])
+
+
+@cache
+def leave_with(registers: int) -> Assembly:
+    """Whole warp groups give up their other registers, and exit."""
+    lines = ["{{ @!{guard} bra stay;", *set_registers(registers, False).lines, "exit; stay: }}"]
+    return _assembly("release_and_exit_if", lines, guard=BOOL)
+
+
+@cache
+def named_barrier(waits: bool) -> Assembly:
+    verb = "sync" if waits else "arrive"
+    return _assembly(f"barrier_{verb}", [f"barrier.{verb} {{number}}, {{threads}};"], number=INT32, threads=INT32)
+
+
+@cache
+def load(space: str, size: int, element: int, guarded: bool, kind: str = "") -> Assembly:
+    """Gives zero where the guard fails. `kind` is `nc` for a constant tensor, or an atomic's order and scope."""
+    count, word = words_of(size, element)
+    suffix, predicate, guard = _guard(guarded)
+    opcode = f"ld.{space}.nc" if kind == "nc" else ".".join(filter(None, ("ld", kind, space)))
+    zeros = [f"mov.b{word.bits} {result}, 0;" for result in _results(count * guarded)]
+    line = f"{predicate}{opcode}.{_shape(size, word)} {_list(_results(count))}, [{{address}}];"
+    return _assembly(
+        f"{opcode}.{_shape(size, word)}{suffix}", [*zeros, line], [word] * count, address=_address(space), **guard
+    )
+
+
+@cache
+def store(space: str, size: int, element: int, guarded: bool, kind: str = "") -> Assembly:
+    count, word = words_of(size, element)
+    (suffix, predicate, guard), values = _guard(guarded), _numbered("x", count, word)
+    opcode = ".".join(filter(None, ("st", kind, space, _shape(size, word))))
+    return _assembly(
+        opcode + suffix,
+        [f"{predicate}{opcode} [{{address}}], {_list(_named(values))};"],
+        address=_address(space),
+        **values,
+        **guard,
+    )
+
+
+@cache
+def copy_async(size: int, guarded: bool, fills: bool) -> Assembly:
+    """With `fills`, it reads `size` bytes or none, and writes zeros for those that it does not read."""
+    suffix, predicate, guard = _guard(guarded)
+    opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::128B' * (size == 16)}"
+    line = f"{predicate}{opcode} [{{address}}], [{{source}}], {size}{', {size}' * fills};"
+    return _assembly(
+        f"cp_async_{size}{'_or_zero' * fills}{suffix}",
+        [line],
+        address=INT32,
+        source=INT64,
+        **({"size": INT32} if fills else {}),
+        **guard,
+    )
+
+
+@cache
+def add_vector(space: str, kind: str, count: int, guarded: bool) -> Assembly:
+    """A relaxed atomic addition of `count` words of f32, f16x2 or bf16x2."""
+    (suffix, predicate, guard), values = _guard(guarded), _numbered("x", count, UINT32)
+    opcode = f"red.{space}.add{'.noftz' * (kind != 'f32')}{f'.v{count}' * (count > 1)}.{kind}"
+    return _assembly(
+        opcode + suffix,
+        [f"{predicate}{opcode} [{{address}}], {_list(_named(values))};"],
+        address=_address(space),
+        **values,
+        **guard,
+    )
+
+
+@cache
+def atomic(space: str, order: str, operation: str, word: DType, returns: bool, guarded: bool) -> Assembly:
+    """`operation` is like `add.f32`. It gives zero where the guard fails."""
+    suffix, predicate, guard = _guard(guarded)
+    values = {"expected": word, "value": word} if operation.startswith("cas") else {"value": word}
+    opcode = f"{'atom' if returns else 'red'}.{order}.{space}.{operation}"
+    zero = [f"mov.b{word.bits} $0, 0;"] * (returns and guarded)
+    line = f"{predicate}{opcode} {'$0, ' * returns}[{{address}}], {', '.join(_named(values))};"
+    return _assembly(opcode + suffix, [*zero, line], [word] * returns, address=_address(space), **values, **guard)
+
+
+@cache
+def shuffle(mode: str) -> Assembly:
+    line = f"shfl.sync.{mode}.b32 $0, {{value}}, {{lane}}, 31, {{lanes}};"
+    return _assembly(f"shuffle_{mode}", [line], [UINT32], value=UINT32, lane=INT32, lanes=UINT32)
+
+
+@cache
+def match(word: DType) -> Assembly:
+    return _assembly(
+        f"match_{word.bits}",
+        [f"match.any.sync.b{word.bits} $0, {{value}}, {{lanes}};"],
+        [UINT32],
+        value=word,
+        lanes=UINT32,
+    )
+
+
+@cache
+def warp_reduce(op: str, dtype: DType) -> Assembly:
+    kind = "b32" if op in ("and", "or", "xor") else "s32" if dtype is INT32 else "u32"
+    return _assembly(f"redux_{op}_{dtype}", [f"redux.sync.{op}.{kind} $0, {{value}}, -1;"], [dtype], value=dtype)
+
+
+_MOVE_IF = ["{{ @!{guard} bra kept;", "mov.b32 $0, {new};", "kept: }}"]
+MOVE_IF = replace(_pure("move_if", _MOVE_IF, [FLOAT32], old=FLOAT32, new=FLOAT32, guard=BOOL), tied=1)
+"""Written without the branch, it would become a selection again."""
+
+
+@cache
+def narrow_pair(kind: str) -> Assembly:
+    """Two fp32 values as f16, bf16, e4m3 or e5m2, in the low bits of a word."""
+    if kind.startswith("e"):
+        lines = [
+            "{{ .reg .b16 pair;",
+            f"cvt.rn.satfinite.{kind}x2.f32 pair, {{high}}, {{low}};",
+            "cvt.u32.u16 $0, pair; }}",
+        ]
+    else:
+        lines = [f"cvt.rn.{kind}x2.f32 $0, {{high}}, {{low}};"]
+    return _pure(f"to_{kind}x2", lines, [UINT32], low=FLOAT32, high=FLOAT32)
+
+
+@cache
+def widen_pair(kind: str, half: int) -> Assembly:
+    """One half of a word of 8-bit floats, as two f16."""
+    lines = [
+        "{{ .reg .b16 pair<2>;",
+        "mov.b32 {{pair0, pair1}}, {word};",
+        f"cvt.rn.f16x2.{kind}x2 $0, pair{half}; }}}}",
+    ]
+    return _pure(f"from_{kind}x2_{('low', 'high')[half]}", lines, [UINT32], word=UINT32)
+
+
+PERMUTE = _pure(
+    "permute_bytes", ["prmt.b32 $0, {low}, {high}, {order};"], [UINT32], low=UINT32, high=UINT32, order=INT32
+)
+
+
+@cache
+def load_matrices(count: int, transposed: bool) -> Assembly:
+    shape = f"x{count}{'.trans' * transposed}"
+    line = f"ldmatrix.sync.aligned.m8n8.{shape}.shared.b16 {_braced(_results(count))}, [{{address}}];"
+    return _assembly(f"ldmatrix_{shape}", [line], [UINT32] * count, address=INT32)
+
+
+@cache
+def mma(kind: str, depth: int, total: DType) -> Assembly:
+    a, b, c = _numbered("a", 4, UINT32), _numbered("b", 2, UINT32), _numbered("c", 4, total)
+    result = "f32" if total is FLOAT32 else "s32"
+    operands = ", ".join(map(_braced, (_results(4), _named(a), _named(b), _named(c))))
+    lines = [f"mma.sync.aligned.m16n8k{depth}.row.col.{result}.{kind}.{kind}.{result}", f"{operands};"]
+    return _assembly(f"mma_{kind}", lines, [total] * 4, **a, **b, **c)
+
+
+Descriptor = tuple[int, bool, tuple[int, ...]]
+"""The high word of an operand's descriptor, whether it is transposed, and each instruction's step in the low word."""
+
+
+@cache
+def wgmma(
+    kind: str, depth: int, total: DType, widths: tuple[int, ...], tall: int, a: Descriptor | None, b: Descriptor
+) -> Assembly:
+    """A whole product, waited for: `tall` rows of tiles, each 64 high and as wide as one of `widths`.
+
+    `b` has a step for each tile of a row and each part of the sum. Without `a`, the left operand is in registers.
+    """
+    steps, each = len(b[2]) // len(widths), sum(widths) // 2
+    c, left = _numbered("c", tall * each, total), {"a": INT32} if a else _numbered("a", 4 * tall * steps, UINT32)
+    types = f"{'f32' if total is FLOAT32 else 's32'}.{kind}.{kind}"
+    flags = ", 1, 1" * (total is FLOAT32)
+    if kind in ("f16", "bf16"):
+        flags += "".join(f", {int(operand[1])}" for operand in (a, b) if operand)
+    # The moves keep ptxas 12 from taking a sum that starts from a constant to stay one.
+    moves = [" ".join(f"mov.f32 {x}, {x};" for x in _results(len(c)))] * (total is FLOAT32)
+    # Each instruction has descriptors of its own, since ptxas 13.4 drops some of those that read alike.
+    count = steps * len(widths) * tall
+    lines = [f"{{{{ .reg .b32 low; .reg .b64 a<{count}>, b<{count}>;", *moves, "wgmma.fence.sync.aligned;"]
+    for step, (column, width) in itertools.product(range(steps), enumerate(widths)):
+        opcode, first = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types}", sum(widths[:column]) // 2
+        number = (column * steps + step) * tall
+        lines.append(f"add.s32 low, {{b}}, {b[2][column * steps + step]}; mov.b64 b{number}, {{{{low, {b[0]:#x}}}}};")
+        for tile in range(tall):
+            position = tile * steps + step
+            if a:
+                lines.append(f"add.s32 low, {{a}}, {a[2][position]}; mov.b64 a{number + tile}, {{{{low, {a[0]:#x}}}}};")
+            operand = f"a{number + tile}" if a else _braced(_named(left)[4 * position : 4 * position + 4])
+            lines.append(
+                f"{opcode} {_braced(_results(width // 2, tile * each + first))}, {operand}, b{number}, 1{flags};"
+            )
+    lines += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; }}"]
+    name = f"wgmma_{kind}_{64 * tall}x{sum(widths)}x{depth * steps}"
+    return replace(_assembly(name, lines, [total] * len(c), **c, **left, b=INT32), tied=len(c))

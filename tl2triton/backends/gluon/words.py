@@ -1,0 +1,160 @@
+"""Values narrower than a register: their bits, their packing into words, and their conversion two at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tl2triton.backends.gluon import ptx, ssa
+from tl2triton.backends.gluon.prefetch import is_zero
+from tl2triton.backends.gluon.products import PTX_TYPES
+from tl2triton.ir import build, dtypes, visit
+from tl2triton.ir.algebra import conjuncts
+from tl2triton.ir.dtypes import BFLOAT16, BOOL, E4M3, E5M2, FLOAT16, FLOAT32, UINT32, UINT64, DType
+from tl2triton.ir.expr import Apply, Const, Expr, Op, Var
+from tl2triton.lir.nodes import Assembly
+
+_NARROW = (FLOAT16, BFLOAT16, E4M3, E5M2)
+_EXACT_IN_FP32 = ("add", "sub", "mul", "min", "max", "neg", "abs")
+"""Operations on narrow floats that give the same result when done in fp32 and then rounded."""
+
+
+def to_bits(value: Expr) -> Expr:
+    """A value's bits in the low end of a 32- or 64-bit word."""
+    bits = value.dtype.bits
+    unsigned = value if value.dtype is BOOL else build.reinterpret(value, dtypes.integer(bits, signed=False))
+    return build.cast(unsigned, UINT64 if bits == 64 else UINT32)
+
+
+def from_bits(word: Expr, dtype: DType) -> Expr:
+    return build.reinterpret(build.cast(word, dtypes.integer(dtype.bits, signed=False)), dtype)
+
+
+def _apply(assembly: Assembly, *args: build.Operand) -> Expr:
+    return Apply(assembly, ptx.operands(assembly, args), assembly.results[0])
+
+
+def packed(values: Sequence[Expr]) -> Expr:
+    """Values side by side in one word, lowest first. `Packer` decides how."""
+    return to_bits(values[0]) if len(values) == 1 else Apply(packed, tuple(values), UINT32)
+
+
+def field(word: Expr, position: int, dtype: DType) -> Expr:
+    """One of the values in a word."""
+    return from_bits(word, dtype) if dtype.bits >= 32 else Apply(field, (word, build.const(position)), dtype)
+
+
+class Packer:
+    """Keeps narrow values in their words for as long as it can."""
+
+    def __init__(self, body: ssa.Block, zero_unless: dict[Var, ssa.Guard]) -> None:
+        self.definitions = {node.var: node.value for node in ssa.walk(body) if isinstance(node, ssa.Define)}
+        self.zero_unless = zero_unless
+        self.rewrite = visit.bottom_up(self._changed)
+        self.spell = visit.bottom_up(self._spelt)
+        self._meanings: dict[Expr, Expr] = {}
+
+    def run(self, body: ssa.Block) -> ssa.Block:
+        for var, value in self.definitions.items():
+            self._meanings[var] = self.meaning(self.rewrite(value))
+        return ssa.map_values(body, lambda node: self.spell(self.rewrite(node)))
+
+    def meaning(self, node: Expr) -> Expr:
+        return self._meanings.get(node, node)
+
+    def _changed(self, node: Expr) -> Expr:
+        if isinstance(node, Apply):
+            return self._packed(node.args) if node.function is packed else node
+        if not isinstance(node, Op):
+            return node
+        if node.name == "select" and is_zero(node.args[2]) and self._is_zero_unless(node.args[1], node.args[0]):
+            return node.args[1]
+        source = node.args[0].dtype
+        if node.name == "cast" and source in _NARROW and (node.dtype is FLOAT32 or node.dtype in _NARROW):
+            return build.cast(self._widened(node.args[0]), node.dtype)
+        if node.name in _EXACT_IN_FP32 and source in (BFLOAT16, E4M3, E5M2):
+            return build.cast(Op(node.name, tuple(map(self._widened, node.args)), FLOAT32), node.dtype)
+        return node
+
+    def _is_zero_unless(self, value: Expr, test: Expr) -> bool:
+        while value not in self.zero_unless:
+            value = self.definitions.get(value, value)  # type: ignore[call-overload]
+            if not (isinstance(value, Op) and value.name in ("cast", "reinterpret")):
+                return False
+            value = value.args[0]
+        return set(conjuncts(test)) <= set(self.zero_unless[value])  # type: ignore[index]
+
+    def _field(self, node: Expr) -> tuple[Expr, int] | None:
+        node = self.meaning(node)
+        while (
+            isinstance(node, Op) and node.name in ("reinterpret", "cast") and node.args[0].dtype.bits == node.dtype.bits
+        ):
+            if node.name == "cast" and not (node.dtype.is_integer and node.args[0].dtype.is_integer):
+                return None
+            node = self.meaning(node.args[0])
+        return (
+            (node.args[0], build.as_int(node.args[1]) or 0)
+            if isinstance(node, Apply) and node.function is field
+            else None
+        )
+
+    def _rounded(self, node: Expr) -> Expr | None:
+        """The fp32 value that a narrow float is made of."""
+        node = self.meaning(node)
+        if isinstance(node, Const) and node.dtype in _NARROW and abs(node.value) <= node.dtype.highest:
+            return build.cast(node, FLOAT32)
+        is_cast = isinstance(node, Op) and node.name == "cast" and node.dtype in _NARROW
+        return node.operands[0] if is_cast and node.operands[0].dtype is FLOAT32 else None
+
+    def _widened(self, node: Expr) -> Expr:
+        dtype, place = node.dtype, self._field(node)
+        if isinstance(node, Const):
+            return build.cast(node, FLOAT32)
+        if dtype is BFLOAT16 and (wide := self._rounded(node)):
+            return build.reinterpret(_apply(ptx.narrow_pair("bf16"), 0.0, wide), FLOAT32)
+        if dtype is BFLOAT16 and place:
+            word, high = place
+            bits = build.binary("and", word, build.const(0xFFFF0000, UINT32)) if high else build.binary("shl", word, 16)
+            return build.reinterpret(bits, FLOAT32)
+        if dtype.bits == 8 and place:
+            pair = _apply(ptx.widen_pair(PTX_TYPES[dtype], place[1] // 2), place[0])
+            return build.cast(field(pair, place[1] % 2, FLOAT16), FLOAT32)
+        return build.cast(node, FLOAT32)
+
+    def _packed(self, values: tuple[Expr, ...]) -> Expr:
+        size, places = values[0].dtype.bits // 8, [self._field(value) for value in values]
+        if all(isinstance(self.meaning(value), Const) and is_zero(self.meaning(value)) for value in values):
+            return build.const(0, UINT32)
+        words = list(dict.fromkeys(place[0] for place in places if place))
+        if None not in places and len(words) <= 2:
+            order = [
+                4 * words.index(word) + position * size + n
+                for word, position in filter(None, places)
+                for n in range(size)
+            ]
+            if order == list(range(len(order))):
+                return words[0]
+            return _apply(ptx.PERMUTE, words[0], words[-1], sum(byte << 4 * n for n, byte in enumerate(order)))
+        meanings = [self.meaning(value) for value in values]
+        choices = (
+            [x for x in meanings if isinstance(x, Op) and x.name == "select" and x.args[0] is meanings[0].operands[0]]
+            if meanings[0].operands
+            else []
+        )
+        if len(choices) == len(values) and max(choice.depth for choice in choices) < 32:
+            then, otherwise = (tuple(choice.args[arm] for choice in choices) for arm in (1, 2))
+            if not any(isinstance(self.meaning(x), Op) and self.meaning(x).name == "select" for x in otherwise):  # type: ignore[attr-defined]
+                return build.select(choices[0].args[0], self._packed(then), self._packed(otherwise))
+        if len(values) > 2:
+            return _apply(ptx.PERMUTE, self._packed(values[:2]), self._packed(values[2:]), 0x5410)
+        low, high = map(self._rounded, values)
+        if low and high:
+            return _apply(ptx.narrow_pair(PTX_TYPES[values[0].dtype]), low, high)
+        return _apply(ptx.PERMUTE, to_bits(values[0]), to_bits(values[1]), 0x5410 if size == 2 else 0x40)
+
+    @staticmethod
+    def _spelt(node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.function is field:
+            return from_bits(
+                build.binary("shr", node.args[0], (build.as_int(node.args[1]) or 0) * node.dtype.bits), node.dtype
+            )
+        return node
