@@ -6,6 +6,7 @@ import fcntl
 import importlib
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial, partialmethod
 from pathlib import Path
@@ -15,6 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bench.conformance import samples
+from tl2triton.ir import visit
+from tl2triton.ir.stmt import Gemm
 from tl2triton.runtime.kernel import Kernel
 
 REPEATS = 9
@@ -96,11 +99,24 @@ def _calling_line() -> str:
 
 
 def _described(kernel: Kernel) -> dict[str, Any]:
-    """Where the kernel is defined, from the root of its suite or library, and whether it needs global scratch."""
+    """Where the kernel is defined, from the root of its suite or library, and how it is compiled."""
     place = str(kernel.program.loc)
     roots = (folder + os.sep for folder in (os.getcwd(), *reversed(sys.path)) if folder)
     root = next((root for root in roots if place.startswith(root)), "")
-    return {"defined": place.removeprefix(root), "scratch": "global scratch" in kernel.explain()}
+    return {
+        "defined": place.removeprefix(root),
+        "scratch": "global scratch" in kernel.explain(),
+        "gluon": any(lowered.backend == "gluon" for lowered in kernel.lowered().kernels),
+        "product": any(isinstance(x, Gemm) for part in kernel.program.kernels for x in visit.walk(part.body)),
+    }
+
+
+def _clocked(kernel: Any, plain: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """Adds the time of a step that compiles to the kernel's `compile_seconds`. Steps may nest."""
+    start, before = time.monotonic(), vars(kernel).get("compile_seconds", 0)
+    result = plain(kernel, *args, **named)
+    vars(kernel)["compile_seconds"] = before + time.monotonic() - start
+    return result
 
 
 def watch(lock: Path, upstream: bool) -> list[dict[str, Any]]:
@@ -123,12 +139,15 @@ def watch(lock: Path, upstream: bool) -> list[dict[str, Any]]:
         with open(lock, "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             record = {"key": key, "us": repeatable.microseconds(), "samples": repeatable.samples()}
+        record["compile_seconds"] = vars(kernel).get("compile_seconds")
         calls.append(record if upstream else record | _described(kernel))
         return repeatable.result
 
     # A suite's own timing would only disturb ours. Other modules already hold the function.
     tilelang.profiler.do_bench.__code__ = (lambda fn, *args, **named: (fn(), 1.0)[1]).__code__
     kinds = [tilelang.JITKernel if upstream else Kernel]
+    for name in ("__init__",) if upstream else ("__init__", "_variant", "_build", "_prepare"):
+        setattr(kinds[0], name, partialmethod(_clocked, getattr(kinds[0], name)))
     if upstream:  # Its profiler calls the adapter.
         kinds.append(importlib.import_module("tilelang.jit.adapter.base").BaseKernelAdapter)
     for kind in kinds:

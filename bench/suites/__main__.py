@@ -28,7 +28,7 @@ from bench.conformance import results
 from bench.suites import report
 
 OURS, UPSTREAM, MACHINE = "tl2triton", "upstream", "machine.txt"
-OUR_SHARE = 0.35
+OUR_SHARE = 0.25
 """Of the processes. Upstream takes longer to compile."""
 
 
@@ -75,7 +75,8 @@ def measure(options: argparse.Namespace, rest: Sequence[str]) -> None:
     sides = {OURS: [f"-j{ours}"], UPSTREAM: [f"-j{max(1, options.jobs - ours)}", "--upstream", options.upstream]}
     command = [sys.executable, "-m", "bench.conformance", "--stage", "time", *rest]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        environment = {**os.environ, "TL2TRITON_CACHE_DIR": cache, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        environment = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        environment |= {f"{name}_CACHE_DIR": f"{cache}/{name}" for name in ("TL2TRITON", "TILELANG")}
         environment |= {"CUDA_VISIBLE_DEVICES": ""} if options.dry else {}
         running = []
         for side, flags in sides.items():

@@ -14,17 +14,20 @@ from bench.conformance.samples import Kind, Verdict, judge
 SHORTEST_US = 8
 """Where both sides take less, a time is mostly the launch."""
 
+Call = Mapping[str, Any]
 Run = Mapping[tuple[str, str], Result]
 
 
 class Pair(NamedTuple):
-    """One call on both sides, with its times in microseconds."""
+    """The records of one call on both sides."""
 
-    defined: str
-    scratch: bool
-    ours: float
-    theirs: float
+    ours: Call
+    theirs: Call
     verdict: Verdict
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs["us"] / self.ours["us"]
 
 
 class Row(NamedTuple):
@@ -35,6 +38,9 @@ class Row(NamedTuple):
     theirs: float
     defined: str
     notes: str
+    has_product: bool = False
+    compile_ratio: float | None = None
+    """Our longest time to compile it, over upstream's. Shorter ones may be of a cache."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,6 @@ class Suite:
     rows: Sequence[Row]
     faults: Sequence[str] = ()
     """Results that differ, and tests that only upstream passes."""
-
-    @property
-    def mean(self) -> float:
-        return statistics.geometric_mean(row.ratio for row in self.rows)
 
 
 def _by_key(result: Result | None) -> dict[str, list[dict[str, Any]]]:
@@ -67,10 +69,10 @@ def pairs(ours: Result, theirs: Result | None) -> Iterator[Pair]:
     for key, mine in _by_key(ours).items():
         if len(mine) == len(others := their_calls[key]):
             for x, y in zip(mine, others, strict=True):
-                yield Pair(x["defined"], x["scratch"], x["us"], y["us"], judge(x["samples"], y["samples"]))
+                yield Pair(x, y, judge(x["samples"], y["samples"]))
         elif others:
             x, y = (min(calls, key=lambda call: call["us"]) for calls in (mine, others))
-            yield Pair(x["defined"], x["scratch"], x["us"], y["us"], Verdict(Kind.NOT_COMPARED))
+            yield Pair(x, y, Verdict(Kind.NOT_COMPARED))
 
 
 def _suite(name: str, ours: Run, theirs: Run) -> Suite:
@@ -79,16 +81,19 @@ def _suite(name: str, ours: Run, theirs: Run) -> Suite:
         if result.outcome != "passed" and key in theirs and theirs[key].outcome == "passed":
             faults.append(f"`{result.test}`: {result.outcome}; {result.reason}")
         for pair in pairs(result, theirs.get(key)):
-            kernels[pair.defined].append(pair)
+            kernels[pair.ours["defined"]].append(pair)
     for defined, calls in kernels.items():
         verdict = max(call.verdict for call in calls)
         if verdict.kind is Kind.DIFFERS:
             faults.append(f"`{defined}`: {verdict}")
-        if timed := [call for call in calls if max(call.ours, call.theirs) >= SHORTEST_US]:
-            ratio = statistics.geometric_mean(call.theirs / call.ours for call in timed)
-            worst = min(timed, key=lambda call: call.theirs / call.ours)
-            notes = "; ".join(filter(None, ("scratch" * worst.scratch, str(verdict))))
-            rows.append(Row(ratio, worst.ours, worst.theirs, defined, notes))
+        if timed := [call for call in calls if max(call.ours["us"], call.theirs["us"]) >= SHORTEST_US]:
+            ratio = statistics.geometric_mean(call.ratio for call in timed)
+            worst, other, _ = min(timed, key=lambda call: call.ratio)
+            marks = (mark for mark in ("gluon", "scratch") if any(call.ours.get(mark) for call in calls))
+            notes = "; ".join(filter(None, (*marks, str(verdict))))
+            mine, others = (max(call[side].get("compile_seconds") or 0 for call in calls) for side in (0, 1))
+            compiling = mine / others if mine and others else None
+            rows.append(Row(ratio, worst["us"], other["us"], defined, notes, worst.get("product", False), compiling))
     sides = {"tl2triton": ours, "upstream": theirs}
     outcomes = {side: Counter(result.outcome for result in run.values()) for side, run in sides.items()}
     return Suite(name, outcomes, sorted(rows), faults)
@@ -116,10 +121,17 @@ def _section(suite: Suite) -> Iterator[str]:
         yield _line(f"{row.ratio:.2f}×", f"{row.ours:.1f}", f"{row.theirs:.1f}", f"`{row.defined}`", row.notes)
 
 
+def _summary(name: str, rows: Sequence[Row]) -> str:
+    def mean(ratios: list[float]) -> str:
+        return f"{statistics.geometric_mean(ratios):.2f}×" if ratios else "-"
+
+    worst = f"{min(rows).ratio:.2f}×, `{min(rows).defined}`" if rows else "-"
+    compiling = mean([row.compile_ratio for row in rows if row.compile_ratio])
+    return _line(name, len(rows), mean([row.ratio for row in rows]), worst, compiling)
+
+
 def text(machine: str, found: Sequence[Suite]) -> str:
-    lines = [machine, "", _line("Suite", "Kernels", "Geometric mean", "Worst kernel"), "|---|--:|--:|---|"]
-    for suite in found:
-        worst = min(suite.rows, default=None)
-        figures = (f"{suite.mean:.2f}×", f"{worst.ratio:.2f}×, `{worst.defined}`") if worst else ("-", "-")
-        lines.append(_line(suite.name, len(suite.rows), *figures))
+    head = _line("Suite", "Kernels", "Geometric mean", "Worst kernel", "Time to compile, over upstream's")
+    lines = [machine, "", head, "|---|--:|--:|---|--:|", *(_summary(suite.name, suite.rows) for suite in found)]
+    lines.append(_summary("Those with no product", [x for suite in found for x in suite.rows if not x.has_product]))
     return "\n".join([*lines, *(line for suite in found for line in _section(suite))]) + "\n"
