@@ -25,6 +25,8 @@ from tl2triton.toolchain import sass
 _TOP_BIT_SET = re.compile(r"(?:or\.b64|add\.s64)\s[^;]*, -\d{19};")
 _PACKED_ADD = re.compile(r"\badd\.[su]16x2\s+(%\w+), (%\w+), (%\w+);")
 _FLOAT_SUMS = re.compile(r"wgmma\.mma_async\S*k\d+\.f32\S* \{([^}]*)\}")
+_MAY_BE_DROPPED = re.compile(r"wgmma\.mma_async(?:\S*k\d+\.f16|[^;]*, b\d+,)")
+"""A sum in fp16, or a product of the Gluon back end's inline PTX."""
 _MOVE = re.compile(r"\bmov\.b32\s+(%\w+), (%?[-\w]+);")
 _ADD_BY_HALVES = (
     r"{ .reg .b16 half<4>; mov.b32 {half0, half1}, \2; mov.b32 {half2, half3}, \3; "
@@ -90,9 +92,8 @@ def without_packed_adds(ptx: str) -> str:
 
 
 def verified(cubin: bytes, ptx: str = "") -> bytes:
-    code = sass.disassemble(cubin)
-    is_short = len(re.findall(r"GMMA\S* R\d", code)) < ptx.count("wgmma.mma_async")
-    if found := sass.faults(code) + ["a product is missing"] * is_short:
+    """With `ptx`, each of its products must be in the machine code."""
+    if found := sass.faults(sass.disassemble(cubin), ptx.count("wgmma.mma_async")):
         raise Miscompiled(f"ptxas miscompiles it: {found[0]}")
     return cubin
 
@@ -104,12 +105,14 @@ def assemble(ptx: str, options: Any, by_default: Callable[[], bytes]) -> bytes:
     ways = [by_default, *([lambda: _by_newer(ptx, options)] if _newer_is_usable() else [])]
     if _default().version == "12.8" and _TOP_BIT_SET.search(ptx):
         ways.reverse()
+    # A product whose result is overwritten may rightly go, so they are counted only where a fault is known to drop one.
+    counted = ptx if _MAY_BE_DROPPED.search(ptx) else ""
     for way in ways[:-1]:
         try:
-            return verified(way(), ptx)
+            return verified(way(), counted)
         except Miscompiled:
             continue
-    return verified(ways[-1](), ptx)
+    return verified(ways[-1](), counted)
 
 
 def _newer_is_usable() -> bool:

@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import triton
@@ -65,17 +65,26 @@ def dump(cubin: bytes, option: str) -> str:
         return subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(command[0])})
 
 
-def faults(sass: str) -> list[str]:
+def faults(sass: str, products: int = 0) -> list[str]:
+    """With `products`, the number of them in the PTX, it is also a fault to have dropped one."""
     code = [_Instruction(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(sass)]
     found = list(_unset_descriptors(code))
     lost = (x for x in code if x.name == "VIADD.16x2" and x.operands.strip().endswith(", 0x0"))
     found += [f"the packed addition at {x.address:#x} has lost its constant" for x in lost]
-    group = [x for x in code if "GMMA" in x.name or x.name == "WARPGROUP.ARRIVE"]
-    empty = (a for a, b in itertools.pairwise(group) if "GMMA" not in a.name and b.operands.strip().startswith("RZ"))
-    found += [f"the group at {x.address:#x} holds no product" for x in empty]
+    found += _dropped_products(code, products) if products else ()
     for body, after in _product_loops(code):
         found += (*_lost_operands(body, after), *_early_writes(body))
     return found
+
+
+def _dropped_products(code: Sequence[_Instruction], products: int) -> Iterator[str]:
+    """ptxas closes a group with a product into RZ where it has no real one at hand."""
+    marks = [x for x in code if "GMMA" in x.name or x.name == "WARPGROUP.ARRIVE"]
+    for first, second in itertools.pairwise(marks):
+        if "GMMA" not in first.name and second.operands.strip().startswith("RZ"):
+            yield f"the group at {first.address:#x} holds no product"
+    if sum("GMMA" in x.name and not x.operands.strip().startswith("RZ") for x in marks) < products:
+        yield "a product is missing"
 
 
 def _unset_descriptors(code: list[_Instruction]) -> Iterator[str]:

@@ -53,3 +53,23 @@ def test_the_check_of_the_machine_code_finds_a_dropped_product(monkeypatch):
     except UnsupportedError as error:
         reasons = [error.message]
     assert any("holds no product" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize("backend", ["triton", "gluon"])
+def test_a_product_that_is_overwritten_may_be_dropped(backend):
+    @T.prim_func
+    def main(A: T.Tensor((64, 160), "float16"), B: T.Tensor((160, 16), "float16"), C: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 16), "float16")
+            c = T.alloc_fragment((64, 16), "float32")
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    built = tl2triton.compile(main, backend=backend, **{"access": "pointers"} if backend == "triton" else {}).build(
+        "sm_90"
+    )
+    assert built.variant.lowered.kernels[0].backend == backend
+    assert built.instructions & {"wgmma", "mma"}
