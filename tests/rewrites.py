@@ -49,6 +49,6 @@ def rewritten(step, prim_func, *args, facts=None, tolerance=None):
     return result
 
 
-def whole_numbers(*shape, dtype=torch.float32):
+def whole_numbers(*shape, dtype=torch.float32, low=-4, high=5):
     """Small integers, so that sums and products are exact in any order."""
-    return torch.randint(-4, 5, shape).to(dtype)
+    return torch.randint(low, high, shape).to(dtype)

@@ -117,8 +117,6 @@ def test_the_benchmark_keeps_its_machine_code(row):
     assert not any(isinstance(arg, ScratchArg) for kernel in built.variant.lowered.kernels for arg in kernel.args)
     if row.example in WITHOUT_PRODUCTS:
         assert re.search(r"ld\.global\S*\.v4\.b32", built.ptx)
-    elif row.name == "attention-backward":
-        assert {"wgmma", "cp.async"} <= built.instructions
     else:
         assert {"wgmma", "tma"} <= built.instructions
         assert is_pipelined(built)

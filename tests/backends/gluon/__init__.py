@@ -27,8 +27,3 @@ def calls(kernel, helper):
 
 def barriers(kernel):
     return calls(kernel, r"\w*barrier")
-
-
-def whole(*shape, dtype=torch.float32, low=-4, high=5):
-    """Small whole numbers, whose sums are exact in any order."""
-    return torch.randint(low, high, shape).to(dtype)

@@ -10,7 +10,8 @@ import torch
 
 import tl2triton
 import tl2triton.language as T
-from tests.backends.gluon import on_device, whole
+from tests.backends.gluon import on_device
+from tests.rewrites import whole_numbers
 from tests.runtime_programs import matmul
 from tests.support import DEVICE
 from tl2triton.backends import select
@@ -60,7 +61,7 @@ def prints(X: T.Tensor((32,), "float32")):
 
 
 def scatter_call():
-    x, to = whole(4, 96).to(DEVICE), torch.randperm(96, device=DEVICE)
+    x, to = whole_numbers(4, 96).to(DEVICE), torch.randperm(96, device=DEVICE)
     return (x, to.int()), x[:, to.argsort()]
 
 

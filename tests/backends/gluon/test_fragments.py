@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.backends.gluon import barriers, calls, check, whole
+from tests.backends.gluon import barriers, calls, check
+from tests.rewrites import whole_numbers
 
 
 @pytest.mark.parametrize(("rows", "columns", "threads"), [(1, 1000, 128), (64, 64, 128), (5, 7, 96), (200, 3, 32)])
@@ -20,7 +21,7 @@ def test_a_reduction_is_used_again_by_its_tile(rows, columns, threads, dim):
             for i, j in T.Parallel(rows, columns):
                 Y[i, j] = tile[i, j] - totals[(j, i)[dim]]
 
-    kernel = check(main, whole(rows, columns), out_idx=[1], ahead="last")
+    kernel = check(main, whole_numbers(rows, columns), out_idx=[1], ahead="last")
     assert barriers(kernel) <= 1
 
 
@@ -34,7 +35,7 @@ def test_scans(dim, reverse):
             T.cumsum(tile, dim=dim, reverse=reverse)
             T.copy(tile, Y)
 
-    check(main, whole(12, 70), out_idx=[1], ahead="first")
+    check(main, whole_numbers(12, 70), out_idx=[1], ahead="first")
 
 
 def test_layouts_that_disagree_are_converted_and_reported():
@@ -46,7 +47,7 @@ def test_layouts_that_disagree_are_converted_and_reported():
             for i, j in T.Parallel(32, 32):
                 Y[i, j] = tile[i, j] * tile[j, i]
 
-    assert "converted through shared memory" in check(main, whole(32, 32), out_idx=[1]).explain()
+    assert "converted through shared memory" in check(main, whole_numbers(32, 32), out_idx=[1]).explain()
 
 
 def test_an_annotated_fragment_is_held_by_the_threads_that_it_names():
@@ -77,7 +78,11 @@ def product(dtype, m, n, k, turn_a=False, turn_b=False, threads=128):
             for i, j in T.Parallel(m, n):
                 C[i, j] = -c[i, j]
 
-    return main, whole(*a_shape, dtype=getattr(torch, dtype)), whole(*b_shape, dtype=getattr(torch, dtype))
+    return (
+        main,
+        whole_numbers(*a_shape, dtype=getattr(torch, dtype)),
+        whole_numbers(*b_shape, dtype=getattr(torch, dtype)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,5 +131,7 @@ def test_a_result_feeds_the_next_product_from_its_registers(arch):
             T.gemm(weights, k, y, clear_accum=True)
             T.copy(y, Y)
 
-    kernel = check(main, whole(64, 32, dtype=torch.half), whole(32, 32, dtype=torch.half), out_idx=[2], arch=arch)
+    kernel = check(
+        main, whole_numbers(64, 32, dtype=torch.half), whole_numbers(32, 32, dtype=torch.half), out_idx=[2], arch=arch
+    )
     assert "converted" not in kernel.explain() and barriers(kernel) == 1

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.backends.gluon import calls, check, whole
+from tests.backends.gluon import calls, check
+from tests.rewrites import whole_numbers
 
 
 def fetches(kernel):
@@ -29,8 +30,8 @@ def test_gathered_rows_under_a_branch_are_fetched_ahead(steps):
                             total[j] += tile[i, 63 - j] * (i + step)
             T.copy(total, Y)
 
-    rows = whole(11, 8, dtype=torch.int32, low=-2, high=52)
-    kernel = check(main, whole(50, 64), rows, steps, out_idx=[2], ahead="last")
+    rows = whole_numbers(11, 8, dtype=torch.int32, low=-2, high=52)
+    kernel = check(main, whole_numbers(50, 64), rows, steps, out_idx=[2], ahead="last")
     assert fetches(kernel) and "cp.async fetches tile ahead" in kernel.explain()
 
 
@@ -45,7 +46,7 @@ def test_a_load_into_registers_gets_a_ring_of_its_own():
                     total[j] += X[step, j]
             T.copy(total, Y)
 
-    assert "cp.async fetches X_ahead ahead" in check(main, whole(9, 250), out_idx=[1]).explain()
+    assert "cp.async fetches X_ahead ahead" in check(main, whole_numbers(9, 250), out_idx=[1]).explain()
 
 
 def test_what_the_loop_writes_is_not_read_early():
@@ -58,7 +59,7 @@ def test_what_the_loop_writes_is_not_read_early():
                 for j in T.Parallel(64):
                     X[step + 1, j] += row[63 - j]
 
-    assert fetches(check(main, whole(7, 64), ahead="first")) == 0
+    assert fetches(check(main, whole_numbers(7, 64), ahead="first")) == 0
 
 
 def test_a_tile_that_is_read_after_its_loop_keeps_its_last_value():
@@ -72,7 +73,7 @@ def test_a_tile_that_is_read_after_its_loop_keeps_its_last_value():
             for j in T.Parallel(64):
                 Y[5, j] = row[63 - j]
 
-    check(main, whole(5, 64), out_idx=[1])
+    check(main, whole_numbers(5, 64), out_idx=[1])
 
 
 def test_a_ring_that_is_filled_by_hand_stays_one():
@@ -88,5 +89,5 @@ def test_a_ring_that_is_filled_by_hand_stays_one():
                     Y[step, j] = ring[step % 2, 255 - j]
             T.ptx_wait_group(0)
 
-    kernel = check(main, whole(7, 256), out_idx=[1], ahead="last")
+    kernel = check(main, whole_numbers(7, 256), out_idx=[1], ahead="last")
     assert fetches(kernel) and calls(kernel, "wait_copies_1") and kernel.lowered().kernels[0].shared_bytes == 2048

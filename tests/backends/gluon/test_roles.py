@@ -7,7 +7,8 @@ import torch
 
 import tl2triton
 import tl2triton.language as T
-from tests.backends.gluon import calls, check, on_device, whole
+from tests.backends.gluon import calls, check, on_device
+from tests.rewrites import whole_numbers
 from tests.support import DEVICE
 
 SIDE_BY_SIDE = "their barriers are proved to end"
@@ -49,7 +50,7 @@ def ring_product(arrival="all", consumers=128, width=64, registers=None):
                     if arrival == "all":
                         T.barrier_arrive(full[k % 2])
 
-    return main, whole(rows, 160, dtype=torch.half), whole(160, width, dtype=torch.half)
+    return main, whole_numbers(rows, 160, dtype=torch.half), whole_numbers(160, width, dtype=torch.half)
 
 
 @pytest.mark.parametrize("ahead", ["first", "last"])
@@ -91,7 +92,7 @@ def test_the_loser_of_a_race_is_made_to_wait():
                 T.barrier_arrive(ready)
                 late[t - 32] = 2 * t
 
-    x = whole(40, 32)
+    x = whole_numbers(40, 32)
     with pytest.warns(RuntimeWarning, match="two roles race for late"), on_device(ahead="first"):
         kernel = tl2triton.compile(main, out_idx=[1], backend="gluon")
         assert torch.equal(kernel(x.to(DEVICE)).cpu(), x.sum(0) + 3 * (63 - torch.arange(32)))
@@ -110,7 +111,7 @@ def test_a_wait_that_some_calls_never_end_has_a_time_limit():
                 box[t - 32] = X[t - 32]
                 T.barrier_arrive(ready)
 
-    kernel = check(main, whole(32), 1, out_idx=[1])
+    kernel = check(main, whole_numbers(32), 1, out_idx=[1])
     assert calls(kernel, "mbarrier_wait_or_trap") == 1 and "has a time limit" in kernel.explain()
 
 
@@ -128,5 +129,5 @@ def test_copies_that_all_threads_start_by_hand_run_ahead():
                 for j in T.Parallel(256):
                     Y[step, j] = ring[step % 2, 255 - j]
 
-    kernel = check(main, whole(6, 256), out_idx=[1], ahead="last")
+    kernel = check(main, whole_numbers(6, 256), out_idx=[1], ahead="last")
     assert calls(kernel, "mbarrier_await_copies") and not calls(kernel, r"wait_copies\w*")

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.backends.gluon import barriers, calls, check, whole
+from tests.backends.gluon import barriers, calls, check
+from tests.rewrites import whole_numbers
 from tl2triton.language.layout import Layout
 
 
@@ -22,7 +23,7 @@ def test_a_histogram_counts_by_atomics_on_shared_memory():
                 T.atomic_add(counts[Keys[row, i]], 1)
             T.copy(counts, Counts[row, :])
 
-    kernel = check(main, whole(2, 700, dtype=torch.int32, low=0, high=50), out_idx=[1], ahead="last")
+    kernel = check(main, whole_numbers(2, 700, dtype=torch.int32, low=0, high=50), out_idx=[1], ahead="last")
     assert calls(kernel, r"red_\w*shared\w*") and "scratch" not in kernel.explain()
     assert barriers(kernel) == 2
 
@@ -36,7 +37,7 @@ def test_a_scatter_and_a_view_share_one_place():
                 halves[To[i]] = X[i]
             T.copy(T.view(halves, (128,), "int32"), Y)
 
-    kernel = check(main, whole(256, dtype=torch.float16), torch.randperm(256).int(), out_idx=[2], ahead="first")
+    kernel = check(main, whole_numbers(256, dtype=torch.float16), torch.randperm(256).int(), out_idx=[2], ahead="first")
     assert shared_bytes(kernel) == 512
 
 
@@ -61,12 +62,12 @@ def turned_twice(steps, carries=False):
 
 @pytest.mark.parametrize(("steps", "carries", "size"), [(1, False, 4096), (4, True, 8192)])
 def test_buffers_that_are_never_live_together_share_a_place(steps, carries, size):
-    kernel = check(turned_twice(steps, carries), whole(4, 32, 32), torch.zeros(4, 2, 32, 32), ahead="last")
+    kernel = check(turned_twice(steps, carries), whole_numbers(4, 32, 32), torch.zeros(4, 2, 32, 32), ahead="last")
     assert shared_bytes(kernel) == size
 
 
 def test_a_transposed_read_gets_a_swizzle():
-    kernel = check(turned_twice(1), whole(4, 32, 32), torch.zeros(4, 2, 32, 32))
+    kernel = check(turned_twice(1), whole_numbers(4, 32, 32), torch.zeros(4, 2, 32, 32))
     assert "swizzled in panels of 128 bytes" in kernel.explain()
 
 
@@ -80,7 +81,7 @@ def test_an_annotated_layout_takes_effect():
             for i, j in T.Parallel(32, 32):
                 Y[i, j] = tile[j, i]
 
-    kernel = check(main, whole(32, 32), out_idx=[1])
+    kernel = check(main, whole_numbers(32, 32), out_idx=[1])
     assert "as annotated" in kernel.explain() and shared_bytes(kernel) >= (31 * 33 + 32) * 4
 
 
@@ -93,7 +94,7 @@ def test_a_barrier_joins_only_the_threads_that_share_an_element(flip, in_block, 
             box[t] = X[t]
             Y[t] = box[t ^ flip]
 
-    kernel = check(main, whole(64), out_idx=[1], ahead="first")
+    kernel = check(main, whole_numbers(64), out_idx=[1], ahead="first")
     assert (barriers(kernel), calls(kernel, "sync_warp")) == (in_block, in_warp)
 
 
@@ -107,7 +108,7 @@ def test_a_program_that_places_its_own_barriers_gets_no_others():
             T.sync_threads()
             Y[t] = box[t]
 
-    arguments = whole(64), torch.randperm(64).int()
+    arguments = whole_numbers(64), torch.randperm(64).int()
     assert barriers(check(main, *arguments, out_idx=[2])) == 2
     own = {"tl.disable_thread_storage_sync": True}
     assert barriers(check(main, *arguments, out_idx=[2], pass_configs=own)) == 1
@@ -128,7 +129,7 @@ def test_an_update_that_all_threads_make_alike_counts_once(own_barriers):
             Y[T.get_thread_binding()] = total[0]
 
     configs = {"tl.disable_thread_storage_sync": own_barriers}
-    check(main, whole(5, low=1), torch.zeros(1), out_idx=[2], pass_configs=configs, ahead="last")
+    check(main, whole_numbers(5, low=1), torch.zeros(1), out_idx=[2], pass_configs=configs, ahead="last")
 
 
 def test_stores_that_a_thread_swizzles_by_hand_need_no_barrier_between_them():
@@ -142,7 +143,7 @@ def test_stores_that_a_thread_swizzles_by_hand_need_no_barrier_between_them():
             for i, j in T.Parallel(256, 4):
                 Y[i, j] = tile[255 - i, j]
 
-    kernel = check(main, whole(64, 16), out_idx=[1], ahead="last")
+    kernel = check(main, whole_numbers(64, 16), out_idx=[1], ahead="last")
     assert barriers(kernel) == 1 and calls(kernel, r"st_shared\w*") == 4
 
 
@@ -154,8 +155,8 @@ def test_rows_that_data_chooses_are_written_by_the_same_threads_each_time():
                 for i in T.Parallel(256):
                     Y[Rows[k], i] = Y[Rows[k], i] * 2 + X[i]
 
-    rows = whole(6, dtype=torch.int32, low=0, high=3)
-    assert barriers(check(main, whole(256), rows, torch.zeros(3, 256), ahead="last")) == 0
+    rows = whole_numbers(6, dtype=torch.int32, low=0, high=3)
+    assert barriers(check(main, whole_numbers(256), rows, torch.zeros(3, 256), ahead="last")) == 0
 
 
 def test_a_loops_buffers_share_a_place_where_they_would_not_fit_otherwise():
@@ -172,4 +173,7 @@ def test_a_loops_buffers_share_a_place_where_they_would_not_fit_otherwise():
                 for i, j in T.Parallel(128, 256):
                     Y[step, i, j] = second[(i + 9) % 128, j]
 
-    assert shared_bytes(check(main, whole(2, 128, 256), out_idx=[1], ahead="last", schedule="literal")) == 128 << 10
+    assert (
+        shared_bytes(check(main, whole_numbers(2, 128, 256), out_idx=[1], ahead="last", schedule="literal"))
+        == 128 << 10
+    )

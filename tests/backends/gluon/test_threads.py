@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tl2triton.language as T
-from tests.backends.gluon import barriers, calls, check, whole
+from tests.backends.gluon import barriers, calls, check
+from tests.rewrites import whole_numbers
 
 
 def reversed_runs(threads, dtype, run):
@@ -22,7 +23,7 @@ def reversed_runs(threads, dtype, run):
 
 @pytest.mark.parametrize(("dtype", "run"), [("int8", 16), ("bfloat16", 8), ("float32", 4), ("int64", 2)])
 def test_neighbouring_elements_become_one_access_of_16_bytes(dtype, run):
-    x = whole(2, 64 * run, dtype=getattr(torch, dtype))
+    x = whole_numbers(2, 64 * run, dtype=getattr(torch, dtype))
     kernel = check(reversed_runs(64, dtype, run), x, out_idx=[1])
     assert calls(kernel, r"ld_global\w*") == calls(kernel, r"ld_global_nc_v\d_b\d+") == 1
     assert calls(kernel, r"st_global\w*") == calls(kernel, r"st_global_v\d_b\d+") == 1
@@ -30,7 +31,7 @@ def test_neighbouring_elements_become_one_access_of_16_bytes(dtype, run):
 
 
 def test_an_unaligned_tensor_is_read_element_by_element():
-    x = whole(1 + 2 * 256)[1:].view(2, 256)
+    x = whole_numbers(1 + 2 * 256)[1:].view(2, 256)
     kernel = check(reversed_runs(64, "float32", 4), x, out_idx=[1])
     assert calls(kernel, r"ld_global\w*") == 4
 
@@ -44,7 +45,7 @@ def test_any_count_of_threads_works(threads):
             staged[t] = X[t]
             Y[t] = staged[threads - 1 - t] + t
 
-    check(main, whole(threads), out_idx=[1], ahead="last")
+    check(main, whole_numbers(threads), out_idx=[1], ahead="last")
 
 
 @pytest.mark.parametrize(("length", "in_shared_memory"), [(8, False), (100, True)])
@@ -59,7 +60,7 @@ def test_an_array_can_be_indexed_at_run_time(length, in_shared_memory):
             for i in T.serial(length):
                 Counts[t, i] = counts[i]
 
-    kernel = check(main, whole(32, 20, dtype=torch.int32, low=0, high=length), out_idx=[1])
+    kernel = check(main, whole_numbers(32, 20, dtype=torch.int32, low=0, high=length), out_idx=[1])
     assert ("a column of shared memory for each thread" in kernel.explain()) == in_shared_memory
     assert barriers(kernel) == 0
 
@@ -79,7 +80,7 @@ def test_threads_leave_loops_at_their_own_times():
                 total += X[i]
             Y[t, 0], Y[t, 1] = steps, total
 
-    check(main, whole(64, dtype=torch.int32, low=1, high=27), whole(40), out_idx=[2])
+    check(main, whole_numbers(64, dtype=torch.int32, low=1, high=27), whole_numbers(40), out_idx=[2])
 
 
 def test_a_long_loop_issues_the_loads_of_several_steps_together():
@@ -92,7 +93,7 @@ def test_a_long_loop_issues_the_loads_of_several_steps_together():
             Y[t] = total
 
     for count in (-3, 0, 5, 39):
-        kernel = check(main, whole(500, 32), count, out_idx=[1])
+        kernel = check(main, whole_numbers(500, 32), count, out_idx=[1])
     assert 8 <= calls(kernel, r"ld_global\w*") <= 32
 
 
@@ -105,7 +106,7 @@ def test_a_guarded_division_by_zero_is_harmless():
             if X[t] != 0:
                 Y[t] = 100 // X[t]
 
-    check(main, whole(64, dtype=torch.int32), out_idx=[1])
+    check(main, whole_numbers(64, dtype=torch.int32), out_idx=[1])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int32", "float64"])
@@ -119,7 +120,7 @@ def test_shuffles_and_warp_reductions_need_no_shared_memory(dtype):
             Y[2, t] = T.warp_reduce_sum(X[t])
             Y[3, t] = T.warp_reduce_max(X[t])
 
-    kernel = check(main, whole(64, dtype=getattr(torch, dtype)), out_idx=[1])
+    kernel = check(main, whole_numbers(64, dtype=getattr(torch, dtype)), out_idx=[1])
     assert calls(kernel, "shuffle_bfly") and kernel.lowered().kernels[0].shared_bytes == 0
     assert calls(kernel, r"redux\w*") == 2 * (dtype == "int32")
 
@@ -133,7 +134,7 @@ def test_a_vote_counts_the_lanes_that_take_a_branch():
             if X[t] > -2:
                 Y[t] = T.ballot(X[t] > 1)
 
-    check(main, whole(64, dtype=torch.int32), out_idx=[1])
+    check(main, whole_numbers(64, dtype=torch.int32), out_idx=[1])
 
 
 @pytest.mark.parametrize("ahead", ["first", "last"])
@@ -153,7 +154,7 @@ def test_roles_meet_at_the_hardwares_named_barriers(ahead):
                     Y[step, t - 32] = box[63 - t]
                     T.named_barrier_arrive(2, 64)
 
-    kernel = check(main, whole(6, 32), out_idx=[1], ahead=ahead)
+    kernel = check(main, whole_numbers(6, 32), out_idx=[1], ahead=ahead)
     assert calls(kernel, "barrier_arrive") == calls(kernel, "barrier_sync") > 0
 
 
@@ -168,7 +169,7 @@ def test_the_code_grows_no_faster_than_what_is_unrolled():
                 for i in T.unroll(length):
                     Y[t, i] = held[i] * held[(i * 7 + 3) % length]
 
-        return check(main, whole(32, length), out_idx=[1]).get_kernel_source().count("\n")
+        return check(main, whole_numbers(32, length), out_idx=[1]).get_kernel_source().count("\n")
 
     assert lines(160) < 10 * lines(16)
 
@@ -182,7 +183,7 @@ def test_blocks_meet_at_a_barrier_across_the_grid():
                 X[(step + 1) % 2, block, t] = X[step % 2, (block + 1) % 5, 63 - t] + block
                 T.sync_grid()
 
-    assert check(main, whole(2, 5, 64), ahead="last").lowered().kernels[0].cooperative
+    assert check(main, whole_numbers(2, 5, 64), ahead="last").lowered().kernels[0].cooperative
 
 
 @pytest.mark.parametrize(("blocks", "shows_threads", "warps"), [(2, False, 8), (2, True, 2), (200, False, 2)])
@@ -196,7 +197,7 @@ def test_a_small_grid_gets_more_threads_unless_a_value_would_show_it(blocks, sho
             if shows_threads:
                 Z[T.get_thread_binding()] = 1
 
-    kernel = check(main, whole(8192), torch.zeros(2, 8192), torch.zeros(1024, dtype=torch.int32))
+    kernel = check(main, whole_numbers(8192), torch.zeros(2, 8192), torch.zeros(1024, dtype=torch.int32))
     assert kernel.lowered().kernels[0].num_warps == warps
 
 
@@ -238,4 +239,4 @@ def test_arms_that_differ_only_in_constant_offsets_stay_apart():
                     total += X[i, t - 64]
                 Z[0, t - 64] = total
 
-    check(main, whole(9, 32), 7, out_idx=[1, 2])
+    check(main, whole_numbers(9, 32), 7, out_idx=[1, 2])
