@@ -16,8 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bench.conformance import samples
-from tl2triton.ir import visit
-from tl2triton.ir.stmt import Gemm
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.runtime.kernel import Kernel
 
 REPEATS = 9
@@ -107,7 +106,7 @@ def _described(kernel: Kernel) -> dict[str, Any]:
         "defined": place.removeprefix(root),
         "scratch": "global scratch" in kernel.explain(),
         "gluon": any(lowered.backend == "gluon" for lowered in kernel.lowered().kernels),
-        "product": any(isinstance(x, Gemm) for part in kernel.program.kernels for x in visit.walk(part.body)),
+        "product": any(has_product(part.body) for part in kernel.program.kernels),
     }
 
 

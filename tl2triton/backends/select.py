@@ -11,17 +11,16 @@ from dataclasses import dataclass, replace
 
 from tl2triton.backends.gluon import pipeline as gluon
 from tl2triton.backends.gluon.cliffs import Cliff, find_cliff
-from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.tile import pipeline, plan
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.failures import pass_over
-from tl2triton.ir import visit
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.schedule import without_schedule
-from tl2triton.ir.stmt import Gemm
 from tl2triton.lir.nodes import LoweredKernel, LoweredProgram
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.context import BACKENDS, Context, Facts, Options
-from tl2triton.passes.serialize.skeleton import is_event
+from tl2triton.passes.serialize.skeleton import has_events
 
 Backend = Callable[[Program, Facts, Options], LoweredProgram]
 
@@ -47,10 +46,6 @@ def requested(options: Options) -> str:
     return name
 
 
-def _has_gluon(facts: Facts) -> bool:
-    return facts.target.backend == "cuda" and facts.target.capability >= 80
-
-
 def tile_candidates(options: Options) -> list[Candidate]:
     """From the plan that `options` give down to the tile back end's basic one, which asks the least of a device."""
     steps = range(min(options.step_down, plan.PLAN_STEPS), plan.PLAN_STEPS + 1)
@@ -59,7 +54,7 @@ def tile_candidates(options: Options) -> list[Candidate]:
 
 def candidates(options: Options, facts: Facts) -> list[Candidate]:
     tiles = tile_candidates(options)
-    if options.backend != "gluon" and (requested(options) == "triton" or options.step_down or not _has_gluon(facts)):
+    if options.backend != "gluon" and (requested(options) == "triton" or options.step_down or not serves(facts.target)):
         return tiles
     return [Candidate(_chosen, options), Candidate(_frugal, options), *tiles * (options.backend != "gluon")]
 
@@ -69,10 +64,10 @@ def rival(candidate: Candidate, lowered: LoweredProgram) -> Candidate | None:
     options, backends = candidate.options, {kernel.backend for kernel in lowered.kernels}
     if candidate.backend is not _chosen or requested(options) != "auto" or _has_tile_options(options):
         return None
-    stmts = [stmt for kernel in lowered.source.kernels for stmt in visit.walk(kernel.body)]
     if backends == {"triton"}:
         return Candidate(_spared, options)
-    is_plain = any(isinstance(stmt, Gemm) for stmt in stmts) and not any(map(is_event, stmts))
+    body = tuple(stmt for kernel in lowered.source.kernels for stmt in kernel.body)
+    is_plain = has_product(body) and not any(map(has_events, body))
     return tile_candidates(options)[0] if is_plain else None
 
 
@@ -85,7 +80,7 @@ def worth_timing(program: Program, facts: Facts, options: Options) -> list[Optio
     if requested(options) == "gluon":
         return [options]
     both = [replace(options, backend=name) for name in ("triton", "gluon")] if requested(options) == "auto" else []
-    return [*plan.candidates(program, facts, options), *both * _has_gluon(facts)]
+    return [*plan.candidates(program, facts, options), *both * serves(facts.target)]
 
 
 def _chosen(

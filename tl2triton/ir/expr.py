@@ -263,3 +263,7 @@ class Buffer:
     @property
     def count(self) -> int:
         return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.bits // 8

@@ -174,7 +174,7 @@ def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
         if variant.module.source in rejected:
             continue
         try:
-            binaries = tuple(_fitted(kernel, request, plainly) for kernel, request in variant.requests.items())
+            built = _compiled(variant, plainly)
         except (DoesNotFit, CompilerCrash) as error:
             rejected[variant.module.source] = error
             continue
@@ -183,12 +183,16 @@ def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
             pass_over(rejection, f"{name} falls back to a simpler plan")
         notes = [Note("launch", name, "fell back to a simpler plan", e.message, e.loc) for e in rejected.values()]
         variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
-        return _with_fewer_spills(Build(variant, binaries), plainly)
+        return _with_fewer_spills(built, plainly)
     *earlier, last = rejected.values()
     for rejection in earlier:
         if rejection.message != last.message:
             pass_over(rejection, "no simpler plan serves either")
     raise last
+
+
+def _compiled(variant: Variant, plainly: bool) -> Build:
+    return Build(variant, tuple(_fitted(kernel, request, plainly) for kernel, request in variant.requests.items()))
 
 
 def _with_fewer_spills(built: Build, plainly: bool) -> Build:
@@ -199,7 +203,7 @@ def _with_fewer_spills(built: Build, plainly: bool) -> Build:
         other = built.variant.rival()
         if other.module.source == built.source or any(x.decision == "global scratch" for x in other.lowered.notes):
             return built
-        second = Build(other, tuple(_fitted(kernel, request, plainly) for kernel, request in other.requests.items()))
+        second = _compiled(other, plainly)
     except UnsupportedError as error:
         pass_over(error, f"{built.variant.lowered.source.name} keeps its first back end")
         return built

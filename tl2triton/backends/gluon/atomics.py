@@ -28,7 +28,7 @@ def atomic(builder: Memory, stmt: Atomic) -> Expr:
         return value
     if stmt.order != "relaxed" or stmt.op == "load":
         builder.recent = {}
-    address, test, size = builder.address(place), [ssa.conjunction(guard)] * bool(guard), dtype.bits // 8
+    address, test, size = builder.address(place), [build.all_of(guard)] * bool(guard), dtype.bits // 8
     order = {
         "load": {"release": "relaxed", "acq_rel": "acquire"},
         "store": {"acquire": "relaxed", "acq_rel": "release"},
@@ -102,7 +102,7 @@ def _by_swapping(
         builder.registers[seen] = now
         builder.registers[pending] = build.all_of((build.binary("ne", now, expected), is_needed(now)))
 
-    test = ssa.conjunction(guard)
+    test = build.all_of(guard)
     (builder.registers[seen],) = builder.run(ptx.load(space, size, size, True, f"relaxed.{scope}"), address, test)
     builder.registers[pending] = build.all_of((test, is_needed(builder.registers[seen])))
     builder.repeat_while(lambda: builder.register(pending), (seen, pending), step)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 from tl2triton.backends.gluon.divergence import BETWEEN_WARPS, Divergence, Region, Team
 from tl2triton.backends.gluon.footprints import Footprint, Hazard
-from tl2triton.backends.gluon.layouts import each_thread
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import sites_of
 from tl2triton.backends.gluon.stmts import Barrier, Plan
@@ -101,16 +100,11 @@ class _Placer:
     def own(self, stmt: Stmt, region: Region) -> list[Footprint]:
         if stmt not in self._own:
             self._own[stmt] = [
-                Footprint(
-                    site,
-                    access,
-                    self.plan.layouts[site.key] if site.axes else each_thread(region.active),
-                    self.divergence,
-                )
+                Footprint(site, access, site.layout(self.plan.layouts), self.divergence)
                 for site in sites_of(stmt, region)
                 for access in site.accesses
                 if access.load.buffer in self.changing and access.load.buffer.space not in (Space.LOCAL, Space.FRAGMENT)
-                if access.writes or not (isinstance(access.stmt, Atomic) and access.load is access.stmt.target)
+                if access.writes or not access.is_atomic
             ]
         return self._own[stmt]
 

@@ -233,7 +233,7 @@ class Builder:
         """LLVM takes any division or shift that it sees run as proof that its operand is in range."""
         (x, by), dtype = (node.args[0], node.args[-1]), node.dtype
         if node.name in ("shl", "shr") and not 0 <= self.scope.bounds(by)[0] <= self.scope.bounds(by)[1] < dtype.bits:
-            return Op(node.name, (x, build.select(ssa.conjunction(self.guard), by, build.const(0, dtype))), dtype)
+            return Op(node.name, (x, build.select(build.all_of(self.guard), by, build.const(0, dtype))), dtype)
         if node.name.endswith(("div", "mod")) and self.scope.bounds(by)[0] <= 0:
             zero, one = build.const(0, dtype), build.const(1, dtype)
             safe = (
@@ -246,8 +246,11 @@ class Builder:
 
     # Registers
 
+    def _held(self, key: Register) -> Expr:
+        return self.registers.get(key) or build.const(0, key[0].dtype)
+
     def register(self, key: Register) -> Expr:
-        value = self.registers.get(key) or build.const(0, key[0].dtype)
+        value = self._held(key)
         while self.holding and isinstance(chosen := self.definitions.get(value, value), Op) and chosen.name == "select":  # type: ignore[call-overload]
             if not self.holding.issuperset(conjuncts(chosen.args[0])):
                 break
@@ -257,7 +260,7 @@ class Builder:
     def _merge(self, arms: Iterable[Arm], join: Callable[[Register, Expr, Expr], Expr]) -> None:
         then, orelse = arms
         for key in {**then.changed, **orelse.changed}:
-            before = self.registers.get(key) or build.const(0, key[0].dtype)
+            before = self._held(key)
             first, second = then.changed.get(key, before), orelse.changed.get(key, before)
             self.registers[key] = first if first is second and key not in orelse.changed else join(key, first, second)
 
@@ -356,9 +359,9 @@ class Builder:
         going, here = (Buffer("going", BOOL, (), Space.LOCAL), 0), (Buffer("lanes", UINT32, (), Space.LOCAL), 0)
 
         def ask() -> None:
-            self.registers[going] = self.run(
-                ptx.OPAQUE, ssa.conjunction((*self.guard, test())), hint="going", acts=False
-            )[0]
+            self.registers[going] = self.run(ptx.OPAQUE, build.all_of((*self.guard, test())), hint="going", acts=False)[
+                0
+            ]
             self.registers[here] = self.ballot(self.registers[going]) if splits_warps else self.lanes
 
         def step() -> None:
@@ -372,7 +375,7 @@ class Builder:
     def _loop(
         self, index: Var | None, count: Expr | Register, carried: Iterable[Register], write: Callable[[], None]
     ) -> None:
-        loc, before = self.loc, {key: self.registers.get(key) or build.const(0, key[0].dtype) for key in carried}
+        loc, before = self.loc, {key: self._held(key) for key in carried}
         current = {key: Var(key[0].name, key[0].dtype) for key in before}
         self.registers.update(current)
         with self._nested() as arm:

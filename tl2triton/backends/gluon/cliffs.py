@@ -101,7 +101,7 @@ def _without_products(stmt: Stmt, sites: list[Site], divergence: Divergence) -> 
             buffer = access.load.buffer
             if buffer.space is Space.LOCAL and buffer.count > 1:
                 yield Cliff(f"each thread has an array, {buffer.name}", access.stmt.loc)
-            elif buffer.on_chip and isinstance(access.stmt, Atomic) and access.load is access.stmt.target:
+            elif buffer.on_chip and access.is_atomic:
                 yield Cliff(f"many iterations update each element of {buffer.name}", access.stmt.loc)
             elif buffer.on_chip and any(inlined(index, divergence.scope).loads for index in access.load.indices):
                 yield Cliff(f"{buffer.name} is indexed by loaded values", access.stmt.loc)

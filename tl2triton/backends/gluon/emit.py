@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tl2triton.backends.emit import scalars
@@ -41,9 +41,9 @@ def mark_ends(body: ssa.Block) -> ssa.Block:
 
 
 class Emitter:
-    def __init__(self, body: ssa.Block, given: Mapping[Var, Tensor], scope: Scope, context: Context) -> None:
+    def __init__(self, body: ssa.Block, scope: Scope, context: Context) -> None:
         self.scope, self.context = scope, context
-        self.values: ChainMap[Expr, Tensor] = ChainMap(dict(given))  # type: ignore[arg-type]
+        self.values: ChainMap[Expr, Tensor] = ChainMap()
         self.scalars: dict[Var, ScalarArg] = {}
         """The sizes and scalar parameters that the code uses."""
         roots = [x for node in ssa.walk(body) for x in ssa.operands(node)]

@@ -54,11 +54,11 @@ class Inference:
         return [access for access in site.accesses if access.load.buffer.space is Space.FRAGMENT]
 
     def layout_of(self, site: Site) -> Layout:
-        return self.layouts[site.key] if site.axes else layouts.each_thread(site.region.active)
+        return site.layout(self.layouts)
 
     def is_update(self, access: Access) -> bool:
         """Whether it adds to a thread's own part of a reduction."""
-        return access.load.buffer in self.plan.partials and _is_atomic(access)
+        return access.load.buffer in self.plan.partials and access.is_atomic
 
     # Guessing
 
@@ -305,7 +305,7 @@ class Inference:
     def _check(self, site: Site, access: Access, layout: Layout) -> Registers | None:
         held = self.layouts.get(access.load.buffer)
         found = points(site, access, layout.primary if self.is_update(access) else layout, self.divergence)
-        if held is None or found is None or (_is_atomic(access) and not self.is_update(access)):
+        if held is None or found is None or (access.is_atomic and not self.is_update(access)):
             return None
         if found.strays and site.axes:
             raise Inexpressible(f"this loop runs past the end of {access.load.buffer.name}", access.stmt.loc)
@@ -337,10 +337,6 @@ class Inference:
             np.unique(elements[chosen], return_counts=True) for elements, chosen in zip(flat, active, strict=True)
         )
         return bool(alike) and all((holders[elements] == count).all() for elements, count in writers)
-
-
-def _is_atomic(access: Access) -> bool:
-    return isinstance(access.stmt, Atomic) and access.load is access.stmt.target
 
 
 def _long(extents: tuple[int, ...]) -> list[int]:

@@ -21,6 +21,10 @@ from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.races import Race
 
 
+def has_mbarriers(kernel: Kernel) -> bool:
+    return any(isinstance(stmt, Arrive | Wait) for stmt in visit.walk(kernel.body))
+
+
 def mbarriers_of(kernel: Kernel) -> list[Buffer]:
     return list(dict.fromkeys(x.barrier for x in visit.walk(kernel.body) if isinstance(x, Arrive | Wait | Expect)))
 

@@ -30,8 +30,9 @@ def memory_type(buffer: Buffer) -> DType:
     return UINT8 if buffer.dtype is BOOL else buffer.dtype if buffer.on_chip else stored_type(buffer)
 
 
-def _signed(index: Expr) -> Expr:
-    return index if index.dtype in (INT32, INT64) else build.cast(index, INT64 if index.dtype.bits >= 32 else INT32)
+def index_type(dtype: DType) -> DType:
+    """The signed type in which a thread counts with integers of this one."""
+    return INT32 if dtype is INT32 or dtype.bits < 32 else INT64
 
 
 class Memory(Builder):
@@ -117,7 +118,8 @@ class Memory(Builder):
         if buffer.space is Space.SHARED:
             offset = build.cast(element_offset(load, self.plan.storage[buffer]), INT32)
             return self._place(buffer, scope.linear(self.evaluate(offset, done)), INT32, CHUNK), ()
-        indices = [_signed(self.evaluate(index, done)) for index in load.indices]
+        values = (self.evaluate(index, done) for index in load.indices)
+        indices = [build.cast(value, index_type(value.dtype)) for value in values]
         if buffer.space is Space.POINTER:
             start = self.named(build.cast(indices[0], INT64), "address")
             return self._place(buffer, scope.linear(indices[1]), INT64, CHUNK, start), ()
@@ -234,7 +236,7 @@ class Memory(Builder):
         return (
             value
             if safe is None
-            else build.select(ssa.conjunction(checks), value, build.cast(self.evaluate(safe), load.dtype))
+            else build.select(build.all_of(checks), value, build.cast(self.evaluate(safe), load.dtype))
         )
 
     def write(self, target: Load, value: Expr) -> None:

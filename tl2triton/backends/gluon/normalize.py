@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tl2triton.backends.gluon.divergence import Divergence
-from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.mbarriers import has_mbarriers
+from tl2triton.backends.gluon.prefetch import inside_copies
+from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.expr import Apply, Expr, Load, Space, Var, post_order
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Directive, Expect, SetOccupancy, SetRegisters
-from tl2triton.ir.stmt import Arrive, Block, For, If, Let, Parallel, Print, Stmt, Store, TileCall, Wait, While
+from tl2triton.ir.stmt import Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
 from tl2triton.passes.context import Context
@@ -26,7 +28,7 @@ _MAX_SLOTS = 64
 def check_expressible(kernel: Kernel, context: Context) -> Kernel:
     """Declines what only the tile back end has a form for."""
     target = context.facts.target
-    if target.backend != "cuda" or target.capability < 80:
+    if not serves(target):
         raise Inexpressible(f"it serves NVIDIA's sm_80 and later, and the target is {target.name}", kernel.loc)
     lacking = {dtypes.E4M3FNUZ, dtypes.E5M2FNUZ} | ({dtypes.E4M3, dtypes.E5M2} if target.capability < 90 else set())
     for stmt in visit.walk(kernel.body):
@@ -43,16 +45,16 @@ def check_expressible(kernel: Kernel, context: Context) -> Kernel:
 def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Of the schedule's statements, there stay cp.async copies with what awaits them, and counts of registers."""
     stmts = list(visit.walk(kernel.body))
-    has_mbarriers = any(isinstance(stmt, Arrive | Wait) for stmt in stmts)
+    meets = has_mbarriers(kernel)
     awaited = any(isinstance(x, AsyncWait) and x.queue == "copy" for x in stmts)
-    awaited |= has_mbarriers and any(isinstance(stmt, Expect) for stmt in stmts)
+    awaited |= meets and any(isinstance(stmt, Expect) for stmt in stmts)
 
     def change(stmt: Stmt) -> Stmt | Block:
         if isinstance(stmt, Copy):
             if stmt.unit != "cp_async" or stmt.awaited or not awaited:
                 return stmt.body
             return (stmt, Commit("copy", spelling="async_copy", loc=stmt.loc)) if stmt.commits else stmt
-        if has_mbarriers and (isinstance(stmt, Expect) or (isinstance(stmt, SetRegisters) and not stmt.role)):
+        if meets and (isinstance(stmt, Expect) or (isinstance(stmt, SetRegisters) and not stmt.role)):
             return stmt
         if isinstance(stmt, SetOccupancy):
             plan.resident_blocks = max(stmt.blocks, 1)
@@ -132,7 +134,7 @@ def _selected(branch: If) -> Stmt:
 
 def cut_strips(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """A long parallel loop over memory becomes a serial loop of shorter ones. A cp.async copy takes no registers."""
-    copies = {inner for stmt in visit.walk(kernel.body) if isinstance(stmt, Copy) for inner in visit.walk(stmt.body)}
+    copies = inside_copies(kernel)
     regions = dict(Divergence(kernel, context).regions(kernel.body))
 
     def change(stmt: Stmt) -> Stmt:
@@ -165,5 +167,4 @@ def _in_strips(loop: Parallel, threads: int, slots: int) -> Stmt:
         extents=(*loop.extents[:position], build.const(size), *loop.extents[position + 1 :]),
         body=(Let(axis, build.add(build.mul(strip, size), lane), loc=loop.loc), *body),
     )
-    rolled: For = counted(strip, -(-extent // size), (_in_strips(inner, threads, slots),), loop)
-    return rolled
+    return counted(strip, -(-extent // size), (_in_strips(inner, threads, slots),), loop)

@@ -13,7 +13,7 @@ from tl2triton.backends.gluon.barriers import insert_barriers
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.emit import Emitter, mark_ends
 from tl2triton.backends.gluon.fragments import assign_layouts
-from tl2triton.backends.gluon.mbarriers import mbarriers_of, track_copies
+from tl2triton.backends.gluon.mbarriers import has_mbarriers, mbarriers_of, track_copies
 from tl2triton.backends.gluon.memory import SHARED
 from tl2triton.backends.gluon.moves import move_instead_of_selecting
 from tl2triton.backends.gluon.normalize import check_expressible, cut_strips, keep_copies, name_scalars, shape_loops
@@ -23,7 +23,7 @@ from tl2triton.backends.gluon.products import plan_products
 from tl2triton.backends.gluon.reductions import split_reductions
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.registers import FEWEST, divide_registers, fit_grid, launched_warps
-from tl2triton.backends.gluon.roles import has_mbarriers, must_take_turns, plain_barriers, side_by_side
+from tl2triton.backends.gluon.roles import must_take_turns, plain_barriers, side_by_side
 from tl2triton.backends.gluon.scalarize import ARRIVALS, Scalarizer
 from tl2triton.backends.gluon.scans import expand_scans
 from tl2triton.backends.gluon.shared import place_shared
@@ -176,7 +176,7 @@ def _emit(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
     pointer_args: dict[Buffer, Argument] = {buffer: _pointer(buffer) for buffer in builder.starts}
     if plan.cooperative:
         pointer_args[ARRIVALS] = ScratchArg(pointer_args[ARRIVALS].symbol, INT32, 1, zeroed=True)
-    emitter = Emitter(body, {}, builder.top, context)
+    emitter = Emitter(body, builder.top, context)
     emitter.loc = loc
     given = {var: tn.make("program_id", INT32, (), axis) for axis, var in enumerate(blocks.programs)}
     given |= {builder.starts[x]: pointers.as_integer(tn.scalar(arg.symbol)) for x, arg in pointer_args.items()}
@@ -184,15 +184,13 @@ def _emit(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
         if emitter.uses[var]:
             emitter.values[var] = emitter.assign(Symbol(var.name, tensor.type), tensor)
     stmts = emitter.block(body)
-    if plan.shared_bytes:
-        rows = -(-plan.shared_bytes // _ARENA_ROW)
+    if rows := -(-plan.shared_bytes // _ARENA_ROW):
         stmts.insert(0, lir.Do(call("reserve_shared", types.VOID, rows, _ARENA_ROW), loc=loc))
     args: dict[object, Argument] = {**pointer_args, **emitter.scalars}  # type: ignore[dict-item]
     order: dict[object, int] = {param: n for n, param in enumerate(context.program.params)}
     context.note(
         "launch", kernel.name, f"{kernel.threads} threads, {plan.shared_bytes} bytes of shared memory", loc=loc
     )
-    shared = -(-plan.shared_bytes // _ARENA_ROW) * _ARENA_ROW
     return LoweredKernel(
         kernel,
         tuple(args[param] for param in sorted(args, key=lambda param: order.get(param, len(order)))),
@@ -203,7 +201,7 @@ def _emit(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
         cooperative=plan.cooperative,
         max_registers=plan.launch_registers,
         backend="gluon",
-        shared_bytes=shared,
+        shared_bytes=rows * _ARENA_ROW,
     )
 
 

@@ -18,8 +18,9 @@ from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy
-from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, Store, Wait, While
+from tl2triton.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store, Wait, While
 from tl2triton.passes.analysis.effects import may_alias
+from tl2triton.passes.analysis.footprint import has_product, most_blocks_per_sm
 from tl2triton.passes.analysis.rewriting import allocate, covered_by, own_loads
 from tl2triton.passes.analysis.trips import constant_trips, counted, trip_count
 from tl2triton.passes.context import Context
@@ -59,7 +60,7 @@ def fetch_in_roles(kernel: Kernel, context: Context) -> Kernel:
     if not any(isinstance(stmt, Wait) for stmt in visit.walk(kernel.body)):
         return kernel
     divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
-    copies = {inner for stmt in visit.walk(kernel.body) if isinstance(stmt, Copy) for inner in visit.walk(stmt.body)}
+    copies = inside_copies(kernel)
     for stmt, region in divergence.regions(kernel.body):
         if not isinstance(stmt, Parallel) or stmt in copies or region.team.count == kernel.threads:
             continue
@@ -75,8 +76,8 @@ def fetch_in_roles(kernel: Kernel, context: Context) -> Kernel:
     return divergence.rewritten(change)
 
 
-def size_of(buffer: Buffer) -> int:
-    return buffer.count * buffer.dtype.bits // 8
+def inside_copies(kernel: Kernel) -> set[Stmt]:
+    return {inner for stmt in visit.walk(kernel.body) if isinstance(stmt, Copy) for inner in visit.walk(stmt.body)}
 
 
 def source_of(value: Expr) -> Load | None:
@@ -112,7 +113,7 @@ class _Prefetcher:
         """The tiles that hold values which can be."""
         self.buffers: list[Buffer] = []
         shared = (buffer for buffer in visit.buffers(self.kernel.body) if buffer.space is Space.SHARED)
-        self.other_bytes = sum(map(size_of, shared))
+        self.other_bytes = sum(buffer.nbytes for buffer in shared)
         self.staged_bytes = 0
 
     def early(self, node: Expr, own: tuple[Var, ...] = ()) -> Expr | None:
@@ -209,7 +210,7 @@ class _Prefetcher:
                         allocate(f"{load.buffer.name}_ahead", load.dtype, dims, Space.SHARED, stmt), axes
                     )
                     copy(place, early, axes, stmt)
-                    self.staged_bytes += size_of(place.buffer)
+                    self.staged_bytes += place.buffer.nbytes
             kept[position] = visit.map_expressions(stmt, visit.bottom_up(lambda node: staged.get(node, node)))  # noqa: B023
         has_work = any(not isinstance(stmt, Let) for stmt in kept)
         return ahead, replace(loop, body=tuple(kept) if has_work else ())
@@ -278,14 +279,12 @@ class _Prefetcher:
 
     def _stages(self) -> int:
         """As many as were asked for, and more while they cost no blocks."""
-        target, ring = self.context.facts.target, sum(map(size_of, self.buffers))
+        target, ring = self.context.facts.target, sum(buffer.nbytes for buffer in self.buffers)
         others = self.other_bytes - ring + self.staged_bytes
-        sizes = [build.as_int(extent) for extent in self.kernel.grid]
         room = _BYTES_PER_THREAD * self.kernel.threads - others
-        if None not in sizes:
-            resident = -(-math.prod(size or 1 for size in sizes) // target.multiprocessors)
+        if resident := most_blocks_per_sm(self.kernel, self.context):
             room = max(room, (target.shared_bytes - (8 << 10)) // resident - (1 << 10) - others)
-        most = 4 if any(isinstance(stmt, Gemm) for stmt in visit.walk(self.loop.body)) else _MOST_STAGES
+        most = 4 if has_product(self.loop.body) else _MOST_STAGES
         wanted = 2 if self.plan.frugal else max(self.loop.stages, min(room // ring, most))
         fitting = (target.shared_bytes - others) // ring
         return min(

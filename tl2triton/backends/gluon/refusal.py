@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from tl2triton.errors import Location, UnsupportedError
+from tl2triton.errors import UnsupportedError
+from tl2triton.hardware.target import Target
 
 
 class Inexpressible(UnsupportedError):
     """The Gluon back end has no form for a kernel. The tile back end may have one."""
 
-    def __init__(self, message: str, loc: Location | None = None) -> None:
-        super().__init__(message, loc)
+
+def serves(target: Target) -> bool:
+    return target.backend == "cuda" and target.capability >= 80

@@ -6,7 +6,6 @@ A group that asks for more waits until they are free, so the counts must never s
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,12 +13,13 @@ from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Barrier, Exit, Plan
-from tl2triton.ir import build, visit
+from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import SetRegisters
-from tl2triton.ir.stmt import Block, Gemm, If
+from tl2triton.ir.stmt import Block, If
+from tl2triton.passes.analysis.footprint import has_product, most_blocks_per_sm
 from tl2triton.passes.context import Context
 
 FEWEST, _FEWEST_AT_WORK, _LIGHT, _MOST, _STEP = 24, 32, 40, 248, 8
@@ -50,8 +50,7 @@ def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     syncs = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Barrier) and stmt.spans_grid]
     if not syncs:
         return kernel
-    target, sizes = context.facts.target, [build.as_int(extent) for extent in kernel.grid]
-    resident = -(-math.prod(size or 0 for size in sizes) // target.multiprocessors)
+    target, resident = context.facts.target, most_blocks_per_sm(kernel, context) or 0
     threads, room = resident * WARP * launched_warps(kernel), target.shared_bytes + _RESERVED_BYTES
     if not 0 < threads <= _MOST_THREADS or resident * (plan.shared_bytes + _RESERVED_BYTES) > room:
         raise Inexpressible("the blocks that meet here are not known to fit on the device at once", syncs[0].loc)
@@ -65,9 +64,8 @@ def divide_registers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     threads = max(launched, -(-kernel.threads // WARP) * WARP * plan.resident_blocks)
     plan.launch_registers = base = min(max(target.registers // threads // _STEP * _STEP, FEWEST), 255)
     divergence, counts = Divergence(kernel, context), dict[int, _Role]()
-    has_products = any(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body))
     if (
-        has_products
+        has_product(kernel.body)
         and target.has_wgmma
         and not plan.frugal
         and _LIGHT < base < _MOST
@@ -110,7 +108,7 @@ def _roles(body: Block, region: Region, divergence: Divergence) -> Iterator[_Rol
         arms, start = found + arms, start - 1
         for _, inner in found:
             taken = taken | inner.active
-    if arms and not any(isinstance(stmt, Gemm) for stmt in visit.walk(body[:start])):
+    if arms and not has_product(body[:start]):
         yield from (role for arm, inner in arms for role in _roles(arm, inner, divergence))
     else:
         stated = (stmt.count for stmt in visit.walk(body) if isinstance(stmt, SetRegisters))

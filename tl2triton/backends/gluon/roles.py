@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tl2triton.backends.gluon.divergence import Divergence
-from tl2triton.backends.gluon.mbarriers import settle_races
+from tl2triton.backends.gluon.mbarriers import has_mbarriers, settle_races
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import visit
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy, unscheduled_kernel
-from tl2triton.ir.stmt import Arrive, If, Sync, Wait
+from tl2triton.ir.stmt import If, Sync
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.sequence import fixed_order
 from tl2triton.passes.serialize.skeleton import has_events, has_waits, is_event, refuse_parallel_barriers
@@ -64,10 +64,6 @@ def _only_awaits_copies(kernel: Kernel, context: Context) -> bool:
         return False
     forks = (stmt for stmt, _ in regions if isinstance(stmt, If) and divergence(stmt.condition) and has_events(stmt))
     return not any(has_waits(fork) or visit.written((fork,)) for fork in forks)
-
-
-def has_mbarriers(kernel: Kernel) -> bool:
-    return any(isinstance(stmt, Arrive | Wait) for stmt in visit.walk(kernel.body))
 
 
 def must_take_turns(kernel: Kernel, context: Context, frugal: bool) -> bool:

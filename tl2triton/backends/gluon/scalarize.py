@@ -11,13 +11,13 @@ import numpy as np
 from tl2triton.backends.gluon import atomics, mma, ptx, ssa, warps
 from tl2triton.backends.gluon.builder import ALL_LANES, Register
 from tl2triton.backends.gluon.divergence import BETWEEN_WARPS, WARP, Region, Team
-from tl2triton.backends.gluon.memory import SHARED, Memory
+from tl2triton.backends.gluon.memory import SHARED, Memory, index_type
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Barrier, Combine, Exit, Plan
 from tl2triton.backends.gluon.unrolling import Unrolling
 from tl2triton.errors import located
 from tl2triton.ir import build, visit
-from tl2triton.ir.dtypes import INT32, INT64, UINT32
+from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Expect, SetRegisters
@@ -122,7 +122,7 @@ class Scalarizer(Memory):
 
     @statement.register
     def _assert(self, stmt: Assert) -> None:
-        holds = build.binary("or", build.unary("not", ssa.conjunction(self.guard)), self.evaluate(stmt.condition))
+        holds = build.binary("or", build.unary("not", build.all_of(self.guard)), self.evaluate(stmt.condition))
         self.add(
             ssa.Call(
                 "assert", (holds, (stmt.text or "assertion failed").encode("unicode_escape").decode()), loc=self.loc
@@ -281,7 +281,7 @@ class Scalarizer(Memory):
         if guard:
             # What the test is made of means nothing where the guard fails.
             test, then, orelse = (
-                ssa.conjunction(guard),
+                build.all_of(guard),
                 partial(self._either, test, then, orelse, True, splits_warps),
                 None,
             )
@@ -317,7 +317,7 @@ class Scalarizer(Memory):
 
     @statement.register
     def _for(self, stmt: For) -> None:
-        dtype = stmt.var.dtype if stmt.var.dtype in (INT32, INT64) else INT64 if stmt.var.dtype.bits >= 32 else INT32
+        dtype = index_type(stmt.var.dtype)
         start, stop, step = (self.named(self.evaluate(x), stmt.var.name) for x in (stmt.start, stmt.stop, stmt.step))
         start, stop, step = (build.cast(x, dtype) for x in (start, stop, step))
         trips = self.scope.simplify(trip_count(For(Var("trip", dtype), start, stop, step, ())))
@@ -347,7 +347,7 @@ class Scalarizer(Memory):
                 lambda: build.binary("lt", self.register(counter), trips), (*carried, counter), counting, True
             )
         if self.guard:
-            trips = self.named(build.select(ssa.conjunction(self.guard), trips, build.const(0, dtype)), "trips")
+            trips = self.named(build.select(build.all_of(self.guard), trips, build.const(0, dtype)), "trips")
         factor = self.unrolling.factor(stmt)
         while factor > 1 and factor > self.scope.bounds(trips)[1]:
             factor //= 2

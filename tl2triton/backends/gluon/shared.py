@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
-from tl2triton.backends.gluon.layouts import each_thread, row_major
+from tl2triton.backends.gluon.layouts import row_major
 from tl2triton.backends.gluon.mbarriers import mbarriers_of
-from tl2triton.backends.gluon.prefetch import size_of, whole_stores
+from tl2triton.backends.gluon.prefetch import whole_stores
 from tl2triton.backends.gluon.products import panel_bytes
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import Access, Site, coordinates, sites_of, values_at
@@ -60,7 +60,7 @@ def place_shared(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         for access in (access for access in site.accesses if access.load.buffer.space is Space.SHARED):
             users[access.load.buffer].append((site, access))
     shapes = {buffer: _shape(buffer, uses, divergence, context, plan) for buffer, uses in users.items()}
-    shapes |= {barrier: Storage(0, size_of(barrier)) for barrier in mbarriers_of(kernel)}
+    shapes |= {barrier: Storage(0, barrier.nbytes) for barrier in mbarriers_of(kernel)}
     teams = {buffer: {site.region.team for site, _ in uses} for buffer, uses in users.items()}
     plan.storage = _packed(shapes, teams, plan.temporaries, divergence, plan)
     if plan.shared_bytes > context.facts.target.shared_bytes:
@@ -141,7 +141,7 @@ def _intervals(divergence: Divergence, brief: set[Buffer], plan: Plan) -> dict[B
                 around = (around or span(stmt))[0], max([(around or span(stmt))[1], *waits])
             for buffer in (load.buffer for load in own_loads(stmt) if load.buffer.space is Space.SHARED):
                 start, end = own if buffer in brief else around or own
-                if buffer in plan.private or (size_of(buffer) <= _SMALL_BYTES and not plan.frugal):
+                if buffer in plan.private or (buffer.nbytes <= _SMALL_BYTES and not plan.frugal):
                     start, end = 0, len(stmts)
                 live[buffer] = min(start, live.get(buffer, (start,))[0]), max(end, live.get(buffer, (0, end))[1])
             for inner in visit.blocks(stmt):
@@ -198,7 +198,7 @@ def _conflicts(users: list[tuple[Site, Access]], width: int, divergence: Diverge
 
 def _passes(users: list[tuple[Site, Access]], storage: Storage, divergence: Divergence, plan: Plan) -> Iterator[int]:
     for site, access in users:
-        layout = plan.layouts[site.key] if site.axes else each_thread(site.region.active)
+        layout = site.layout(plan.layouts)
         offset = inlined(element_offset(access.load, storage), divergence.scope)
         values = dict.fromkeys(offset.variables, 0) | coordinates(site, layout.taking([0]), divergence)
         if (found := values_at(offset, values)) is not None:

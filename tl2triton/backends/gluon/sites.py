@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tl2triton.backends.gluon.divergence import Divergence, Region
-from tl2triton.backends.gluon.layouts import Layout, row_major
+from tl2triton.backends.gluon.layouts import Layout, each_thread, row_major
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import conjuncts
-from tl2triton.ir.expr import Expr, Load, Op, Var
-from tl2triton.ir.stmt import Block, For, Gemm, If, Parallel, Stmt, Tile
+from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
+from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Parallel, Stmt, Tile
 from tl2triton.passes.analysis.rewriting import inlined
 from tl2triton.passes.analysis.threads import Unknown, Value, evaluate
 
@@ -31,6 +31,11 @@ class Access:
     writes: bool
     loops: tuple[For, ...]
     conditions: tuple[Expr, ...] = ()
+
+    @property
+    def is_atomic(self) -> bool:
+        """Whether it is the read or the write of an atomic's own element."""
+        return isinstance(self.stmt, Atomic) and self.load is self.stmt.target
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +56,9 @@ class Site:
     @cached_property
     def count(self) -> int:
         return math.prod(self.extents)
+
+    def layout(self, layouts: Mapping[Var | Buffer, Layout]) -> Layout:
+        return layouts[self.key] if self.axes else each_thread(self.region.active)
 
 
 def _guarded_loads(node: Expr, conditions: tuple[Expr, ...]) -> Iterator[tuple[Load, tuple[Expr, ...]]]:

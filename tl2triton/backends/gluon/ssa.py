@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tl2triton.errors import Location
-from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Expr, Var
 from tl2triton.lir.nodes import Assembly
 
@@ -192,7 +191,3 @@ def without_dead_code(body: Block) -> Block:
                 yield node
 
     return tuple(kept(body))
-
-
-def conjunction(guard: Guard) -> Expr:
-    return build.all_of(guard)

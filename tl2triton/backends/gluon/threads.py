@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tl2triton.backends.gluon.sites import extents_of
-from tl2triton.ir import build, visit
+from tl2triton.ir import visit
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Block, Collective, For, Gemm, Parallel, Stmt
+from tl2triton.passes.analysis.footprint import most_blocks_per_sm
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_event
@@ -24,9 +25,9 @@ _VECTOR = 4
 
 def add_threads(kernel: Kernel, context: Context) -> Kernel:
     """Only where no value shows how many there are. A pipelined loop has enough loads under way as it is."""
-    sizes, stmts = [build.as_int(extent) for extent in kernel.grid], list(visit.walk(kernel.body))
-    if None in sizes or math.prod(size or 1 for size in sizes) > context.facts.target.multiprocessors:
+    if most_blocks_per_sm(kernel, context) != 1:
         return kernel
+    stmts = list(visit.walk(kernel.body))
     has_layouts = kernel.owners or any(layout.thread for layout in kernel.layouts)
     has_locals = any(buffer.space is Space.LOCAL for buffer in visit.buffers(kernel.body))
     in_loops = {inner for stmt in stmts if isinstance(stmt, Parallel) for inner in visit.walk(stmt.body)}

@@ -53,7 +53,7 @@ def place_locals(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     homes: dict[Buffer, Buffer] = {}
     room = _PRIVATE_BYTES
     for buffer in sorted(indexed, key=lambda buffer: -buffer.count):
-        if (size := buffer.count * buffer.dtype.bits // 8 * kernel.threads) <= room and buffer.strides is None:
+        if (size := buffer.nbytes * kernel.threads) <= room and buffer.strides is None:
             room -= size
             homes[buffer] = replace(buffer, shape=(*buffer.shape, build.const(kernel.threads)), space=Space.SHARED)
             context.note(

@@ -180,7 +180,7 @@ class Vectorizer:
         elif isinstance(first, Write):
             yield self._write(first, [node.value for node in run], size)  # type: ignore[attr-defined]
         elif isinstance(first, Fetch) and total >= 4:
-            amount = [build.select(ssa.conjunction(first.checks), total, 0)] * bool(first.checks)
+            amount = [build.select(build.all_of(first.checks), total, 0)] * bool(first.checks)
             assembly = ptx.copy_async(total, bool(first.guard), bool(first.checks))
             yield self._instruction(assembly, first, first.guard, self.builder.address(first.source), *amount)
         elif isinstance(first, Fetch):
@@ -195,7 +195,7 @@ class Vectorizer:
             )
 
     def _instruction(self, assembly: Assembly, node: Transfer, guard: Guard, *args: Expr) -> ssa.Instruction:
-        operands = self.builder.address(node.place), *args, *[ssa.conjunction(guard)] * bool(guard)
+        operands = self.builder.address(node.place), *args, *[build.all_of(guard)] * bool(guard)
         results = tuple(Var(f"{node.place.buffer.name}_bits", dtype) for dtype in assembly.results)
         return ssa.Instruction(assembly, ptx.operands(assembly, operands), results, acts=not results, loc=node.loc)
 
@@ -203,7 +203,7 @@ class Vectorizer:
         """Where the guards differ, the run is read if any of them holds."""
         common = [test for test in first.guard if all(test in node.guard for node in run)]
         others = dict.fromkeys(
-            build.unary("not", ssa.conjunction(tuple(x for x in node.guard if x not in common))) for node in run
+            build.unary("not", build.all_of(x for x in node.guard if x not in common)) for node in run
         )
         guard = tuple(
             x

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tl2triton.backends.emit.scalars import working_type
-from tl2triton.backends.gluon import ptx, ssa
+from tl2triton.backends.gluon import ptx
 from tl2triton.backends.gluon.builder import ALL_LANES
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.memory import Memory
@@ -30,7 +30,7 @@ def shuffled(builder: Memory, value: Expr, mode: str, lane: build.Operand) -> Ex
 
 def collective(builder: Memory, stmt: Collective) -> Expr:
     """Under a guard every lane takes part, and those that it rules out offer nothing."""
-    value, here = builder.named(builder.evaluate(stmt.value), stmt.result.name), ssa.conjunction(builder.guard)
+    value, here = builder.named(builder.evaluate(stmt.value), stmt.result.name), build.all_of(builder.guard)
     if stmt.lane is not None:
         lane = build.cast(builder.evaluate(stmt.lane), INT32)
         if (lanes := builder.static(lane)) is not None:

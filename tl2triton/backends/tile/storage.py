@@ -40,7 +40,7 @@ def choose_storage(kernel: Kernel, context: Context) -> list[Buffer]:
             shape = " x ".join(map(str, tile_shape(buffer)))
             reason = "every access is a rearrangement, a selection or a gather of one value"
             context.note("buffer", buffer.name, f"one {shape} tile" if shape else "a scalar", reason, buffer.loc)
-    size = sum(buffer.count * buffer.dtype.bits // 8 for buffer in reasons)
+    size = sum(buffer.nbytes for buffer in reasons)
     if size > limits.MAX_SCRATCH_BYTES:
         largest = max(reasons, key=lambda buffer: buffer.count)
         message = f"a block needs {size} bytes of scratch; the limit is {limits.MAX_SCRATCH_BYTES}"

@@ -35,6 +35,12 @@ def blocks_per_sm(kernel: Kernel, context: Context) -> float:
     return known if None not in sizes or context.facts.small_grid else max(known, _BLOCKS_PER_SM_WHEN_LARGE)
 
 
+def most_blocks_per_sm(kernel: Kernel, context: Context) -> int | None:
+    """What the busiest multiprocessor gets of the grid; None where the grid is dynamic."""
+    is_constant = all(build.as_int(extent) is not None for extent in kernel.grid)
+    return math.ceil(blocks_per_sm(kernel, context)) if is_constant else None
+
+
 class Footprint:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.stmts = list(visit.walk(kernel.body))

@@ -13,11 +13,12 @@ from tl2triton.ir import ops, visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Load, Space
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Arrive, Atomic, Block, Collective, For, If, Let, Parallel, Stmt, Store, Sync, Wait, While
+from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.analysis.effects import Access
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.context import Context
+from tl2triton.passes.serialize.skeleton import is_event
 
 
 def has_a_lane_for_each_thread(kernel: Kernel, context: Context) -> bool:
@@ -45,7 +46,7 @@ class SameLane:
         self._shared = {x.buffer for x in loads if x.buffer.space is not Space.LOCAL and not self._is_own(x)}
         """The buffers through which one thread may tell another something."""
         written = visit.walk(stmt for each in context.program.kernels for stmt in each.body)
-        self._has_roles = any(isinstance(s, Arrive | Wait) or (isinstance(s, Sync) and s.name) for s in written)
+        self._has_roles = any(map(is_event, written))
         """Roles have been made one program, which no longer shows where they met."""
         if scratch and has_a_lane_for_each_thread(kernel, context) and not context.options.persistent:
             self._survey(kernel.body)
