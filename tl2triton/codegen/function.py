@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import os
+from dataclasses import replace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -115,7 +116,7 @@ class DeviceCode(Carrier):
         self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, language: str = "triton"
     ) -> ast.FunctionDef:
         name = self.names.fresh(hint, jit=True)
-        writer = _Writer(self, body, language == "gluon")
+        writer = _Writer(self, name, body, language == "gluon")
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
         node = syntax.parse(f"@{self.module(language)}.jit\ndef {name}(): pass").body[0]
         assert isinstance(node, ast.FunctionDef)
@@ -127,8 +128,8 @@ class DeviceCode(Carrier):
 class _Writer:
     """Writes the body of one function."""
 
-    def __init__(self, code: DeviceCode, body: Block, is_gluon: bool) -> None:
-        self._code, self._is_gluon = code, is_gluon
+    def __init__(self, code: DeviceCode, name: str, body: Block, is_gluon: bool) -> None:
+        self._code, self._function, self._is_gluon = code, name, is_gluon
         if is_gluon:
             code.module("gl")
         self._read: set[Symbol] = set()
@@ -154,7 +155,8 @@ class _Writer:
 
     def _resolve(self, value: str | UserFunction | Assembly) -> str:
         if isinstance(value, Assembly):
-            return self._code.inline(value)
+            lines = tuple(line.replace(nodes.KERNEL_NAME, self._function) for line in value.lines)
+            return self._code.inline(replace(value, lines=lines))
         if isinstance(value, UserFunction):
             return self._code.refer(value.function, getattr(value.function, "__name__", "function"))
         spelling = ops.row(value).spelling

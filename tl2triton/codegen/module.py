@@ -21,6 +21,7 @@ from tl2triton.lir.nodes import LoweredKernel
 
 HELPERS = {name: value for name, value in vars(launcher_helpers).items() if callable(value)}
 _DESCRIPTOR = "TensorDescriptor"
+_HOMES = {_DESCRIPTOR: "triton.tools.tensor_descriptor", "GluonDescriptor": "triton.experimental.gluon.nvidia.hopper"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class Module:
 def generate(entries: Sequence[Entry]) -> Module:
     names = Names()
     launchers = tuple(names.fresh(entry.name, public=True) for entry in entries)
-    helper_names = {_DESCRIPTOR: names.fresh(_DESCRIPTOR), **{name: names.fresh(f"_{name}") for name in HELPERS}}
+    helper_names = {name: names.fresh(name) for name in _HOMES} | {name: names.fresh(f"_{name}") for name in HELPERS}
     used: set[str] = set()
 
     def helper(name: str) -> str:
@@ -68,10 +69,10 @@ def generate(entries: Sequence[Entry]) -> Module:
             body += syntax.parse(launcher(name, call, entry.usual, entry.general, functions)).body
 
     imports = [*syntax.parse("import torch").body, *device.imports()]
-    if _DESCRIPTOR in used:
-        alias = helper_names[_DESCRIPTOR]
+    for name in (name for name in _HOMES if name in used):
+        alias = helper_names[name]
         imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
-        imports.append(ast.ImportFrom("triton.tools.tensor_descriptor", [imported], 0))
+        imports.append(ast.ImportFrom(_HOMES[name], [imported], 0))
     helpers = [_copy(name, helper_names[name]) for name in HELPERS if name in used]
     header = ast.Expr(ast.Constant("Translated from TileLang by tl2triton."))
     source, origins = to_mapped_source([header, *imports, *device.definitions, *body, *helpers])

@@ -81,6 +81,10 @@ class UserFunction(Value):
     type = STATIC
 
 
+KERNEL_NAME = "<kernel>"
+"""In inline PTX, stands for the name of the function that holds it."""
+
+
 @dataclass(frozen=True)
 class Assembly(Value):
     """Inline PTX on scalars, as the first argument of "ptx". The first `tied` parameters are also its results."""
@@ -233,6 +237,17 @@ class DescriptorArg:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     block: tuple[int, ...]
+    swizzle: int | None = None
+    """In Gluon, whose descriptors state it: the width in bytes of the block's panels in shared memory, or 0."""
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """The arguments of its `NVMMASharedLayout`."""
+        return {"swizzle_byte_width": self.swizzle or 0, "element_bitwidth": self.dtype.bits, "rank": len(self.block)}
+
+    @property
+    def layout_text(self) -> str:
+        return f"NVMMASharedLayout({', '.join(f'{name}={value}' for name, value in self.layout.items())})"
 
 
 @dataclass(frozen=True)

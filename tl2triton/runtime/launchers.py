@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import triton
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tl2triton.codegen.launcher.helpers import Address
@@ -24,7 +27,8 @@ from tl2triton.toolchain.ptxas import Miscompiled
 class _WithDescriptorObjects:
     def describer(self, arg: DescriptorArg) -> Callable[..., tuple[Any, ...]]:
         dtype, block = getattr(torch, arg.dtype.name), list(arg.block)
-        return lambda address, shape, strides: (TensorDescriptor(Address(address, dtype), [*shape], [*strides], block),)
+        kind = TensorDescriptor if arg.swizzle is None else partial(GluonDescriptor, layout=NVMMASharedLayout(**arg.layout))
+        return lambda address, shape, strides: (kind(Address(address, dtype), [*shape], [*strides], block),)
 
 
 class Interpreted(_WithDescriptorObjects):

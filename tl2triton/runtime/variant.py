@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +44,8 @@ def argument_type(arg: Argument) -> str:
     if isinstance(arg, ScalarArg):
         return _type_name(arg.value.dtype)
     if isinstance(arg, DescriptorArg):
-        return f"tensordesc<{_type_name(arg.dtype)}{list(arg.block)}>"
+        layout = "" if arg.swizzle is None else f",{arg.layout_text}"
+        return f"tensordesc<{_type_name(arg.dtype)}{list(arg.block)}{layout}>"
     return f"*{_type_name(arg.dtype)}"
 
 
@@ -235,6 +237,8 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
             raise CompilerCrash(
                 f"Triton placed {binary.metadata.shared} bytes of shared memory for {kernel.shared_bytes}"
             )
+        if "ptx" in binary.asm and kernel.backend == "gluon" and not _names_descriptors(binary):
+            raise CompilerCrash("Triton numbers the kernel's parameters otherwise than its inline PTX does")
         if (
             "cubin" in binary.asm
             and kernel.backend == "gluon"
@@ -251,6 +255,12 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
                 message = f"the kernel needs {needed} {unit}, and {target.name} has {limit}"
                 raise DoesNotFit(message, hint="use smaller tiles")
     return binary
+
+
+def _names_descriptors(binary: compiler.Binary) -> bool:
+    """Whether the parameters that inline PTX takes for descriptors are the ones that are declared so."""
+    used = set(re.findall(r"mov\.b64 own, (\w+);", binary.assembly))
+    return used <= set(re.findall(r"\.b8 (\w+)\[128\]", binary.assembly))
 
 
 def _cause(error: BaseException) -> str:

@@ -81,7 +81,7 @@ class _Placer:
         self.changing = {
             x for x in visit.buffers(kernel.body) if any(effects.may_alias(x, y, context.facts) for y in written)
         }
-        self.changing -= plan.private
+        self.changing = self.changing.union(plan.channels) - plan.private
         self.orders_itself = bool(context.program.pass_configs.get(OWN_BARRIERS))
         self._own: dict[Stmt, list[Footprint]] = {}
         self._hazards: dict[tuple[Footprint, Footprint, Stmt | None], Hazard | None] = {}
@@ -92,6 +92,7 @@ class _Placer:
         products = (stmt for stmt, _ in regions if isinstance(stmt, Gemm))
         by_wgmma = (stmt for stmt in products if plan.products[stmt.c.axes[0]].instruction == "wgmma")
         self.operands = {load.buffer for stmt in by_wgmma for load in (*stmt.a.element.loads, *stmt.b.element.loads)}
+        self.operands |= {box.buffer for box in plan.boxes.values()}
 
     @staticmethod
     def _is_shared_write(footprint: Footprint) -> bool:
@@ -100,7 +101,7 @@ class _Placer:
     def own(self, stmt: Stmt, region: Region) -> list[Footprint]:
         if stmt not in self._own:
             self._own[stmt] = [
-                Footprint(site, access, site.layout(self.plan.layouts), self.divergence)
+                Footprint(site, access, site.layout(self.plan.layouts), self.divergence, any(x in self.plan.boxes for x in site.axes))
                 for site in sites_of(stmt, region)
                 for access in site.accesses
                 if access.load.buffer in self.changing and access.load.buffer.space not in (Space.LOCAL, Space.FRAGMENT)
@@ -197,7 +198,8 @@ class _Placer:
         )
         after = () if team == self.whole else _union(replace(x, passed=x.passed | {team}) for x in state)
         spans_grid = like.spans_grid if isinstance(like, Barrier) else isinstance(like, Sync) and like.scope == "grid"
-        return Barrier(team, fences, spans_grid, loc=like.loc), after
+        drains = any(x.footprint.is_bulk and not x.footprint.access.writes for x in state)
+        return Barrier(team, fences, spans_grid, drains or (isinstance(like, Barrier) and like.drains), loc=like.loc), after
 
     def block(self, body: Block, place: _Place, state: _State) -> tuple[Block, _State]:
         out: list[Stmt] = []
@@ -318,7 +320,7 @@ class _Placer:
 
     def _through(self, stmt: Stmt, place: _Place, state: _State) -> tuple[Stmt, _State]:
         own = [x for x in self.own(stmt, place.region) if not (place.is_asynchronous and x in self.asynchronous)]
-        if isinstance(stmt, AsyncWait | Expect):
+        if isinstance(stmt, Expect) or (isinstance(stmt, AsyncWait) and stmt.queue == "copy"):
             started = [x for x in self.asynchronous if (x.site.region.active & place.region.active).any()]
             own = [x for x in started if isinstance(stmt, Expect) or not self.asynchronous[x].barrier]
         state = _union(state, (_Pending(x, is_tracked=isinstance(stmt, Expect)) for x in own))

@@ -9,19 +9,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tl2triton.backends.gluon import ptx, ssa
+from tl2triton.backends.gluon import ptx, ssa, words
+from tl2triton.backends.gluon.assembly import operands
 from tl2triton.backends.gluon.divergence import WARP, Divergence
 from tl2triton.backends.gluon.layouts import digits_of
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import values_at
 from tl2triton.backends.gluon.ssa import Guard, Join
 from tl2triton.backends.gluon.stmts import Plan
-from tl2triton.ir import build, ops
-from tl2triton.ir.algebra import conjuncts
+from tl2triton.ir import build, ops, visit
+from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Gemm
 from tl2triton.lir.nodes import Assembly
 from tl2triton.passes.context import Context
 
@@ -42,9 +44,9 @@ class Arm:
 
 
 class Builder:
-    def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
+    def __init__(self, kernel: Kernel, context: Context, plan: Plan, scope: Scope) -> None:
         self.kernel, self.context, self.plan = kernel, context, plan
-        self.divergence, self.scope, self.loc = Divergence(kernel, context), context.scope(kernel), kernel.loc
+        self.divergence, self.scope, self.loc = Divergence(kernel, context), scope, kernel.loc
         self.top = self.scope
         """The scope that assumes no branch."""
         self.prologue: list[ssa.Node] = []
@@ -67,6 +69,8 @@ class Builder:
         """Those that hold other elements, until something may have changed them."""
         self._statics: dict[Var, np.ndarray] = {kernel.thread: self.divergence.threads.index}
         self._formulas: dict[object, Expr] = {}
+        products = (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm))
+        self.left_operands = {load.buffer.root for stmt in products for load in stmt.a.element.loads}
         self._budget, self._depth = _MAX_NODES, 0
 
     # Values
@@ -84,6 +88,12 @@ class Builder:
         """Small integer arithmetic stays as it is, where the algebra can see it."""
         if not value.operands or (not value.dtype.is_float and value.size <= _INLINE_SIZE):
             return value
+        return self.defined(value, hint)
+
+    def defined(self, value: Expr, hint: str) -> Expr:
+        """A variable or a constant."""
+        if not value.operands:
+            return value
         if value not in self.known:
             var = self.known[value] = Var(hint, value.dtype)
             self.definitions[var] = value
@@ -94,7 +104,7 @@ class Builder:
 
     def run(self, assembly: Assembly, *args: build.Operand, hint: str = "value", acts: bool = True) -> tuple[Var, ...]:
         results = tuple(Var(hint, dtype) for dtype in assembly.results)
-        self.add(ssa.Instruction(assembly, ptx.operands(assembly, args), results, acts, loc=self.loc))
+        self.add(ssa.Instruction(assembly, operands(assembly, args), results, acts, loc=self.loc))
         return results
 
     def static(self, node: Expr) -> np.ndarray | None:
@@ -134,7 +144,10 @@ class Builder:
         assert values is not None
         self._statics[var] = values
         self.scope.bind_range(var, int(values.min()), int(values.max()) + 1)
-        self.prologue.append(ssa.Define(var, value, loc=self.kernel.loc))
+        if self.plan.has_wgmma and not len(values) % WARP and (values == values[:: WARP].repeat(WARP)).all():
+            self.prologue.append(ssa.Instruction(ptx.UNIFORM, (value,), (var,), acts=False, loc=self.kernel.loc))
+        else:
+            self.prologue.append(ssa.Define(var, value, loc=self.kernel.loc))
         return var
 
     def _looked_up(self, values: np.ndarray, valid: np.ndarray, least: int) -> Expr:
@@ -337,10 +350,25 @@ class Builder:
             joins.append(Join(Var(key[0].name, first.dtype), first, second))
             return joins[-1].var
 
+        for keys in self._words(list({**arms[0].changed, **arms[1].changed})):
+            if len(keys) > 1:
+                first, second = (words.packed([x.changed.get(key) or self._held(key) for key in keys]) for x in arms)
+                self._unpack(keys, join(keys[0], first, second))
+                for arm in arms:
+                    arm.changed = {key: value for key, value in arm.changed.items() if key not in keys}
         self._merge(arms, join)
         if opaque:
             (condition,) = self.run(ptx.OPAQUE, condition, hint="taken", acts=False)
         self.add(ssa.Branch(condition, tuple(arms[0].body), tuple(arms[1].body), tuple(joins), loc=loc))
+
+    def in_first_warp(self, write: Callable[[], None]) -> None:
+        """A branch that only the first of the active warps takes."""
+        warps = self.divergence.threads.index // WARP
+        if self.guard:
+            raise Inexpressible("a TMA copy is under a condition that only some of a warp's lanes may meet", self.loc)
+        if (first := int(warps[self.active][0])) == warps[self.active][-1]:
+            return write()
+        self.branch(build.binary("eq", self.formula(warps, self.divergence.threads.all), first), write)
 
     def repeat(self, count: Expr, hint: str, carried: Iterable[Register], write: Callable[[Var], None]) -> None:
         """A loop that runs `count` times, or not at all if that is negative."""
@@ -376,12 +404,31 @@ class Builder:
         self, index: Var | None, count: Expr | Register, carried: Iterable[Register], write: Callable[[], None]
     ) -> None:
         loc, before = self.loc, {key: self._held(key) for key in carried}
-        current = {key: Var(key[0].name, key[0].dtype) for key in before}
-        self.registers.update(current)
+        current = {x: Var(x[0][0].name, UINT32 if len(x) > 1 else x[0][0].dtype) for x in self._words(list(before))}
+        for keys, var in current.items():
+            self._unpack(keys, var)
         with self._nested() as arm:
             write()
-        joins = tuple(Join(var, before[key], arm.changed.get(key, var)) for key, var in current.items())
-        self.registers.update({key: before[key] for key in before if key not in arm.changed})
-        self.add(
-            ssa.Repeat(index, count if isinstance(count, Expr) else current[count], tuple(arm.body), joins, loc=loc)
+
+        def word(values: list[Expr]) -> Expr:
+            return words.packed(values) if len(values) > 1 else values[0]
+
+        joins = tuple(
+            Join(var, word([before[x] for x in keys]), word([arm.changed.get(x) or self._held(x) for x in keys]))
+            for keys, var in current.items()
         )
+        self.registers.update({key: before[key] for key in before if key not in arm.changed})
+        self.add(ssa.Repeat(index, count if isinstance(count, Expr) else current[count,], tuple(arm.body), joins, loc=loc))
+
+    def _words(self, keys: list[Register]) -> Iterator[tuple[Register, ...]]:
+        """The registers that cross a join together. wgmma takes narrow elements packed, and so they stay."""
+        groups: dict[object, list[Register]] = {}
+        for buffer, slot in keys:
+            each = 32 // buffer.dtype.bits if buffer in self.left_operands and buffer.dtype.bits in (8, 16) else 1
+            groups.setdefault((buffer, slot // each, each), []).append((buffer, slot))
+        for (*_, each), group in groups.items():  # type: ignore[misc]
+            yield from [tuple(sorted(group, key=lambda key: key[1]))] if len(group) == each else ((x,) for x in group)
+
+    def _unpack(self, keys: tuple[Register, ...], word: Expr) -> None:
+        for position, key in enumerate(keys):
+            self.registers[key] = words.field(word, position, key[0].dtype) if len(keys) > 1 else word

@@ -34,6 +34,8 @@ class Footprint:
     access: Access
     layout: Layout
     divergence: Divergence
+    is_bulk: bool = False
+    """Whether it is made by TMA, which any of the threads may have started."""
 
     @cached_property
     def threads(self) -> Team:
@@ -55,7 +57,7 @@ class Footprint:
     def _elements(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Each index is what the thread and its slot give, plus anything that the rest of it may come to."""
         site, load, scope = self.site, self.access.load, self.divergence.scope
-        if isinstance(site.stmt, Gemm) and site.axes is not site.stmt.c.axes:
+        if self.is_bulk or (isinstance(site.stmt, Gemm) and site.axes is not site.stmt.c.axes):
             return None
         layout = self.layout.primary if self.access.writes and site.axes else self.layout
         values, steps = coordinates(site, layout, self.divergence), self._steps(layout.valid.size)

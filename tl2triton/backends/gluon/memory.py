@@ -10,17 +10,19 @@ from tl2triton.backends.gluon import ssa
 from tl2triton.backends.gluon.builder import Builder, Register
 from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.prefetch import source_of
+from tl2triton.backends.gluon.proxies import proxies
 from tl2triton.backends.gluon.shared import CHUNK, element_offset
 from tl2triton.backends.gluon.ssa import Guard, Place
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
-from tl2triton.ir.algebra import conjuncts
+from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT8, DType
 from tl2triton.ir.expr import Buffer, Const, Expr, Load, Op, Space, Var
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
 from tl2triton.passes.analysis.effects import may_alias
 from tl2triton.passes.context import Context
+from tl2triton.passes.serialize.skeleton import is_event
 
 SHARED = Var("shared")
 """The address of the block's shared memory."""
@@ -36,8 +38,8 @@ def index_type(dtype: DType) -> DType:
 
 
 class Memory(Builder):
-    def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
-        super().__init__(kernel, context, plan)
+    def __init__(self, kernel: Kernel, context: Context, plan: Plan, scope: Scope) -> None:
+        super().__init__(kernel, context, plan, scope)
         written = visit.written(kernel.body)
         tensors = (buffer for buffer in visit.buffers(kernel.body) if buffer.space is Space.GLOBAL)
         self.constant = {x for x in tensors if not any(may_alias(x, other, context.facts) for other in written)}
@@ -49,6 +51,13 @@ class Memory(Builder):
         self.starts: dict[Buffer, Var] = {}
         """The address of each tensor that the kernel is given."""
         self._bases: dict[object, Expr] = {}
+        self.fetched: dict[tuple[Load, int], Expr] = {}
+        self.gathered: dict[Load, list[Expr]] = {}
+        """The elements that ldmatrix has read for some slots, and those that stmatrix is to write."""
+        self.operands: dict[Var, list[Expr]] = {}
+        """The registers that each running product reads."""
+        self.channels, self.has_roles = plan.channels, any(map(is_event, visit.walk(kernel.body)))
+        self.asynchronously_read, self.touched_by_threads, self.written_by_threads = proxies(kernel, plan)
 
     def slots(
         self, axes: Sequence[Var], layout: Layout, numbers: Iterable[int], independent: bool = False
@@ -117,7 +126,7 @@ class Memory(Builder):
         buffer, scope, size = load.buffer, self.scope, memory_type(load.buffer).bits // 8
         if buffer.space is Space.SHARED:
             offset = build.cast(element_offset(load, self.plan.storage[buffer]), INT32)
-            return self._place(buffer, scope.linear(self.evaluate(offset, done)), INT32, CHUNK), ()
+            return self._place(buffer, scope.linear(self.evaluate(offset, done)) + self._slot(buffer), INT32, CHUNK), ()
         values = (self.evaluate(index, done) for index in load.indices)
         indices = [build.cast(value, index_type(value.dtype)) for value in values]
         if buffer.space is Space.POINTER:
@@ -139,6 +148,20 @@ class Memory(Builder):
         self.active = active
         aligned = size if buffer.root.name in self.context.facts.unaligned else CHUNK
         return self._place(buffer, form, dtype, aligned), tuple(x for x in checks if x is not build.TRUE)
+
+    def _slot(self, buffer: Buffer) -> Linear:
+        """The elements before the slot of a ring that is held."""
+        if not (channel := self.channels.get(buffer)) or self.plan.stages[channel] == 1:
+            return Linear()
+        slot = self.defined(self.register((channel.slot, 0)), channel.slot.name)
+        if isinstance(slot, Var):
+            self.top.bind_range(slot, 0, self.plan.stages[channel])
+        return self.top.linear(slot) * (self.plan.storage[buffer].stride * 8 // memory_type(buffer).bits)
+
+    def unswizzled(self, place: Place) -> Expr:
+        """The address that the asynchronous units take for a place in shared memory. They swizzle it themselves."""
+        start = build.add(SHARED, build.mul(build.cast(place.base, INT32), memory_type(place.buffer).bits // 8))
+        return build.add(start, self.plan.storage[place.buffer].offset + place.offset)
 
     def _expression(self, form: Linear, dtype: DType) -> Expr:
         """One expression for a sum, in whatever order its terms come."""
@@ -163,7 +186,7 @@ class Memory(Builder):
             return build.add(start, build.const(place.offset, INT64))
         storage, base = self.plan.storage[place.buffer], build.cast(place.base, INT32)
         if not storage.swizzle:
-            return build.add(build.add(SHARED, build.mul(base, size)), storage.offset + place.offset)
+            return self.unswizzled(place)
         # Whole periods of the swizzle can be added after it.
         period, mask = 8 * storage.swizzle, storage.swizzle - CHUNK
         whole, rest = (self.top.linear(base) * size).divmod(period)
@@ -218,6 +241,8 @@ class Memory(Builder):
             return self.register(key) if key else build.const(0, load.dtype)
         if buffer.space is Space.LOCAL:
             return self._chosen(*self._candidates(load, done), buffer)
+        if fetched := self.fetched.get((load, self.slot)):
+            return fetched
         place, checks = self.place(load, done)
         safe = self.kernel.safe_value(buffer)
         value: Expr = build.const(0, memory_type(buffer))
@@ -255,6 +280,8 @@ class Memory(Builder):
                 self.registers[buffer, number] = self.named(
                     build.select(chosen, value, self.register((buffer, number))), buffer.name
                 )
+        elif target in self.gathered:
+            self.gathered[target].append(self.named(value, buffer.name))
         elif found := self.destination(target):
             value = self.named(build.cast(value, memory_type(buffer)), buffer.name)
             self.add(ssa.Write(*found, value, iteration=self.iteration, loc=self.loc))

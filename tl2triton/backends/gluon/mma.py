@@ -6,15 +6,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tl2triton.backends.gluon import products, ptx, words
+from tl2triton.backends.gluon import hopper, products, ptx, words
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.memory import SHARED, Memory
+from tl2triton.backends.gluon.matrices import row_at
+from tl2triton.backends.gluon.memory import Memory
+from tl2triton.backends.gluon.prefetch import is_zero
 from tl2triton.backends.gluon.products import PTX_TYPES, depth_of
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.shared import CHUNK
 from tl2triton.backends.gluon.ssa import Place
-from tl2triton.backends.gluon.stmts import Product
+from tl2triton.backends.gluon.stmts import Finish, Product
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Expr, Load, Space
@@ -33,6 +35,17 @@ def multiply(builder: Memory, stmt: Gemm) -> None:
         _Writer(builder, stmt, product).write()
     else:
         builder.branch(present, _Writer(builder, stmt, product).write)
+
+
+def finish(builder: Memory, stmt: Finish) -> None:
+    builder.run(hopper.wait_products(stmt.pending, stmt.is_late))
+    for key in (key for key in list(builder.operands) if key in stmt.products):
+        if held := [x for x in builder.operands.pop(key) if x.variables]:
+            builder.run(hopper.settled(len(held), UINT32), *held)
+    for buffer in stmt.results:
+        keys = builder.registers_of(buffer)
+        values = builder.run(hopper.settled(len(keys), buffer.dtype), *map(builder.register, keys), hint=buffer.name)
+        builder.registers.update(zip(keys, values, strict=True))
 
 
 class _Writer:
@@ -92,23 +105,9 @@ class _Writer:
         corners = layout.index[:, threads - threads % WARP, slots[threads % WARP // 8 % len(slots)]]
         for along in (summed, 1 - summed)[: 1 + (size == 2)]:
             start = [builder.formula(corners[n] + threads % 8 * (n != along), layout.present) for n in (0, 1)]
-            first = self._place(tile, start)
-            steps = range(1, CHUNK // size) if builder.plan.storage[element.buffer].layout else (1, CHUNK // size - 1)
-            row = (
-                (n, self._place(tile, (build.add(x, n * (axis == along)) for axis, x in enumerate(start))))
-                for n in steps
-            )
-            is_aligned = first.alignment == CHUNK and first.offset % CHUNK == 0
-            if is_aligned and all(
-                place.base is first.base and place.offset == first.offset + n * size for n, place in row
-            ):
-                return list(
-                    builder.run(
-                        ptx.load_matrices(len(numbers), along != summed),
-                        builder.address(first),
-                        hint=element.buffer.name,
-                    )
-                )
+            if first := row_at(builder, element, tile.axes, start, along):
+                assembly = ptx.load_matrices(len(numbers), along != summed)
+                return list(builder.run(assembly, builder.address(first), hint=element.buffer.name))
         return []
 
     def _by_warps(self, sums: list[Expr]) -> list[Expr]:
@@ -139,34 +138,28 @@ class _Writer:
         starts = range(0, width, min(most, 128) if width > most else width)
         widths = tuple(min(starts.step, width - start) for start in starts)
         b, b_low = self._descriptor(stmt.b, 0, [(step, build.add(left, start)) for start in starts for step in steps])
-        assert b
-        a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
-        count = self.tall * self.deep
-        operand = (
-            [a_low] if a else [x for n in range(count) for x in self.registers(stmt.a, list(range(4 * n, 4 * n + 4)))]
-        )
-        assembly = ptx.wgmma(self.kind, self.depth, products.accumulator_type(stmt), widths, self.tall, a, b)
-        return list(builder.run(assembly, *sums, *operand, b_low, hint=stmt.c.target.buffer.name))
+        a, a_low = None, build.FALSE
+        if self.product.describes_left:
+            a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
+        count, total = self.tall * self.deep, products.accumulator_type(stmt)
+        held = [] if a else [x for n in range(count) for x in self.registers(stmt.a, list(range(4 * n, 4 * n + 4)))]
+        builder.operands[stmt.c.axes[0]] = held
+        clears = all(is_zero(x) for x in sums)
+        group = hopper.Group(self.kind, self.depth, total, widths, self.tall, a, b, clears, stmt.pending is not None)
+        args = (*sums * (not clears), *(held or [a_low]), b_low)
+        return list(builder.run(hopper.wgmma(group), *args, hint=stmt.c.target.buffer.name))
 
-    def _descriptor(
-        self, tile: Tile, summed: int, corners: list[tuple[Expr, Expr]]
-    ) -> tuple[ptx.Descriptor | None, Expr]:
+    def _descriptor(self, tile: Tile, summed: int, corners: list[tuple[Expr, Expr]]) -> tuple[hopper.Descriptor, Expr]:
         """An operand's descriptor for each of its corners, and the low word of the first."""
         builder, element = self.builder, tile.element
         along = products.contiguous_axis(tile, builder.divergence.scope)
-        if along is None or (along != summed and element.dtype.bits != 16):
-            return None, build.const(0)
         assert isinstance(element, Load)
         storage, places = builder.plan.storage[element.buffer], [self._place(tile, corner) for corner in corners]
         first, width = places[0], storage.swizzle
         if any(place.base is not first.base for place in places):
             raise Inexpressible("the parts of this product's operand are not evenly spaced", self.stmt.loc)
-        start = build.add(
-            build.mul(build.cast(first.base, INT32), element.dtype.bits // 8), storage.offset + first.offset
-        )
-        address = build.binary(
-            "and", build.binary("shr", build.cast(build.add(SHARED, start), UINT32), 4), build.const(0x3FFF, UINT32)
-        )
+        shifted = build.binary("shr", build.cast(builder.unswizzled(first), UINT32), 4)
+        address = build.binary("and", shifted, build.const(0x3FFF, UINT32))
         between_panels = element.buffer.dims[-2] * width if along != summed else CHUNK
         low = build.add(build.cast(address, INT32), between_panels // CHUNK << 16)
         shifts = tuple((place.offset - first.offset) // CHUNK for place in places)

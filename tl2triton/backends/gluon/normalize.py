@@ -56,6 +56,8 @@ def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             return (stmt, Commit("copy", spelling="async_copy", loc=stmt.loc)) if stmt.commits else stmt
         if meets and (isinstance(stmt, Expect) or (isinstance(stmt, SetRegisters) and not stmt.role)):
             return stmt
+        if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma" and meets:
+            return stmt
         if isinstance(stmt, SetOccupancy):
             plan.resident_blocks = max(stmt.blocks, 1)
         elif isinstance(stmt, Directive) and not (isinstance(stmt, Commit | AsyncWait) and stmt.queue == "copy"):
@@ -138,7 +140,7 @@ def cut_strips(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     regions = dict(Divergence(kernel, context).regions(kernel.body))
 
     def change(stmt: Stmt) -> Stmt:
-        if not isinstance(stmt, Parallel) or stmt.axes[0] in plan.owned:
+        if not isinstance(stmt, Parallel) or stmt.axes[0] in plan.owned or stmt.axes[0] in plan.boxes:
             return stmt
         threads = regions[stmt].team.count if stmt in regions else kernel.threads
         # A role of a few warps has few registers.

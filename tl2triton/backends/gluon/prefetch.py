@@ -14,6 +14,7 @@ from tl2triton.backends.gluon.divergence import Divergence, Region
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Barrier, Plan
 from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
@@ -38,7 +39,7 @@ _HELD_BYTES = 32
 def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Inner loops come first. A loop round one that prefetches is left as it is."""
     done: set[Var] = set()
-    while True:
+    while not plan.producer:
         divergence = Divergence(kernel, context)
         loops = [
             (s, r) for s, r in divergence.regions(kernel.body) if isinstance(s, For) and s.stages and s.var not in done
@@ -53,6 +54,7 @@ def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         has_waits = any(isinstance(stmt, Copy | AsyncWait) or is_event(stmt) for stmt in visit.walk(loop.body))
         if is_plain and not has_waits and (build.as_int(loop.step) or 0) > 0 and (steps is None or steps > 1):
             kernel = _Prefetcher(loop, inside, divergence, context, plan).rewritten()
+    return kernel
 
 
 def fetch_in_roles(kernel: Kernel, context: Context) -> Kernel:
@@ -87,6 +89,14 @@ def source_of(value: Expr) -> Load | None:
             return None
         value = value.args[value.name == "select"]
     return value if isinstance(value, Load) and not value.buffer.on_chip else None
+
+
+def is_in_words(load: Load, sizes: dict[Var, int], scope: Scope) -> bool:
+    """Whether a loop with these axes reads whole words, the least that cp.async copies."""
+    (*_, axis), size = sizes, load.dtype.bits // 8
+    offset = scope.linear(build.flatten(load.indices, build.strides_of(load.buffer)))
+    own, others = offset.partition(lambda atom: atom is axis)
+    return size >= 4 or (own.terms == {axis: 1} and math.gcd(scope.divisor_of(others), sizes[axis]) * size % 4 == 0)
 
 
 def is_zero(node: Expr) -> bool:
@@ -199,7 +209,7 @@ class _Prefetcher:
                 kept.remove(store)
         for position, stmt in enumerate(kept):
             staged: dict[Expr, Expr] = {}
-            for load in _certain_loads(stmt):
+            for load in certain_loads(stmt):
                 if (
                     (early := spelt_out(load))
                     and isinstance(early, Load)
@@ -227,13 +237,9 @@ class _Prefetcher:
             or self.plan.frugal
         ):
             return ()
-        scope, size = self.divergence.scope, load.dtype.bits // 8
+        size = load.dtype.bits // 8
         extents = [extents_of(loop)[loop.axes.index(axis)] for axis in axes]
-        offset = scope.linear(build.flatten(load.indices, build.strides_of(load.buffer)))
-        own, others = offset.partition(lambda atom: atom is axes[-1])
-        in_words = size >= 4 or (
-            own.terms == {axes[-1]: 1} and math.gcd(scope.divisor_of(others), extents[-1]) * size % 4 == 0
-        )
+        in_words = is_in_words(load, dict(zip(axes, extents, strict=True)), self.divergence.scope)
         room = _SPARE_BYTES // max(self.loop.stages, 2) - self.staged_bytes
         return (
             axes
@@ -331,7 +337,7 @@ class _Prefetcher:
         return replace(self.divergence.rewritten({loop: new}), layouts=(*self.kernel.layouts, *layouts))
 
 
-def _certain_loads(stmt: Stmt) -> Iterator[Load]:
+def certain_loads(stmt: Stmt) -> Iterator[Load]:
     """The global values that a statement of a parallel loop is sure to use, other than as indices."""
 
     def certain(node: Expr) -> Iterator[Load]:

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tl2triton.backends.gluon._dev import flag
+from tl2triton.backends.gluon.boxes import panel_bytes
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
 from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.refusal import Inexpressible
@@ -26,19 +28,12 @@ WARP_GROUP = 4 * WARP
 STEP_BYTES = 32
 """Of one instruction along the summed axis."""
 _MAX_ACCUMULATORS = 256
+_DEEP = 256
 
 
 def depth_of(tile: Tile) -> int:
     """The elements along the summed axis in one instruction."""
     return STEP_BYTES * 8 // tile.element.dtype.bits
-
-
-def panel_bytes(buffer: Buffer) -> int:
-    """The widest of the hardware's swizzles that a buffer can have, or 0."""
-    dims = buffer.dims
-    if len(dims) < 2 or dims[-2] % 8:
-        return 0
-    return next((width for width in (128, 64, 32) if dims[-1] * buffer.dtype.bits % (8 * width) == 0), 0)
 
 
 def contiguous_axis(tile: Tile, scope: Scope) -> int | None:
@@ -62,7 +57,8 @@ def contiguous_axis(tile: Tile, scope: Scope) -> int | None:
 
 def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
-    is_chain = sum(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)) > 1
+    products = sorted((x for x in visit.walk(kernel.body) if isinstance(x, Gemm)), key=lambda x: x.a.extents[1])
+    is_chain, deepest = len(products) > 1, {x.c.target.buffer: x.a.extents[1] for x in products}
     for stmt, region in divergence.regions(kernel.body):
         if isinstance(stmt, Gemm):
             _check(stmt, region.team)
@@ -73,7 +69,7 @@ def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
                 divergence.scope.bind(copy)
             divergence.scope.bind(stmt)
             wgmma = (
-                context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, region.team, divergence.scope)
+                context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, region.team, divergence.scope, deepest[stmt.c.target.buffer])
             )
             product = plan.products[stmt.c.axes[0]] = wgmma or _by_warps(stmt, region.team, is_chain)
             for tile, layout in zip((stmt.a, stmt.b, stmt.c), _layouts(stmt, product, kernel.threads), strict=True):
@@ -118,19 +114,30 @@ def _is_transposed(tile: Tile) -> bool:
     return any(tile.axes[0] in index.variables for index in last)
 
 
-def _by_groups(stmt: Gemm, team: Team, scope: Scope) -> Product | None:
+def _by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | None:
+    """`deepest` is the longest sum of any product into the same result, so that they all divide it alike."""
     (m, k), n, dtype = stmt.a.extents, stmt.b.extents[1], stmt.a.element.dtype
     if not team.is_aligned(WARP_GROUP) or m % 64 or k % depth_of(stmt.a):
         return None
     groups = team.count // WARP_GROUP
     down = max(size for size in range(1, groups + 1) if groups % size == 0 and m // 64 % size == 0)
     across, along = groups // down, contiguous_axis(stmt.b, scope)
+    if deepest >= _DEEP and n < across * 64 and contiguous_axis(stmt.a, scope) is not None and not flag("nonarrow"):
+        # A narrower instruction takes longer to read its left operand than to multiply.
+        across = max(n // 64, 1)
     if along is None or (along == 1 and dtype.bits != 16) or n % (across * (16 if dtype.is_integer else 8)):
         return None
     width, span = n // across, panel_bytes(stmt.b.element.loads[-1].buffer) // 2
     if width > 256 or (along == 1 and across > 1 and width % span and span % width):
         return None
-    return Product("wgmma", team, 4 * down, across)
+    left = contiguous_axis(stmt.a, scope)
+    return Product("wgmma", team, 4 * down, across, describes_left=left == 1 or (left == 0 and dtype.bits == 16))
+
+
+def described_operands(stmt: Gemm, product: Product) -> list[Load]:
+    """The elements that wgmma itself reads from shared memory."""
+    tiles = (stmt.b, *[stmt.a] * product.describes_left) if product.instruction == "wgmma" else ()
+    return [tile.target for tile in tiles]
 
 
 def _by_warps(stmt: Gemm, team: Team, is_chain: bool) -> Product:

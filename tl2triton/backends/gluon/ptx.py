@@ -1,69 +1,17 @@
 """The inline PTX that generated kernels use. Each piece becomes a small named function of the module.
 
 Triton takes a scalar to be the same in all threads, and would store it from one of them, so memory is reached only
-through these. In a text, `$n` counts the results and then the parameters; `{name}` is a parameter.
+through these and those of `hopper.py`.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tl2triton.ir import build
+from tl2triton.backends.gluon.assembly import acting, braced, listed, numbered, outputs, placeholders, pure
 from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
-from tl2triton.ir.expr import Expr, Op
 from tl2triton.lir.nodes import Assembly
-
-_ADDRESSES = ("address", "source")
-
-
-def _assembly(name: str, lines: Sequence[str], results: Sequence[DType] = (), /, **params: DType) -> Assembly:
-    offsets = {f"{param}_offset": INT32 for param in params if param in _ADDRESSES}
-    params |= offsets
-    places = {param: f"${max(len(results), 1) + n}" for n, param in enumerate(params)}
-    places |= {param: f"{places[param]}+{places[f'{param}_offset']}" for param in params if param in _ADDRESSES}
-    text = tuple(line.format(**places) for line in lines)
-    return Assembly(name.replace(".", "_"), text, tuple(params.items()), tuple(results), immediates=len(offsets))
-
-
-def _pure(name: str, lines: Sequence[str], results: Sequence[DType], /, **params: DType) -> Assembly:
-    return replace(_assembly(name, lines, results, **params), is_pure=True)
-
-
-def operands(assembly: Assembly, args: Sequence[build.Operand]) -> tuple[Expr, ...]:
-    """The constant part of an address becomes an immediate, or LLVM would keep each sum in a register of its own."""
-    values, offsets = [], []
-    for arg, (name, dtype) in zip(args, assembly.params[: len(assembly.params) - assembly.immediates], strict=True):
-        value, offset = build.cast(arg, dtype), 0
-        if name in _ADDRESSES:
-            last = build.as_int(value.args[1]) if isinstance(value, Op) and value.name == "add" else None
-            value, offset = (value.operands[0], last) if last is not None and abs(last) < 1 << 23 else (value, 0)
-            offsets.append(build.const(offset))
-        values.append(value)
-    return (*values, *offsets)
-
-
-def _list(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else _braced(names)
-
-
-def _braced(names: Sequence[str]) -> str:
-    return "{{" + ", ".join(names) + "}}"
-
-
-def _results(count: int, first: int = 0) -> list[str]:
-    return [f"${n}" for n in range(first, first + count)]
-
-
-def _numbered(stem: str, count: int, dtype: DType) -> dict[str, DType]:
-    return {f"{stem}{n}": dtype for n in range(count)}
-
-
-def _named(params: dict[str, DType]) -> list[str]:
-    return [f"{{{name}}}" for name in params]
-
 
 def _address(space: str) -> DType:
     return INT32 if space == "shared" else INT64
@@ -84,41 +32,45 @@ def _shape(size: int, word: DType) -> str:
     return f"v{count}.b{word.bits}" if count > 1 else f"{'u' if size < 4 else 'b'}{size * 8}"
 
 
-THREAD = _pure("thread_index", ["mov.u32 $0, %tid.x;"], [INT32])
-SHARED_BASE = _pure("shared_base", ["mov.u32 $0, global_smem;"], [INT32])
-EXIT = _assembly("exit_if", ["@{guard} exit;"], guard=BOOL)
-OPAQUE = _assembly("opaque_test", ["mov.pred $0, {test};"], [BOOL], test=BOOL)
+THREAD = pure("thread_index", ["mov.u32 $0, %tid.x;"], [INT32])
+SHARED_BASE = pure("shared_base", ["mov.u32 $0, global_smem;"], [INT32])
+EXIT = acting("exit_if", ["@{guard} exit;"], guard=BOOL)
+LEAVE = acting("leave", ["exit;"])
+OPAQUE = acting("opaque_test", ["mov.pred $0, {test};"], [BOOL], test=BOOL)
 """LLVM does not know that lanes must come to a shuffle together, and would copy one into both arms of a branch."""
-BALLOT = _assembly("ballot", ["vote.sync.ballot.b32 $0, {test}, {lanes};"], [UINT32], test=BOOL, lanes=UINT32)
-SYNC_WARP = _assembly("sync_warp", ["bar.warp.sync {lanes};"], lanes=UINT32)
-COMMIT = _assembly("commit_copies", ["cp.async.commit_group;"])
-PROXY_FENCE = _assembly("fence_async_shared", ["fence.proxy.async.shared::cta;"])
+UNIFORM = acting("same_in_warp", ["shfl.sync.idx.b32 $0, {value}, 0, 31, -1;"], [INT32], value=INT32)
+"""Shows ptxas that a warp's lanes agree, so that it keeps what follows from the value in uniform registers."""
+BALLOT = acting("ballot", ["vote.sync.ballot.b32 $0, {test}, {lanes};"], [UINT32], test=BOOL, lanes=UINT32)
+SYNC_WARP = acting("sync_warp", ["bar.warp.sync {lanes};"], lanes=UINT32)
+COMMIT = acting("commit_copies", ["cp.async.commit_group;"])
+AWAIT_ALL_COPIES = acting("wait_all_copies", ["cp.async.wait_all;"])
+PROXY_FENCE = acting("fence_async_shared", ["fence.proxy.async.shared::cta;"])
 
 
 @cache
 def end_of(part: str) -> Assembly:
-    return _assembly(f"end_of_{part}", [f"/* The end of the {part}. */"])
+    return acting(f"end_of_{part}", [f"/* The end of the {part}. */"])
 
 
 @cache
 def wait_copies(pending: int) -> Assembly:
-    return _assembly(f"wait_copies_{pending}", [f"cp.async.wait_group {pending};"])
+    return acting(f"wait_copies_{pending}", [f"cp.async.wait_group {pending};"])
 
 
-INIT_MBARRIER = _assembly(
+INIT_MBARRIER = acting(
     "mbarrier_init",
     ["@{guard} mbarrier.init.shared::cta.b64 [{address}], {count};"],
     address=INT32,
     count=INT32,
     guard=BOOL,
 )
-ARRIVE = _assembly("mbarrier_arrive", ["mbarrier.arrive.shared::cta.b64 _, [{address}];"], address=INT32)
-TRACK_COPIES = _assembly(
+ARRIVE = acting("mbarrier_arrive", ["mbarrier.arrive.shared::cta.b64 _, [{address}];"], address=INT32)
+TRACK_COPIES = acting(
     "mbarrier_await_copies", ["cp.async.mbarrier.arrive.shared::cta.b64 [{address}];"], address=INT32
 )
 
 
-MEET_BLOCKS = _assembly(
+MEET_BLOCKS = acting(
     "meet_blocks_if",
     [
         "{{ .reg .b32 seen, goal; .reg .pred waits; @!{guard} bra over;",
@@ -141,25 +93,25 @@ def wait_mbarrier(is_limited: bool) -> Assembly:
         clock = "@done bra over; mov.u32 now, %globaltimer_hi; min.u32 first, first, now; sub.u32 now, now, first;"
         lines = ["{{ .reg .pred done; .reg .b32 first, now; mov.u32 first, -1;", test, clock]
         lines += ["setp.gt.u32 done, now, 4; @!done bra again; trap; over: }}"]
-    return _assembly(f"mbarrier_wait{'_or_trap' * is_limited}", lines, address=INT32, parity=INT32)
+    return acting(f"mbarrier_wait{'_or_trap' * is_limited}", lines, address=INT32, parity=INT32)
 
 
 @cache
 def set_registers(count: int, grows: bool) -> Assembly:
-    return _assembly(f"set_registers_{count}", [f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {count};"])
+    return acting(f"set_registers_{count}", [f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {count};"])
 
 
 @cache
 def leave_with(registers: int) -> Assembly:
     """Whole warp groups give up their other registers, and exit."""
     lines = ["{{ @!{guard} bra stay;", *set_registers(registers, False).lines, "exit; stay: }}"]
-    return _assembly("release_and_exit_if", lines, guard=BOOL)
+    return acting("release_and_exit_if", lines, guard=BOOL)
 
 
 @cache
 def named_barrier(waits: bool) -> Assembly:
     verb = "sync" if waits else "arrive"
-    return _assembly(f"barrier_{verb}", [f"barrier.{verb} {{number}}, {{threads}};"], number=INT32, threads=INT32)
+    return acting(f"barrier_{verb}", [f"barrier.{verb} {{number}}, {{threads}};"], number=INT32, threads=INT32)
 
 
 @cache
@@ -168,9 +120,9 @@ def load(space: str, size: int, element: int, guarded: bool, kind: str = "") -> 
     count, word = words_of(size, element)
     suffix, predicate, guard = _guard(guarded)
     opcode = f"ld.{space}.nc" if kind == "nc" else ".".join(filter(None, ("ld", kind, space)))
-    zeros = [f"mov.b{word.bits} {result}, 0;" for result in _results(count * guarded)]
-    line = f"{predicate}{opcode}.{_shape(size, word)} {_list(_results(count))}, [{{address}}];"
-    return _assembly(
+    zeros = [f"mov.b{word.bits} {result}, 0;" for result in outputs(count * guarded)]
+    line = f"{predicate}{opcode}.{_shape(size, word)} {listed(outputs(count))}, [{{address}}];"
+    return acting(
         f"{opcode}.{_shape(size, word)}{suffix}", [*zeros, line], [word] * count, address=_address(space), **guard
     )
 
@@ -178,11 +130,11 @@ def load(space: str, size: int, element: int, guarded: bool, kind: str = "") -> 
 @cache
 def store(space: str, size: int, element: int, guarded: bool, kind: str = "") -> Assembly:
     count, word = words_of(size, element)
-    (suffix, predicate, guard), values = _guard(guarded), _numbered("x", count, word)
+    (suffix, predicate, guard), values = _guard(guarded), numbered("x", count, word)
     opcode = ".".join(filter(None, ("st", kind, space, _shape(size, word))))
-    return _assembly(
+    return acting(
         opcode + suffix,
-        [f"{predicate}{opcode} [{{address}}], {_list(_named(values))};"],
+        [f"{predicate}{opcode} [{{address}}], {listed(placeholders(values))};"],
         address=_address(space),
         **values,
         **guard,
@@ -195,7 +147,7 @@ def copy_async(size: int, guarded: bool, fills: bool) -> Assembly:
     suffix, predicate, guard = _guard(guarded)
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::128B' * (size == 16)}"
     line = f"{predicate}{opcode} [{{address}}], [{{source}}], {size}{', {size}' * fills};"
-    return _assembly(
+    return acting(
         f"cp_async_{size}{'_or_zero' * fills}{suffix}",
         [line],
         address=INT32,
@@ -208,11 +160,11 @@ def copy_async(size: int, guarded: bool, fills: bool) -> Assembly:
 @cache
 def add_vector(space: str, kind: str, count: int, guarded: bool) -> Assembly:
     """A relaxed atomic addition of `count` words of f32, f16x2 or bf16x2."""
-    (suffix, predicate, guard), values = _guard(guarded), _numbered("x", count, UINT32)
+    (suffix, predicate, guard), values = _guard(guarded), numbered("x", count, UINT32)
     opcode = f"red.{space}.add{'.noftz' * (kind != 'f32')}{f'.v{count}' * (count > 1)}.{kind}"
-    return _assembly(
+    return acting(
         opcode + suffix,
-        [f"{predicate}{opcode} [{{address}}], {_list(_named(values))};"],
+        [f"{predicate}{opcode} [{{address}}], {listed(placeholders(values))};"],
         address=_address(space),
         **values,
         **guard,
@@ -226,19 +178,19 @@ def atomic(space: str, order: str, operation: str, word: DType, returns: bool, g
     values = {"expected": word, "value": word} if operation.startswith("cas") else {"value": word}
     opcode = f"{'atom' if returns else 'red'}.{order}.{space}.{operation}"
     zero = [f"mov.b{word.bits} $0, 0;"] * (returns and guarded)
-    line = f"{predicate}{opcode} {'$0, ' * returns}[{{address}}], {', '.join(_named(values))};"
-    return _assembly(opcode + suffix, [*zero, line], [word] * returns, address=_address(space), **values, **guard)
+    line = f"{predicate}{opcode} {'$0, ' * returns}[{{address}}], {', '.join(placeholders(values))};"
+    return acting(opcode + suffix, [*zero, line], [word] * returns, address=_address(space), **values, **guard)
 
 
 @cache
 def shuffle(mode: str) -> Assembly:
     line = f"shfl.sync.{mode}.b32 $0, {{value}}, {{lane}}, 31, {{lanes}};"
-    return _assembly(f"shuffle_{mode}", [line], [UINT32], value=UINT32, lane=INT32, lanes=UINT32)
+    return acting(f"shuffle_{mode}", [line], [UINT32], value=UINT32, lane=INT32, lanes=UINT32)
 
 
 @cache
 def match(word: DType) -> Assembly:
-    return _assembly(
+    return acting(
         f"match_{word.bits}",
         [f"match.any.sync.b{word.bits} $0, {{value}}, {{lanes}};"],
         [UINT32],
@@ -250,11 +202,11 @@ def match(word: DType) -> Assembly:
 @cache
 def warp_reduce(op: str, dtype: DType) -> Assembly:
     kind = "b32" if op in ("and", "or", "xor") else "s32" if dtype is INT32 else "u32"
-    return _assembly(f"redux_{op}_{dtype}", [f"redux.sync.{op}.{kind} $0, {{value}}, -1;"], [dtype], value=dtype)
+    return acting(f"redux_{op}_{dtype}", [f"redux.sync.{op}.{kind} $0, {{value}}, -1;"], [dtype], value=dtype)
 
 
 _MOVE_IF = ["{{ @!{guard} bra kept;", "mov.b32 $0, {new};", "kept: }}"]
-MOVE_IF = replace(_pure("move_if", _MOVE_IF, [FLOAT32], old=FLOAT32, new=FLOAT32, guard=BOOL), tied=1)
+MOVE_IF = replace(pure("move_if", _MOVE_IF, [FLOAT32], old=FLOAT32, new=FLOAT32, guard=BOOL), tied=1)
 """Written without the branch, it would become a selection again."""
 
 
@@ -269,7 +221,7 @@ def narrow_pair(kind: str) -> Assembly:
         ]
     else:
         lines = [f"cvt.rn.{kind}x2.f32 $0, {{high}}, {{low}};"]
-    return _pure(f"to_{kind}x2", lines, [UINT32], low=FLOAT32, high=FLOAT32)
+    return pure(f"to_{kind}x2", lines, [UINT32], low=FLOAT32, high=FLOAT32)
 
 
 @cache
@@ -280,10 +232,10 @@ def widen_pair(kind: str, half: int) -> Assembly:
         "mov.b32 {{pair0, pair1}}, {word};",
         f"cvt.rn.f16x2.{kind}x2 $0, pair{half}; }}}}",
     ]
-    return _pure(f"from_{kind}x2_{('low', 'high')[half]}", lines, [UINT32], word=UINT32)
+    return pure(f"from_{kind}x2_{('low', 'high')[half]}", lines, [UINT32], word=UINT32)
 
 
-PERMUTE = _pure(
+PERMUTE = pure(
     "permute_bytes", ["prmt.b32 $0, {low}, {high}, {order};"], [UINT32], low=UINT32, high=UINT32, order=INT32
 )
 
@@ -291,54 +243,21 @@ PERMUTE = _pure(
 @cache
 def load_matrices(count: int, transposed: bool) -> Assembly:
     shape = f"x{count}{'.trans' * transposed}"
-    line = f"ldmatrix.sync.aligned.m8n8.{shape}.shared.b16 {_braced(_results(count))}, [{{address}}];"
-    return _assembly(f"ldmatrix_{shape}", [line], [UINT32] * count, address=INT32)
+    line = f"ldmatrix.sync.aligned.m8n8.{shape}.shared.b16 {braced(outputs(count))}, [{{address}}];"
+    return acting(f"ldmatrix_{shape}", [line], [UINT32] * count, address=INT32)
+
+
+@cache
+def store_matrices(transposed: bool) -> Assembly:
+    shape, values = f"x4{'.trans' * transposed}", numbered("x", 4, UINT32)
+    line = f"stmatrix.sync.aligned.m8n8.{shape}.shared.b16 [{{address}}], {braced(placeholders(values))};"
+    return acting(f"stmatrix_{shape}", [line], address=INT32, **values)
 
 
 @cache
 def mma(kind: str, depth: int, total: DType) -> Assembly:
-    a, b, c = _numbered("a", 4, UINT32), _numbered("b", 2, UINT32), _numbered("c", 4, total)
+    a, b, c = numbered("a", 4, UINT32), numbered("b", 2, UINT32), numbered("c", 4, total)
     result = "f32" if total is FLOAT32 else "s32"
-    operands = ", ".join(map(_braced, (_results(4), _named(a), _named(b), _named(c))))
+    operands = ", ".join(map(braced, (outputs(4), placeholders(a), placeholders(b), placeholders(c))))
     lines = [f"mma.sync.aligned.m16n8k{depth}.row.col.{result}.{kind}.{kind}.{result}", f"{operands};"]
-    return _assembly(f"mma_{kind}", lines, [total] * 4, **a, **b, **c)
-
-
-Descriptor = tuple[int, bool, tuple[int, ...]]
-"""The high word of an operand's descriptor, whether it is transposed, and each instruction's step in the low word."""
-
-
-@cache
-def wgmma(
-    kind: str, depth: int, total: DType, widths: tuple[int, ...], tall: int, a: Descriptor | None, b: Descriptor
-) -> Assembly:
-    """A whole product, waited for: `tall` rows of tiles, each 64 high and as wide as one of `widths`.
-
-    `b` has a step for each tile of a row and each part of the sum. Without `a`, the left operand is in registers.
-    """
-    steps, each = len(b[2]) // len(widths), sum(widths) // 2
-    c, left = _numbered("c", tall * each, total), {"a": INT32} if a else _numbered("a", 4 * tall * steps, UINT32)
-    types = f"{'f32' if total is FLOAT32 else 's32'}.{kind}.{kind}"
-    flags = ", 1, 1" * (total is FLOAT32)
-    if kind in ("f16", "bf16"):
-        flags += "".join(f", {int(operand[1])}" for operand in (a, b) if operand)
-    # The moves keep ptxas 12 from taking a sum that starts from a constant to stay one.
-    moves = [" ".join(f"mov.f32 {x}, {x};" for x in _results(len(c)))] * (total is FLOAT32)
-    # Each instruction has descriptors of its own, since ptxas 13.4 drops some of those that read alike.
-    count = steps * len(widths) * tall
-    lines = [f"{{{{ .reg .b32 low; .reg .b64 a<{count}>, b<{count}>;", *moves, "wgmma.fence.sync.aligned;"]
-    for step, (column, width) in itertools.product(range(steps), enumerate(widths)):
-        opcode, first = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types}", sum(widths[:column]) // 2
-        number = (column * steps + step) * tall
-        lines.append(f"add.s32 low, {{b}}, {b[2][column * steps + step]}; mov.b64 b{number}, {{{{low, {b[0]:#x}}}}};")
-        for tile in range(tall):
-            position = tile * steps + step
-            if a:
-                lines.append(f"add.s32 low, {{a}}, {a[2][position]}; mov.b64 a{number + tile}, {{{{low, {a[0]:#x}}}}};")
-            operand = f"a{number + tile}" if a else _braced(_named(left)[4 * position : 4 * position + 4])
-            lines.append(
-                f"{opcode} {_braced(_results(width // 2, tile * each + first))}, {operand}, b{number}, 1{flags};"
-            )
-    lines += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; }}"]
-    name = f"wgmma_{kind}_{64 * tall}x{sum(widths)}x{depth * steps}"
-    return replace(_assembly(name, lines, [total] * len(c), **c, **left, b=INT32), tied=len(c))
+    return acting(f"mma_{kind}", lines, [total] * 4, **a, **b, **c)

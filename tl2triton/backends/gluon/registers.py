@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.stages import RESERVED_BYTES
 from tl2triton.backends.gluon.stmts import Barrier, Exit, Plan
 from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
@@ -23,8 +24,8 @@ from tl2triton.passes.analysis.footprint import has_product, most_blocks_per_sm
 from tl2triton.passes.context import Context
 
 FEWEST, _FEWEST_AT_WORK, _LIGHT, _MOST, _STEP = 24, 32, 40, 248, 8
-_MOST_THREADS, _RESERVED_BYTES = 1536, 1 << 10
-"""The threads that any multiprocessor can hold, and the shared memory that the driver takes for each block."""
+_MOST_THREADS = 1536
+"""What any multiprocessor can hold."""
 
 
 @dataclass(eq=False)
@@ -41,8 +42,8 @@ class _Role:
         return any(buffer.space is Space.FRAGMENT for buffer in visit.buffers(self.body))
 
 
-def launched_warps(kernel: Kernel) -> int:
-    return padded(-(-kernel.threads // WARP))
+def launched_warps(kernel: Kernel, plan: Plan) -> int:
+    return padded(-(-(kernel.threads + WARP_GROUP * bool(plan.producer)) // WARP))
 
 
 def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
@@ -51,8 +52,8 @@ def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     if not syncs:
         return kernel
     target, resident = context.facts.target, most_blocks_per_sm(kernel, context) or 0
-    threads, room = resident * WARP * launched_warps(kernel), target.shared_bytes + _RESERVED_BYTES
-    if not 0 < threads <= _MOST_THREADS or resident * (plan.shared_bytes + _RESERVED_BYTES) > room:
+    threads, room = resident * WARP * launched_warps(kernel, plan), target.shared_bytes + RESERVED_BYTES
+    if not 0 < threads <= _MOST_THREADS or resident * (plan.shared_bytes + RESERVED_BYTES) > room:
         raise Inexpressible("the blocks that meet here are not known to fit on the device at once", syncs[0].loc)
     plan.cooperative, plan.resident_blocks = True, max(plan.resident_blocks, -(-threads // kernel.threads))
     return kernel
@@ -60,7 +61,10 @@ def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 
 def divide_registers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Sets the count at launch too. Given no limit, ptxas keeps to 32 where it can, by issuing loads late."""
-    target, launched = context.facts.target, WARP * launched_warps(kernel)
+    target, launched = context.facts.target, WARP * launched_warps(kernel, plan)
+    if plan.producer:
+        _with_producer(kernel, plan.producer, context, plan)
+        return kernel
     threads = max(launched, -(-kernel.threads // WARP) * WARP * plan.resident_blocks)
     plan.launch_registers = base = min(max(target.registers // threads // _STEP * _STEP, FEWEST), 255)
     divergence, counts = Divergence(kernel, context), dict[int, _Role]()
@@ -89,6 +93,18 @@ def divide_registers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         return SetRegisters(role.count, role.count > base, spelling="set_max_nreg", loc=loc), *kept, Exit(loc=loc)
 
     return replace(kernel, body=block(kernel.body))
+
+
+def _with_producer(kernel: Kernel, producer: Kernel, context: Context, plan: Plan) -> None:
+    groups, consumers = launched_warps(kernel, plan) * WARP // WARP_GROUP, kernel.threads // WARP_GROUP
+    base = context.facts.target.registers // (groups * WARP_GROUP * plan.resident_blocks) // _STEP * _STEP
+    plan.launch_registers = min(base, 255)
+    if base <= _MOST:
+        room = groups * base - (groups - consumers - 1) * FEWEST
+        least = FEWEST if producer.threads == WARP else _FEWEST_AT_WORK if consumers == 3 else _LIGHT
+        count = (room - least) // consumers // _STEP * _STEP
+        plan.role_registers = count, room - consumers * count
+        context.note("launch", kernel.name, f"{count} registers for each of {kernel.threads} threads", loc=kernel.loc)
 
 
 def _roles(body: Block, region: Region, divergence: Divergence) -> Iterator[_Role]:

@@ -8,15 +8,18 @@ from functools import partial, reduce, singledispatchmethod
 
 import numpy as np
 
-from tl2triton.backends.gluon import atomics, mma, ptx, ssa, warps
+from tl2triton.backends.gluon import atomics, hopper, mma, ptx, rings, ssa, tma, warps
 from tl2triton.backends.gluon.builder import ALL_LANES, Register
 from tl2triton.backends.gluon.divergence import BETWEEN_WARPS, WARP, Region, Team
+from tl2triton.backends.gluon.matrices import by_matrices
 from tl2triton.backends.gluon.memory import SHARED, Memory, index_type
+from tl2triton.backends.gluon.products import described_operands
 from tl2triton.backends.gluon.refusal import Inexpressible
-from tl2triton.backends.gluon.stmts import Barrier, Combine, Exit, Plan
+from tl2triton.backends.gluon.stmts import Acquire, Barrier, Combine, Exit, Fill, Finish, Plan, Release
 from tl2triton.backends.gluon.unrolling import Unrolling
 from tl2triton.errors import located
 from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Space, Var
 from tl2triton.ir.program import Kernel
@@ -41,7 +44,6 @@ from tl2triton.ir.stmt import (
 )
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
-from tl2triton.passes.serialize.skeleton import is_event
 
 ARRIVALS = Buffer("arrivals", INT32, (build.const(1),), Space.GLOBAL)
 """Counts the blocks that have come to barriers across the grid."""
@@ -49,18 +51,20 @@ _BARRIERS = 16
 _GUARDED_COST = 64
 """The most that a thread runs under a guard, where it could have branched round it."""
 _UNGUARDED = Commit | AsyncWait | Sync | Gemm | Arrive | Wait | Expect | SetRegisters | Exit
+_UNGUARDED_TOO = Fill | Acquire | Release | Finish
 """What only a real branch can keep from a thread."""
 
 
 class Scalarizer(Memory):
-    def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
-        super().__init__(kernel, context, plan)
+    def __init__(self, kernel: Kernel, context: Context, plan: Plan, scope: Scope) -> None:
+        super().__init__(kernel, context, plan, scope)
         self.unrolling, self.whole = Unrolling(self.divergence, plan), Team(0, kernel.threads)
         self.is_fetching = self.in_parallel = False
         self.team_barriers: dict[Team, int] = {}
         stmts = list(visit.walk(kernel.body))
         self.named_barriers = [stmt.name for stmt in stmts if isinstance(stmt, Sync) and stmt.name is not None]
-        self.has_roles = any(map(is_event, stmts))
+        self.counting: Expr | None = None
+        """The barrier of the slot that is being filled."""
         self.fenced: list[ssa.Node] | None = None
         """The block in which wgmma has been shown what other roles wrote, if there has been no wait since."""
         self.has_warp_code = any(isinstance(stmt, Collective | Combine | Gemm | Barrier | Sync) for stmt in stmts)
@@ -106,14 +110,15 @@ class Scalarizer(Memory):
 
     @statement.register
     def _gemm(self, stmt: Gemm) -> None:
-        if (
-            self.has_roles
-            and self.fenced is not self.nodes
-            and self.plan.products[stmt.c.axes[0]].instruction == "wgmma"
-        ):
+        operands = (load.buffer for load in described_operands(stmt, self.plan.products[stmt.c.axes[0]]))
+        if self.has_roles and self.fenced is not self.nodes and not self.written_by_threads.isdisjoint(operands):
             self.run(ptx.PROXY_FENCE)
             self.fenced = self.nodes
         mma.multiply(self, stmt)
+
+    @statement.register
+    def _finish(self, stmt: Finish) -> None:
+        mma.finish(self, stmt)
 
     @statement.register
     def _assume(self, stmt: Assume) -> None:
@@ -133,9 +138,33 @@ class Scalarizer(Memory):
 
     @statement.register
     def _copy(self, stmt: Copy) -> None:
-        self.is_fetching = True
-        self.block(stmt.body)
-        self.is_fetching = False
+        if stmt.unit != "tma":
+            self.is_fetching = True
+            self.block(stmt.body)
+            self.is_fetching = False
+            return
+        (loop,) = stmt.body
+        assert isinstance(loop, Parallel)
+        if self.counting:
+            self.in_first_warp(partial(tma.copy, self, loop, self.counting))
+        else:
+            tma.copy_in_place(self, loop, stmt.barrier and stmt.index and self._mbarrier(stmt.barrier, stmt.index))
+
+    @statement.register
+    def _fill(self, stmt: Fill) -> None:
+        def copy(barrier: Expr) -> None:
+            self.counting = barrier
+            self.block(stmt.body)
+
+        rings.fill(self, stmt, copy)
+
+    @statement.register
+    def _acquire(self, stmt: Acquire) -> None:
+        rings.acquire(self, stmt)
+
+    @statement.register
+    def _release(self, stmt: Release) -> None:
+        rings.release(self, stmt)
 
     @statement.register
     def _commit(self, stmt: Commit) -> None:
@@ -151,9 +180,11 @@ class Scalarizer(Memory):
         self.recent, team = {}, stmt.team
         if stmt.fences:
             self.run(ptx.PROXY_FENCE)
+        if stmt.drains:
+            self.run(hopper.DRAIN_STORES)
         if team is None or (team.is_in_one_warp and not stmt.spans_grid):
             self.run(ptx.SYNC_WARP, self.lanes)
-        elif team == self.whole:
+        elif team == self.whole and not self.plan.producer:
             self.add(ssa.Call("barrier", loc=self.loc))
             if stmt.spans_grid:
                 blocks, is_first = reduce(build.mul, self.kernel.grid), build.binary("eq", self.kernel.thread, 0)
@@ -189,6 +220,8 @@ class Scalarizer(Memory):
         for buffer in mbarriers:
             for index, count in enumerate(buffer.arrive_counts):
                 self.run(ptx.INIT_MBARRIER, self._mbarrier(buffer, build.const(index)), count, is_first)
+        if mbarriers and self.plan.boxes:
+            self.run(hopper.SHOW_BARRIERS)
         self.block((Barrier(self.whole),) * bool(mbarriers))
 
     def _mbarrier(self, buffer: Buffer, index: Expr) -> Expr:
@@ -197,7 +230,10 @@ class Scalarizer(Memory):
     @statement.register(Arrive)
     @statement.register(Expect)
     def _arrive(self, stmt: Arrive | Expect) -> None:
-        self.run(ptx.ARRIVE if isinstance(stmt, Arrive) else ptx.TRACK_COPIES, self._mbarrier(stmt.barrier, stmt.index))
+        if isinstance(stmt, Arrive):
+            self.run(ptx.ARRIVE, self._mbarrier(stmt.barrier, stmt.index))
+        elif stmt.bytes is None:
+            self.run(ptx.TRACK_COPIES, self._mbarrier(stmt.barrier, stmt.index))
 
     @statement.register
     def _wait_for_phase(self, stmt: Wait) -> None:
@@ -220,9 +256,13 @@ class Scalarizer(Memory):
     def _parallel(self, stmt: Parallel) -> None:
         layout = self.plan.layouts[stmt.axes[0]]
 
-        def iterate() -> None:
-            for _, valid in self.slots(stmt.axes, layout, range(layout.slots), independent=True):
+        def run(slots: range) -> None:
+            for _, valid in self.slots(stmt.axes, layout, slots, independent=True):
                 self._either(valid, partial(self.block, stmt.body), None, self._has_loops(stmt.body), False)
+
+        def iterate() -> None:
+            if not by_matrices(self, stmt, run):
+                run(range(layout.slots))
 
         self.in_parallel, busy = True, np.asarray(layout.valid.any(1))
         idle_warps = any(
@@ -246,7 +286,7 @@ class Scalarizer(Memory):
         cost, has_loops = self.unrolling.block_cost(arms), self._has_loops(arms)
         teams = [part.team for part in inner if isinstance(part, Barrier) and part.team]
         uses_lanes = any(isinstance(part, Collective | Combine | Barrier | Sync | Gemm) for part in inner)
-        counts = any(isinstance(part, _UNGUARDED) for part in inner)
+        counts = any(isinstance(part, _UNGUARDED | _UNGUARDED_TOO) or getattr(part, "unit", "") == "tma" for part in inner)
         if any(cuts & team.cuts for team in teams) or (teams and self.guard):
             if has_loops or counts:
                 raise Inexpressible("all threads must meet inside a branch that only some take", stmt.loc)
@@ -294,7 +334,12 @@ class Scalarizer(Memory):
         held = (
             x for x in dict.fromkeys(itertools.chain(written, combined)) if x.space in (Space.LOCAL, Space.FRAGMENT)
         )
-        return [key for buffer in held for key in self.registers_of(buffer)]
+        return [*(key for buffer in held for key in self.registers_of(buffer)), *self._ring_registers(body)]
+
+    @staticmethod
+    def _ring_registers(body: Block) -> list[Register]:
+        channels = dict.fromkeys(stmt.channel for stmt in visit.walk(body) if isinstance(stmt, Fill | Acquire))
+        return [(buffer, 0) for channel in channels for buffer in (channel.slot, channel.phase)]
 
     def _splits_warps(self, loop: For | While) -> bool:
         if self.guard and any(
@@ -329,13 +374,15 @@ class Scalarizer(Memory):
             self.block(stmt.body)
 
         count = build.as_int(trips)
-        if count is not None and self.unrolling.unrolls(stmt, count):
+        if count is not None and self.unrolling.unrolls(stmt, count) and stmt.var is not self.plan.block_loop:
             for trip in range(count):
                 run(trip)
             return
         if stmt.var in self.unrolling.needed:
             raise Inexpressible("this loop selects a fragment's registers, and its bounds are not constant", stmt.loc)
-        carried, trips = self._carried(stmt.body), self.named(trips, "trips")
+        # Each block starts with fresh registers.
+        carried = (self._ring_registers if stmt.var is self.plan.block_loop else self._carried)(stmt.body)
+        trips = self.named(trips, "trips")
         if self._splits_warps(stmt):
             counter = (Buffer(stmt.var.name, dtype, (), Space.LOCAL), 0)
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from tl2triton.backends.gluon.boxes import panel_bytes
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
 from tl2triton.backends.gluon.layouts import row_major
 from tl2triton.backends.gluon.mbarriers import mbarriers_of
 from tl2triton.backends.gluon.prefetch import whole_stores
-from tl2triton.backends.gluon.products import panel_bytes
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import Access, Site, coordinates, sites_of, values_at
-from tl2triton.backends.gluon.stmts import Plan, Storage
+from tl2triton.backends.gluon.stages import deepen_rings
+from tl2triton.backends.gluon.stmts import Acquire, Plan, Storage
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import BufferLayout, Kernel
@@ -62,10 +63,16 @@ def place_shared(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     shapes = {buffer: _shape(buffer, uses, divergence, context, plan) for buffer, uses in users.items()}
     shapes |= {barrier: Storage(0, barrier.nbytes) for barrier in mbarriers_of(kernel)}
     teams = {buffer: {site.region.team for site, _ in uses} for buffer, uses in users.items()}
-    plan.storage = _packed(shapes, teams, plan.temporaries, divergence, plan)
-    if plan.shared_bytes > context.facts.target.shared_bytes:
-        renewed = {buffer for buffer in users if _is_renewed(kernel.body, buffer)}
-        plan.storage = _packed(shapes, teams, plan.temporaries | renewed, divergence, plan)
+    shapes |= {channel.barriers: Storage(0, channel.barriers.nbytes) for channel in plan.stages}
+    renewed = (x for x in users if x not in plan.channels and _is_renewed(kernel.body, x))
+    for is_tight in (False, True):
+        pack = _packer(shapes, teams, plan.temporaries.union(renewed if is_tight else ()), divergence, plan)
+        plan.storage = pack()
+        if plan.stages:
+            deepen_rings(kernel, context, plan, pack)
+        is_shallow = any(stages < min(channel.steps, 2) for channel, stages in plan.stages.items())
+        if plan.shared_bytes <= context.facts.target.shared_bytes and not is_shallow:
+            break
     for buffer in (buffer for buffer in users if buffer.loc and buffer not in plan.temporaries):
         place = plan.storage[buffer]
         how = (
@@ -92,29 +99,45 @@ def _is_renewed(body: Block, buffer: Buffer) -> bool:
     return buffer not in visit.read((first,)) and any(x.target.buffer is buffer for x in whole_stores(first))
 
 
-def _packed(
+def _packer(
     shapes: dict[Buffer, Storage],
     teams: dict[Buffer, set[Team]],
     brief: set[Buffer],
     divergence: Divergence,
     plan: Plan,
-) -> dict[Buffer, Storage]:
-    """First fit, largest first. No loop carries the contents of the `brief` buffers round."""
-    live, placed = _intervals(divergence, brief, plan), dict[Buffer, Storage]()
+) -> Callable[[], dict[Buffer, Storage]]:
+    """First fit, largest first, for the plan's stages. No loop carries the contents of the `brief` buffers round."""
+    live, channels = _intervals(divergence, brief, plan), plan.channels
+    by_tma = {box.buffer for box in plan.boxes.values()}
     has_roles = any(map(is_event, visit.walk(divergence.kernel.body)))
 
     def meet(a: Buffer, b: Buffer) -> bool:
+        if Space.BARRIER in (a.space, b.space):
+            return True
         if has_roles and not ({a, b} <= brief and len(teams[a] | teams[b]) == 1):
             return True
         return live[a][0] <= live[b][1] and live[b][0] <= live[a][1]
 
-    for buffer in sorted(shapes, key=lambda buffer: -shapes[buffer].size):
-        storage, taken = shapes[buffer], [place for other, place in placed.items() if meet(buffer, other)]
-        alignment = 8 * storage.swizzle or (_BANK_BYTES if storage.size >= _BANK_BYTES else CHUNK)
-        ends = sorted({0, *(-(-(place.offset + place.size) // alignment) * alignment for place in taken)})
-        places = (replace(storage, offset=offset) for offset in ends)
-        placed[buffer] = next(place for place in places if not any(map(place.overlaps, taken)))
-    return placed
+    def alignment_of(buffer: Buffer) -> int:
+        storage = shapes[buffer]
+        return 8 * storage.swizzle or (_BANK_BYTES if storage.size >= _BANK_BYTES or buffer in by_tma else CHUNK)
+
+    def whole(buffer: Buffer) -> Storage:
+        if buffer not in channels:
+            return shapes[buffer]
+        stride = -(-shapes[buffer].size // alignment_of(buffer)) * alignment_of(buffer)
+        return replace(shapes[buffer], size=stride * plan.stages[channels[buffer]], stride=stride)
+
+    def pack() -> dict[Buffer, Storage]:
+        placed: dict[Buffer, Storage] = {}
+        for buffer in sorted(shapes, key=lambda buffer: -whole(buffer).size):
+            taken, alignment = [place for other, place in placed.items() if meet(buffer, other)], alignment_of(buffer)
+            ends = sorted({0, *(-(-(place.offset + place.size) // alignment) * alignment for place in taken)})
+            places = (replace(whole(buffer), offset=offset) for offset in ends)
+            placed[buffer] = next(place for place in places if not any(map(place.overlaps, taken)))
+        return placed
+
+    return pack
 
 
 def _intervals(divergence: Divergence, brief: set[Buffer], plan: Plan) -> dict[Buffer, Interval]:
@@ -148,6 +171,10 @@ def _intervals(divergence: Divergence, brief: set[Buffer], plan: Plan) -> dict[B
                 block(inner, around, own if operation or isinstance(stmt, Parallel) else None)
 
     block(body, None, None)
+    # The producer may fill a ring at any time before the consumers last acquire it.
+    for stmt in (stmt for stmt in stmts if isinstance(stmt, Acquire)):
+        last = max(span(outer)[1] for outer in body if stmt in visit.walk((outer,)))
+        live |= {buffer: (0, max(last, live[buffer][1])) for buffer in stmt.channel.buffers}
     # A brief buffer that is filled before a loop and read in it lives through the whole loop.
     for start, end in (span(stmt) for stmt in stmts if isinstance(stmt, For | While)):
         live |= {buffer: (a, end) for buffer, (a, b) in live.items() if a < start <= b < end}
@@ -161,6 +188,8 @@ def _shape(
     plain = Storage(0, -(-buffer.count * size // CHUNK) * CHUNK)
     products = [plan.products[s.stmt.c.axes[0]] for s, _ in users if isinstance(s.stmt, Gemm)]
     stated = next((x for x in reversed(divergence.kernel.layouts) if x.buffer is buffer and x.thread is None), None)
+    if any(box.buffer is buffer for box in plan.boxes.values()):
+        return replace(plain, swizzle=width)
     if stated and not stated.swizzle:
         extents = _extents(stated)
         if extents and not any(product.instruction == "wgmma" for product in products):

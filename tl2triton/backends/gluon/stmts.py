@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from tl2triton.backends.gluon.boxes import Box
 from tl2triton.backends.gluon.divergence import Team
 from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.errors import Location
 from tl2triton.ir.expr import Buffer, Var
-from tl2triton.ir.program import BufferLayout
-from tl2triton.ir.stmt import Stmt
+from tl2triton.ir.program import BufferLayout, Kernel
+from tl2triton.ir.stmt import Block, Stmt
 from tl2triton.passes.serialize.races import Race
 
 
@@ -24,6 +25,8 @@ class Barrier(Stmt):
     fences: bool = False
     """Whether it also shows earlier writes of shared memory to wgmma."""
     spans_grid: bool = False
+    drains: bool = False
+    """Whether TMA stores must first have read their sources."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,59 @@ class Combine(Stmt):
 @dataclass(frozen=True, eq=False)
 class Exit(Stmt):
     """Ends the threads that reach it."""
+
+
+@dataclass(eq=False)
+class Channel:
+    """Shared buffers that the producer fills together, in a ring of slots. The IR names only the slot that is held.
+
+    Each slot has two mbarriers in `barriers`: one that says that it is full, and one that it is empty.
+    """
+
+    buffers: tuple[Buffer, ...] = field(repr=False)
+    barriers: Buffer = field(repr=False)
+    slot: Buffer
+    phase: Buffer = field(repr=False)
+    """Two of each thread's registers."""
+    by_threads: bool
+    """Whether some fill is by cp.async, in which all the producer's threads take part."""
+    is_refilled: bool
+    steps: int
+    """The most slots that it has a use for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Stmt):
+    """The producer waits until a channel's next slot is empty, and starts the copies in `body`."""
+
+    channel: Channel
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Acquire(Stmt):
+    """The consumers move on to a channel's next slot, and wait until it is full."""
+
+    channel: Channel
+
+
+@dataclass(frozen=True, eq=False)
+class Release(Stmt):
+    """Each warp hands back the slot that it acquired last or, with `lag`, that many before."""
+
+    channel: Channel
+    lag: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Finish(Stmt):
+    """Waits for all but the last `pending` products. Those of `products` are then over, and `results` can be read."""
+
+    pending: int
+    products: frozenset[Var] = frozenset()
+    results: tuple[Buffer, ...] = ()
+    is_late: bool = False
+    """Whether arithmetic stands just before it, which must stay there."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +125,8 @@ class Product:
     """The warps along each axis of the result."""
     in_pairs: bool = False
     """Whether a tf32 sum is taken in an order of its own, which gives an operand the layout of a result."""
+    describes_left: bool = field(default=False, compare=False)
+    """Whether wgmma reads the left operand from shared memory, and not from registers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +140,8 @@ class Storage:
     layout: BufferLayout | None = None
     """The annotated layout of its last dimensions, whose places run over `extents`."""
     extents: tuple[int, ...] = ()
+    stride: int = 0
+    """From one slot of a ring to the next."""
 
     def overlaps(self, other: Storage) -> bool:
         return self.offset < other.offset + other.size and other.offset < self.offset + self.size
@@ -114,6 +174,23 @@ class Plan:
     may_hang: set[Location | None] = field(default_factory=set)
     """The lines of the waits that some calls never end."""
     races: list[Race] = field(default_factory=list)
+    boxes: dict[Var, Box] = field(default_factory=dict)
+    """The parallel loops that TMA carries out."""
+    producer: Kernel | None = None
+    """What the warps after the kernel's own threads run."""
+    stages: dict[Channel, int] = field(default_factory=dict)
+    role_registers: tuple[int, int] | None = None
+    """Those of the consumers and of the producer, where they divide them."""
+    block_loop: Var | None = None
+    """The index of the loop in which a resident program runs one block after another."""
+
+    @property
+    def has_wgmma(self) -> bool:
+        return any(product.instruction == "wgmma" for product in self.products.values())
+
+    @property
+    def channels(self) -> dict[Buffer, Channel]:
+        return {buffer: channel for channel in self.stages for buffer in channel.buffers}
 
     @property
     def shared_bytes(self) -> int:

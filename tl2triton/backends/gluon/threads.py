@@ -27,15 +27,11 @@ def add_threads(kernel: Kernel, context: Context) -> Kernel:
     """Only where no value shows how many there are. A pipelined loop has enough loads under way as it is."""
     if most_blocks_per_sm(kernel, context) != 1:
         return kernel
-    stmts = list(visit.walk(kernel.body))
-    has_layouts = kernel.owners or any(layout.thread for layout in kernel.layouts)
-    has_locals = any(buffer.space is Space.LOCAL for buffer in visit.buffers(kernel.body))
-    in_loops = {inner for stmt in stmts if isinstance(stmt, Parallel) for inner in visit.walk(stmt.body)}
-    if has_layouts or has_locals or kernel.thread in visit.variables(kernel.body) or context.options.schedule != "auto":
+    if shows_threads(kernel) or context.options.schedule != "auto" or not is_power_of_two(kernel.threads):
         return kernel
-    if any(_counts_threads(stmt, stmt in in_loops) for stmt in stmts) or not is_power_of_two(kernel.threads):
+    if any(isinstance(stmt, Gemm) or (isinstance(stmt, For) and stmt.stages) for stmt in visit.walk(kernel.body)):
         return kernel
-    if any(isinstance(stmt, For) and stmt.stages for stmt in stmts):
+    if any(buffer.space is Space.LOCAL for buffer in visit.buffers(kernel.body)):
         return kernel
     work, count = max(_loops(kernel.body, 1), default=(0, 0))
     threads = kernel.threads
@@ -44,6 +40,16 @@ def add_threads(kernel: Kernel, context: Context) -> Kernel:
     if threads > kernel.threads:
         context.note("launch", kernel.name, f"{threads} threads", "its few blocks leave the GPU room", kernel.loc)
     return replace(kernel, threads=threads)
+
+
+def shows_threads(kernel: Kernel) -> bool:
+    """Whether some value may depend on how many threads a block has."""
+    stmts = list(visit.walk(kernel.body))
+    in_loops = {inner for stmt in stmts if isinstance(stmt, Parallel) for inner in visit.walk(stmt.body)}
+    has_layouts = kernel.owners or any(layout.thread for layout in kernel.layouts)
+    carries = any(buffer.space is Space.LOCAL for buffer in visit.written(in_loops))
+    counts = any(_counts_threads(stmt, stmt in in_loops) for stmt in stmts)
+    return bool(has_layouts or carries or counts) or kernel.thread in visit.variables(kernel.body)
 
 
 def _loops(body: Block, runs: int) -> Iterator[tuple[int, int]]:
@@ -59,5 +65,5 @@ def _loops(body: Block, runs: int) -> Iterator[tuple[int, int]]:
 def _counts_threads(stmt: Stmt, in_loop: bool) -> bool:
     is_stated = isinstance(stmt, Parallel) and bool(stmt.layout or stmt.per_thread)
     return (
-        is_stated or is_event(stmt) or isinstance(stmt, Collective | Gemm) or (isinstance(stmt, Atomic) and not in_loop)
+        is_stated or is_event(stmt) or isinstance(stmt, Collective) or (isinstance(stmt, Atomic) and not in_loop)
     )

@@ -7,7 +7,7 @@ from functools import cache
 
 from tl2triton.backends.gluon.divergence import Divergence
 from tl2triton.backends.gluon.sites import unrollable
-from tl2triton.backends.gluon.stmts import Plan
+from tl2triton.backends.gluon.stmts import Acquire, Fill, Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
@@ -108,7 +108,7 @@ class Unrolling:
         inner = list(visit.walk(loop.body))
         reads = any(buffer.space not in (Space.LOCAL, Space.FRAGMENT) for buffer in visit.read(inner))
         if not reads or any(
-            isinstance(stmt, Gemm) or (isinstance(stmt, For | While) and self.stays(stmt)) for stmt in inner
+            isinstance(stmt, Gemm | Fill | Acquire) or (isinstance(stmt, For | While) and self.stays(stmt)) for stmt in inner
         ):
             return 1
         return next((factor for factor in (16, 8, 4, 2) if factor * self.block_cost(loop.body) <= 96), 1)
@@ -127,4 +127,4 @@ class Unrolling:
         if isinstance(stmt, Parallel):
             return inner * self.plan.layouts[stmt.axes[0]].slots
         own = 1 + sum(node.size for node in visit.expressions(stmt) if node.dtype.is_float) // 64
-        return 256 if isinstance(stmt, Gemm) else inner + own * (not isinstance(stmt, If))
+        return 256 if isinstance(stmt, Gemm | Fill) else inner + own * (not isinstance(stmt, If))

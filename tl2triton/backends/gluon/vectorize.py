@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tl2triton.backends.gluon import ptx, ssa, words
+from tl2triton.backends.gluon.assembly import operands as assembly_operands
 from tl2triton.backends.gluon.memory import Memory, memory_type
 from tl2triton.backends.gluon.products import PTX_TYPES
 from tl2triton.backends.gluon.ssa import Fetch, Guard, Node, Place, Read, Transfer, Write
@@ -197,7 +198,7 @@ class Vectorizer:
     def _instruction(self, assembly: Assembly, node: Transfer, guard: Guard, *args: Expr) -> ssa.Instruction:
         operands = self.builder.address(node.place), *args, *[build.all_of(guard)] * bool(guard)
         results = tuple(Var(f"{node.place.buffer.name}_bits", dtype) for dtype in assembly.results)
-        return ssa.Instruction(assembly, ptx.operands(assembly, operands), results, acts=not results, loc=node.loc)
+        return ssa.Instruction(assembly, assembly_operands(assembly, operands), results, acts=not results, loc=node.loc)
 
     def _read(self, first: Read, run: list[Read], size: int) -> Iterator[Node]:
         """Where the guards differ, the run is read if any of them holds."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tl2triton.backends.gluon import ptx, ssa
+from tl2triton.backends.gluon.assembly import operands
 from tl2triton.backends.gluon.prefetch import is_zero
 from tl2triton.backends.gluon.products import PTX_TYPES
 from tl2triton.ir import build, dtypes, visit
@@ -30,7 +31,7 @@ def from_bits(word: Expr, dtype: DType) -> Expr:
 
 
 def _apply(assembly: Assembly, *args: build.Operand) -> Expr:
-    return Apply(assembly, ptx.operands(assembly, args), assembly.results[0])
+    return Apply(assembly, operands(assembly, args), assembly.results[0])
 
 
 def packed(values: Sequence[Expr]) -> Expr:

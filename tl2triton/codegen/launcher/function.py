@@ -132,7 +132,10 @@ class Launches:
         return text
 
     def descriptor(self, kernel: LoweredKernel, arg: DescriptorArg, pointer: str, shape: str, strides: str) -> str:
-        return f"{self.call.helper('TensorDescriptor')}({pointer}, [{shape}], [{strides}], {list(arg.block)})"
+        args = f"{pointer}, [{shape}], [{strides}], {list(arg.block)}"
+        if arg.swizzle is None:
+            return f"{self.call.helper('TensorDescriptor')}({args})"
+        return f"{self.call.helper('GluonDescriptor')}({args}, gl.{arg.layout_text})"
 
     def launch(self, kernel: LoweredKernel, grid: list[str], args: list[str]) -> str:
         options = launch_options(kernel, self.specialization.options)

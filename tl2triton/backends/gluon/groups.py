@@ -1,0 +1,42 @@
+"""Chooses the warp groups that consume a producer's tiles, and the registers of both sides."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tl2triton.backends.gluon._dev import flag
+from tl2triton.backends.gluon.liveness import fragment_words
+from tl2triton.backends.gluon.products import WARP_GROUP
+from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.stages import least_bytes
+from tl2triton.backends.gluon.threads import shows_threads
+from tl2triton.ir import visit
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Gemm
+from tl2triton.passes.analysis.footprint import blocks_per_sm
+from tl2triton.passes.context import Context
+
+_WORDS = {1: 184, 2: 184, 3: 112}
+"""By the number of groups, what each thread's fragments may take of its registers."""
+
+
+def fits_registers(words: int, threads: int) -> bool:
+    return words <= _WORDS[threads // WARP_GROUP] * threads
+
+
+def choose_groups(kernel: Kernel, context: Context) -> Kernel:
+    """One group, if a multiprocessor then holds several blocks. Else two, which hide each other's waits."""
+    if not shows_threads(kernel) and context.options.schedule == "auto":
+        products = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
+        is_tall = sum(x.c.extents[0] % 128 == 0 for x in products) * 2 > len(products)
+        shares = blocks_per_sm(kernel, context) > 1 and 2 * least_bytes(kernel) < context.facts.target.shared_bytes
+        is_one = fits_registers(fragment_words(kernel.body), WARP_GROUP) and (shares or not is_tall)
+        is_three = kernel.threads == 3 * WARP_GROUP and all(x.c.extents[0] % 192 == 0 for x in products)
+        threads = WARP_GROUP * flag("groups", 3 if is_three else 1 if is_one else 2)
+        if threads != kernel.threads:
+            reason = "several blocks then share a multiprocessor" if is_one else "they divide the accumulators"
+            context.note("launch", kernel.name, f"{threads} threads", reason, kernel.loc)
+        kernel = replace(kernel, threads=threads)
+    if kernel.threads % WARP_GROUP or kernel.threads // WARP_GROUP not in _WORDS:
+        raise Inexpressible("a producer serves one to three whole warp groups", kernel.loc)
+    return kernel

@@ -1,0 +1,75 @@
+"""Shares a multiprocessor's memory between blocks, and a block's between the slots of its rings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tl2triton.backends.gluon._dev import flag
+from tl2triton.backends.gluon.liveness import fragment_words
+from tl2triton.backends.gluon.prefetch import source_of
+from tl2triton.backends.gluon.products import WARP_GROUP
+from tl2triton.backends.gluon.stmts import Plan, Storage
+from tl2triton.ir import visit
+from tl2triton.ir.expr import Buffer, Space
+from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import For, Gemm, Store
+from tl2triton.passes.analysis.footprint import blocks_per_sm, has_product
+from tl2triton.passes.context import Context
+
+RESERVED_BYTES = 1 << 10
+"""The shared memory that the driver takes for each block."""
+_BYTES_IN_FLIGHT = 128 << 10
+_FEW_WORDS = 72 * WARP_GROUP
+"""Fragments that leave a third block its registers."""
+
+
+def _fewest_stages(kernel: Kernel) -> int:
+    """A lone product is left running into the next step, which takes a slot more."""
+    return 3 if sum(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)) == 1 else 2
+
+
+def _bytes(kernel: Kernel) -> tuple[int, int]:
+    """Roughly, the shared memory that is in use until the last product, and that which only later statements use."""
+    loops = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]
+    rings = {x.target.buffer for x in visit.walk(loops) if isinstance(x, Store) and source_of(x.value)}
+    end = max(n for n, stmt in enumerate(kernel.body, 1) if has_product((stmt,)))
+    first, later = ({x for x in visit.buffers(part) if x.space is Space.SHARED} for part in (kernel.body[:end], kernel.body))
+    stages = _fewest_stages(kernel)
+    return sum(x.nbytes * (stages if x in rings else 1) for x in first), sum(x.nbytes for x in later - first)
+
+
+def least_bytes(kernel: Kernel) -> int:
+    """What a block needs for its rings to hide their loads."""
+    return max(_bytes(kernel)) + RESERVED_BYTES
+
+
+def spare_bytes(kernel: Kernel, context: Context) -> int:
+    """What one block then leaves of a multiprocessor, if no two of its buffers share a place."""
+    return context.facts.target.shared_bytes - sum(_bytes(kernel)) - RESERVED_BYTES // 2
+
+
+def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[], dict[Buffer, Storage]]) -> None:
+    """Takes as many blocks as leave each enough slots, and then as many slots as those blocks have room for."""
+    total = context.facts.target.shared_bytes + RESERVED_BYTES
+    most = 1 if kernel.threads > WARP_GROUP else 3 if fragment_words(kernel.body) <= _FEW_WORDS else 2
+
+    def fits(blocks: int) -> bool:
+        plan.storage = pack()
+        return blocks * (plan.shared_bytes + RESERVED_BYTES) <= total
+
+    blocks = min(most, max(math.ceil(blocks_per_sm(kernel, context)), 1), flag("blocks", 9))
+    plan.stages = {channel: min(channel.steps, _fewest_stages(kernel)) for channel in plan.stages}
+    while blocks > 1 and not fits(blocks):
+        blocks -= 1
+    plan.resident_blocks, plan.stages = blocks, dict.fromkeys(plan.stages, 1)
+    step = sum(buffer.nbytes for channel in plan.stages if channel.steps > 1 for buffer in channel.buffers)
+    for stages in range(2, flag("stages", max(_BYTES_IN_FLIGHT // max(step, 1), 4)) + 1):
+        for channel in (x for x in plan.stages if x.steps >= stages and plan.stages[x] == stages - 1):
+            plan.stages[channel] = stages
+            plan.stages[channel] -= not fits(blocks)
+    plan.storage = pack()
+    for channel, stages in plan.stages.items():
+        names, unit = ", ".join(x.name for x in channel.buffers), "cp.async" if channel.by_threads else "TMA"
+        decision = f"a producer warp loads it by {unit}"
+        context.note("buffer", names, decision, f"into a ring of {stages}" * (stages > 1), channel.buffers[0].loc)
