@@ -14,14 +14,14 @@ class Barriers:
 
     def __init__(self, machine):
         self._machine, threads = machine, machine.threads
-        self._shape = blocks, warps = len(threads.blocks), threads.warps
+        self._shape = blocks, _ = len(threads.blocks), threads.warps
         self._barrier = np.full(threads.count, _NONE)
         """What each thread waits at. `_position`, `_wanted` and `_vote` hold only while it does."""
         self._position, self._wanted, self._vote = np.zeros((3, threads.count), np.int64)
         self._passes = np.zeros(threads.count, bool)
         self._passed = np.zeros((_BARRIERS, blocks), np.int64)
         """How many warps have arrived without waiting."""
-        self._news = np.zeros((_BARRIERS, blocks, warps * WARP), np.int64)
+        self._news = np.zeros((_BARRIERS, blocks, machine.clocks.width), np.int32)
         """The clocks that those warps left."""
         self._expected = np.zeros((_BARRIERS, blocks), np.int64)
 

@@ -11,7 +11,9 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from tests.ptx.grid import extent, packed_params, padded
+from tests.ptx.tensormaps import KINDS, SWIZZLES, TensorMap
 from tl2triton.hardware.device import cuda_driver
+from tl2triton.runtime import cuda
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 
@@ -37,6 +39,8 @@ def execute(program, grid, block, args, *, shared_bytes=0, ranges=(), **_):
     """Copies the memory that the arguments point into to the GPU, launches, and copies it back."""
     ranges = [*ranges, *(extent(arg) for arg in args if isinstance(arg, torch.Tensor))]
     args = [extent(arg)[0] if isinstance(arg, torch.Tensor) else arg for arg in args]
+    maps = {n: arg for n, arg in enumerate(args) if isinstance(arg, TensorMap)}
+    args = [maps[n].address if n in maps else arg for n, arg in enumerate(args)]
     moved, mirrors = list(args), []
     for start, end in _merged(ranges):
         if inside := [n for n, arg in enumerate(args) if isinstance(arg, int) and start <= arg < end]:
@@ -46,6 +50,8 @@ def execute(program, grid, block, args, *, shared_bytes=0, ranges=(), **_):
             mirrors.append((host, device))
             for n in inside:
                 moved[n] += device.data_ptr() - start
+    for n, tensor in maps.items():
+        moved[n] = _encoded(tensor, moved[n])
     major, minor = torch.cuda.get_device_capability()
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     content = ctypes.create_string_buffer(bytes(packed_params(program, moved)))
@@ -59,6 +65,13 @@ def execute(program, grid, block, args, *, shared_bytes=0, ranges=(), **_):
     _call("cuModuleUnload", module)
     for host, device in mirrors:
         host.copy_(device)
+
+
+def _encoded(tensor, address):
+    assert not tensor.pads_with_nan
+    layout = {"block_size": tensor.box, "elem_size": tensor.element_size, "elem_type": KINDS.index(tensor.kind)}
+    encode = cuda._encoder(layout | {"swizzle": SWIZZLES.index(tensor.swizzle)}, torch.cuda.current_device())
+    return encode(address, tensor.shape, tensor.strides)[0]
 
 
 def _merged(ranges):

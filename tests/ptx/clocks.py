@@ -1,21 +1,29 @@
-"""Vector clocks, which say what each thread is sure to have seen of the others in its block."""
+"""Vector clocks, which say what each thread is sure to have seen of the others in its block, and of its mbarriers."""
 
 import numpy as np
 
 from tests.ptx.threads import WARP
 
+MBARRIERS = 64
+"""How many of a block's mbarriers have a place in the news."""
+
 
 class Clocks:
     """Each warp has a time. News is a row with a time for each thread of a block: all it did before then is seen.
+    From `first_mbarrier` on, the row has a count of complete phases for each mbarrier.
 
-    What whole warps know of whole warps is kept apart from what single threads know, which most kernels never need.
+    Most kernels need only what whole warps know of whole warps. Kept apart from that are the news that a warp has in
+    common, and the news that only some of its lanes have.
     """
 
     def __init__(self, threads):
-        self._threads, self.width = threads, threads.warps * WARP
+        self._threads, self.first_mbarrier = threads, threads.warps * WARP
+        self.width = self.first_mbarrier + MBARRIERS
         self.now = np.ones((len(threads.blocks), threads.warps), np.int64)
         self._of_warps = np.ones((*self.now.shape, threads.warps), np.int64)
-        self._of_threads = None
+        self._common = self._own = None
+        self._apart = np.zeros(self.now.size, bool)
+        """The warps whose lanes have news of their own."""
         self.settled = 1
         """All threads have seen whatever happened before this time."""
 
@@ -25,69 +33,98 @@ class Clocks:
     def seen(self, threads, others):
         """The time before which the threads have seen all that the others, numbered in the block, have done."""
         known = self._of_warps.reshape(-1, self._threads.warps)[self._threads.warp[threads], others // WARP]
-        return known if self._of_threads is None else np.maximum(known, self._of_threads[threads, others])
+        return known if self._common is None else np.maximum(known, self.heard(threads, others))
+
+    def heard(self, threads, places):
+        """For each thread, one place of the news that it has acquired."""
+        if self._common is None:
+            return np.zeros(len(threads), np.int32)
+        warps = self._threads.warp[threads]
+        known = self._common.take(warps * self.width + places)
+        return np.maximum(known, self._own[threads, places]) if self._apart[warps].any() else known
 
     def knowledge(self, threads):
         """A row of news for each thread."""
-        known = self._of_warps.reshape(-1, self._threads.warps)[self._threads.warp[threads]].repeat(WARP, 1)
-        return known if self._of_threads is None else np.maximum(known, self._of_threads[threads])
+        warps = self._threads.warp[threads]
+        known = self._of_whole(warps)
+        return np.maximum(known, self._own[threads]) if self._apart[warps].any() else known
+
+    def _of_whole(self, warps):
+        known = np.zeros((len(warps), self.width), np.int32)
+        known[:, : self.first_mbarrier] = self._of_warps.reshape(-1, self._threads.warps)[warps].repeat(WARP, 1)
+        return known if self._common is None else np.maximum(known, self._common[warps])
 
     def advance(self, threads):
         """Tells what the threads have done from what they will do, and orders nothing."""
         self.now.ravel()[self._threads.warp[threads]] += 1
 
-    def release(self, threads):
-        """For each thread, news of all that it has seen and done."""
+    def release(self, threads, groups):
+        """The distinct groups, which of them each thread is in, and news of all that each group has seen and done."""
         self.advance(threads)
-        news = self.knowledge(threads)
-        news[np.arange(len(threads)), self._threads.in_block[threads]] = self.time(threads)
-        return news
+        (distinct, index), warps = np.unique(groups, return_inverse=True), self._threads.warp[threads]
+        # One lane stands for its neighbours, unless they have news of their own.
+        chosen = self._apart[warps] | (np.diff(index * self.now.size + warps, prepend=-1) != 0)
+        order = np.argsort(index[chosen], kind="stable")
+        starts = np.searchsorted(index[chosen][order], np.arange(len(distinct)))
+        news = np.maximum.reduceat(self.knowledge(threads[chosen][order]), starts)
+        news[index, self._threads.in_block[threads]] = self.time(threads)
+        return distinct, index, news
 
-    def acquire(self, threads, news):
-        if self._of_threads is None:
-            self._of_threads = np.zeros((self._threads.count, self.width), np.int32)
-        self._of_threads[threads] = np.maximum(self._of_threads[threads], news)
+    def acquire(self, threads, news, index):
+        """Each thread, in rising order, learns the row of the news that its `index` names."""
+        warps = self._threads.warp[threads]
+        starts = np.flatnonzero(np.diff(index * self.now.size + warps, prepend=-1))
+        sizes = np.diff(starts, append=len(threads))
+        whole, rest = starts[sizes == WARP], np.repeat(sizes != WARP, sizes)
+        self._share(warps[whole], news[index[whole]])
+        if rest.any():
+            self._own[threads[rest]] = np.maximum(self._own[threads[rest]], news[index[rest]])
+            self._apart[warps[rest]] = True
+
+    def _share(self, warps, news):
+        if self._common is None:
+            self._common = np.zeros((self.now.size, self.width), np.int32)
+            self._own = np.zeros((self._threads.count, self.width), np.int32)
+        self._common[warps] = np.maximum(self._common[warps], news)
+
+    def _pool_lanes(self, flags):
+        if len(warps := np.flatnonzero(flags & self._apart)):
+            self._share(warps, self._own.reshape(-1, WARP, self.width)[warps].max(1))
+            self._apart[warps] = False
 
     def synchronize_groups(self, threads, groups):
         """Orders the threads that have the same number in `groups`."""
-        index, news = pooled(groups, self.release(threads))[1:]
-        self.acquire(threads, news[index])
+        index, news = self.release(threads, groups)[1:]
+        self.acquire(threads, news, index)
 
     def synchronize_warps(self, warps):
         """Orders the lanes of each warp for which there is a flag."""
         self.now += warps
         np.copyto(np.einsum("bww->bw", self._of_warps), self.now, where=warps)
-        if self._of_threads is not None:
-            known = self._by_warp()
-            known[warps] = known[warps].max(1, keepdims=True)
+        self._pool_lanes(warps.ravel())
 
     def publish(self, warps):
         """For each block, news of all that these warps have seen and done."""
         self.synchronize_warps(warps)
-        news = (self._of_warps * warps[..., None]).max(1).repeat(WARP, 1)
-        if self._of_threads is None:
-            return news
-        return np.maximum(news, (self._by_warp()[:, :, 0] * warps[..., None]).max(1))
+        news = np.zeros((len(warps), self.width), np.int32)
+        news[:, : self.first_mbarrier] = (self._of_warps * warps[..., None]).max(1).repeat(WARP, 1)
+        return news if self._common is None else np.maximum(news, (self._by_block() * warps[..., None]).max(1))
 
     def learn(self, warps, news):
-        of_warps = news.reshape(*self.now.shape, WARP).min(2)
+        times = news[:, : self.first_mbarrier]
+        of_warps = times.reshape(*self.now.shape, WARP).min(2)
         np.maximum(self._of_warps, of_warps[:, None] * warps[..., None], out=self._of_warps)
         self.settled = int(self._of_warps.min())
-        if (news != of_warps.repeat(WARP, 1)).any():
-            threads = np.flatnonzero(warps.repeat(WARP))
-            self.acquire(threads, news[self._threads.block[threads]])
+        if self._common is not None:
+            self._share(np.flatnonzero(warps), news[np.nonzero(warps)[0]])
 
     def synchronize_blocks(self, blocks=...):
         self._of_warps[blocks] = self.now[blocks] = self.now.max() + 1
         self.settled = int(self._of_warps.min())
-        if blocks is ... or blocks.all():
-            self._of_threads = None
+        if self._common is not None:
+            self._pool_lanes(True if blocks is ... else blocks.repeat(self._threads.warps))
+            phases = self._by_block()[:, :, self.first_mbarrier :]
+            phases[blocks] = phases[blocks].max(1, keepdims=True)
 
-    def _by_warp(self):
-        return self._of_threads.reshape(*self.now.shape, WARP, self.width)
-
-
-def pooled(groups, news):
-    """The distinct groups, which of them each row is in, and the news of each group's rows together."""
-    distinct, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    return distinct, index, np.maximum.reduceat(news[np.argsort(index, kind="stable")], sizes.cumsum() - sizes)
+    def _by_block(self):
+        return self._common.reshape(*self.now.shape, self.width)

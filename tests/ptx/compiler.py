@@ -14,15 +14,20 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from tests.ptx.decoder import Program
-from tests.ptx.grid import execute
+from tests.ptx.faults import Unsupported
+from tests.ptx.grid import execute, extent
+from tests.ptx.tensormaps import KINDS, SWIZZLES, TensorMap
 from tl2triton.interpreter.triton import LANGUAGE_LOCK
 
-_BEYOND_THE_EXECUTOR = re.compile(r"ttng\.(?:warp_group_dot|async_tma|tensormap|tc_gen5|tmem)|!tt\.tensordesc")
+_BEYOND_THE_EXECUTOR = re.compile(r"ttng\.(?:async_tma_gather|async_tma_scatter|tensormap|tc_gen5|tmem)")
+_WGMMA, _TMA = "ttng.warp_group_dot", "!tt.tensordesc"
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 class Compiled:
-    """A kernel as PTX. Where `capability` would get wgmma or TMA, it is compiled for sm_80, or for fp8 sm_89."""
+    """A kernel as PTX. Where `capability` would get what the executor lacks, or Triton's own wgmma with no TMA, it is
+    compiled for sm_80, or for fp8 sm_89.
+    """
 
     def __init__(self, source, options, capability):
         self.source, self.capability = source, capability
@@ -37,8 +42,10 @@ class Compiled:
 
     def launch(self, grid, args, **settings):
         """Takes an argument for each parameter, as Triton's launcher does. The settings are those of `execute`."""
-        kinds = self.source.signature.values()
-        params = [part for arg, kind in zip(args, kinds, strict=True) for part in _params(arg, kind)]
+        kinds, layouts = tuple(self.source.signature.values()), iter(self.metadata.get("tensordesc_meta") or ())
+        ranges = [*settings.get("ranges", ())]
+        params = _params(args, kinds, layouts, ranges)
+        settings = {"unfenced_copies": _WGMMA in self.asm["ttgir"], **settings, "ranges": ranges}
         scratch = torch.empty(int(np.prod(grid)) * (self.metadata["global_scratch_size"] or 0), dtype=torch.uint8)
         settings |= {"shared_bytes": self.metadata["shared"], "cooperative": self.metadata["launch_cooperative_grid"]}
         execute(self.program, grid, 32 * self.metadata["num_warps"], [*params, scratch, 0], **settings)
@@ -59,16 +66,33 @@ def _stages(source, options, capability, stops=False):
     for kind, stage in stages.items():
         code = stage(code, metadata)
         asm[kind] = str(code)
-        if kind == "ptx" or (kind == "ttgir" and stops and _BEYOND_THE_EXECUTOR.search(asm[kind])):
+        if kind == "ptx" or (kind == "ttgir" and stops and _is_avoided(asm[kind])):
             break
     return asm, metadata
 
 
-def _params(arg, kind):
+def _is_avoided(ttgir):
+    return _BEYOND_THE_EXECUTOR.search(ttgir) or (_WGMMA in ttgir and _TMA not in ttgir)
+
+
+def _tensor_map(arg, layout):
+    if layout["fp4_padded"] or layout.get("is_im2col"):
+        raise Unsupported("a tensor map is padded for fp4, or is for im2col")
+    kind = "tf32" if getattr(arg, "round_f32_to_tf32", False) else KINDS[layout["elem_type"]]
+    axes = (tuple(map(int, each)) for each in (arg.shape, arg.strides, layout["block_size"]))
+    swizzle = SWIZZLES[layout["swizzle"]]
+    return TensorMap(arg.base.data_ptr(), *axes, kind, layout["elem_size"], swizzle, arg.padding == "nan")
+
+
+def _params(arg, kind, layouts, ranges):
+    """Each tensor map takes the next of the `layouts`, and adds its tensor to the `ranges`."""
     if kind == "constexpr":
         return []
     if isinstance(kind, tuple):
-        return [part for pair in zip(arg, kind, strict=True) for part in _params(*pair)]
+        return [part for pair in zip(arg, kind, strict=True) for part in _params(*pair, layouts, ranges)]
+    if kind.startswith("tensordesc") and (layout := next(layouts, None)):
+        ranges += [extent(arg.base)] if isinstance(arg.base, torch.Tensor) else []
+        return [_tensor_map(arg, layout), *map(int, (*arg.shape, *arg.strides))]
     if kind.startswith("tensordesc"):
         base, *numbers = make_tensordesc_arg(arg, *[None] * (make_tensordesc_arg.__code__.co_argcount - 1))
         return [base if isinstance(base, torch.Tensor) else base.data_ptr(), *map(int, numbers)]

@@ -7,6 +7,7 @@ import torch
 
 from tests.ptx.machine import Machine
 from tests.ptx.memory import Global, Params
+from tests.ptx.tensormaps import TensorMap
 from tests.ptx.threads import Threads
 
 MAX_STEPS = 20_000_000
@@ -41,7 +42,7 @@ def execute(
     max_steps=MAX_STEPS,
     unfenced_copies=False,
 ):
-    """Runs `program` over a grid. An argument is a tensor, an int, or the bytes of a parameter.
+    """Runs `program` over a grid. An argument is a tensor, an int, a `TensorMap`, or the bytes of a parameter.
 
     The kernel may touch the tensors among its arguments, and the (start, end) `ranges` of addresses. Blocks run in
     batches, in order; with `cooperative`, all at once. `Machine` says what `ahead` and `unfenced_copies` do.
@@ -69,7 +70,8 @@ def packed_params(program, args):
     content = bytearray(program.sizes["param"])
     for (param, offset), arg in zip(program.params, args, strict=True):
         arg = extent(arg)[0] if isinstance(arg, torch.Tensor) else arg
-        given = arg if isinstance(arg, bytes) else (arg % 256**param.size).to_bytes(param.size, "little")
+        is_raw = isinstance(arg, bytes | TensorMap)
+        given = bytes(arg) if is_raw else (arg % 256**param.size).to_bytes(param.size, "little")
         if len(given) != param.size:
             raise ValueError(f"{param.name}: expected {param.size} bytes, got {len(given)}")
         content[offset : offset + param.size] = given

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tl2triton
 from tests.ptx.compiler import Compiled
@@ -47,8 +46,13 @@ class _Launcher:
         self._compiled, self._session = compiled, session
 
     def describer(self, arg):
-        dtype, block = getattr(torch, arg.dtype.name), list(arg.block)
-        return lambda address, shape, strides: (TensorDescriptor(Address(address, dtype), [*shape], [*strides], block),)
+        """The box and the type are in the kernel's metadata."""
+
+        def describe(address, shape, strides):
+            fields = {"shape": shape, "strides": strides, "padding": "zero", "round_f32_to_tf32": False}
+            return (SimpleNamespace(base=Address(address, torch.uint8), **fields),)
+
+        return describe
 
     def launch(self, x, y, z, /, *args):
         self._compiled.launch((x, y, z), args, ranges=list(_ranges()), ahead=self._session.ahead)

@@ -73,6 +73,8 @@ class Machine:
         if self.live.count:
             raise self._deadlock()
         self.warpgroups.check_parts(self.code)
+        self.mbarriers.check_end()
+        self.shared.proxy.check_end()
 
     def resume(self, position, lanes):
         """Makes threads ready to run from an instruction."""
@@ -159,7 +161,7 @@ class Machine:
         stuck = sorted({**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting}.items())
         lines = [
             f"{lanes.count} threads, such as {self.threads.name(lanes.threads[0])}, wait at line "
-            f"{self.code[position].statement.line}"
+            f"{self.code[position].statement.line}{self.mbarriers.awaited(position, lanes.threads[0])}"
             for position, lanes in stuck
         ]
         return Deadlock(f"a barrier cannot complete: {'; '.join(lines)}").at(self.code[stuck[0][0]].statement)

@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from tests.ptx.faults import Misaligned, OutOfBounds, Race
+from tests.ptx.landings import Landings
 from tests.ptx.proxy import CHUNK, AsyncProxy
 from tests.ptx.races import Shadow
 from tests.ptx.types import UNDEFINED
@@ -128,19 +129,21 @@ class Shared(Space):
         self._starts = threads.block * _padded(size)
         self.shadow = Shadow(threads, len(self.data), clocks)
         self.proxy = AsyncProxy(threads, len(self.data), self.shadow, clocks)
+        self._landings = Landings(threads, len(self.data), clocks)
 
     def _offsets(self, threads, addresses):
         return self._starts[threads] + addresses
 
     def load(self, machine, threads, addresses, size, atomic=False):
         offsets = self.locate(machine, threads, addresses, size)
+        self._landings.check(threads, offsets, "reads")
         self.shadow.read(threads, offsets, size, machine.line, atomic)
         return self.get(offsets, size)
 
     def store(self, machine, threads, addresses, rows, atomic=False):
         size = rows.shape[1]
         offsets = self.locate(machine, threads, addresses, size)
-        self.proxy.check_write(threads, offsets)
+        self._check_write(threads, offsets)
         self.shadow.write(threads, offsets, self.get(offsets, size) != rows, machine.line, atomic)
         self.put(offsets, rows)
         if not atomic and np.count_nonzero(lost := self.get(offsets, size) != rows):
@@ -148,10 +151,25 @@ class Shared(Space):
             other = machine.threads.in_block[threads[offsets == offsets[at]][-1]]
             raise Race(f"{machine.threads.name(threads[at])} and thread {other} write different values to one place")
 
-    def load_later(self, machine, threads, addresses):
+    def _check_write(self, threads, offsets, does="writes"):
+        self.proxy.check_write(threads, offsets, does)
+        self._landings.check(threads, offsets, does)
+
+    def load_later(self, machine, threads, addresses, reads):
         offsets = self.locate(machine, threads, addresses, CHUNK)
-        self.proxy.start_read(threads, offsets, machine.line, machine.unfenced_copies)
+        self._landings.check(threads, offsets, "reads")
+        self.proxy.start_read(reads, threads, offsets, machine.line, machine.unfenced_copies)
         return self.get(offsets, CHUNK)
+
+    def land(self, machine, threads, addresses, rows, places, phases):
+        """The chunks of TMA loads. `Landings` says what `places` and `phases` are."""
+        offsets, does = self.locate(machine, threads, addresses, CHUNK), "starts a TMA load into"
+        if not np.diff(np.sort(offsets)).all():
+            raise Race("the TMA loads of several threads write the same shared memory")
+        self._check_write(threads, offsets, does)
+        self.shadow.hand_over(threads, offsets, CHUNK, does)
+        self._landings.add(offsets, places, phases, machine.line)
+        self.put(offsets, rows)
 
     def store_later(self, machine, threads, addresses, rows):
         self.store(machine, threads, addresses, rows)
@@ -159,7 +177,7 @@ class Shared(Space):
 
     def update(self, machine, threads, addresses, size, change):
         offsets = self.locate(machine, threads, addresses, size)
-        self.proxy.check_write(threads, offsets)
+        self._check_write(threads, offsets)
         self.shadow.write(threads, offsets, np.ones((len(threads), size), bool), machine.line, True)
         return super().update(machine, threads, addresses, size, change)
 

@@ -1,4 +1,4 @@
-"""The reads of shared memory by `wgmma`. They go through the async proxy, and last until their group is waited for."""
+"""The reads of shared memory by `wgmma` and TMA stores. They go through the async proxy, and last until a wait."""
 
 import numpy as np
 
@@ -12,17 +12,44 @@ CHUNK = 16
 _FENCES = 8
 
 
+class Reads:
+    """The reads of one kind of instruction that are not waited for. Each thread commits its own in groups."""
+
+    def __init__(self, name, threads):
+        self.name, self.started = name, []
+        self._committed = np.zeros(threads.count, np.int64)
+
+    def start(self, threads, offsets, line):
+        self.started.append((threads, offsets, self._committed[threads], line))
+
+    def commit(self, lanes):
+        self._committed += lanes.mask
+
+    def finish(self, lanes, pending):
+        """Takes out all but each thread's last `pending` groups, and gives their threads, offsets and lines."""
+        started, self.started = self.started, []
+        limits = np.where(lanes.mask, self._committed - pending, 0)
+        for threads, offsets, groups, line in started:
+            done = groups < limits[threads]
+            if done.all():
+                yield threads, offsets, line
+            elif done.any():
+                yield threads[done], offsets[done], line
+                self.started.append((threads[~done], offsets[~done], groups[~done], line))
+            else:
+                self.started.append((threads, offsets, groups, line))
+
+
 class AsyncProxy:
-    """The first lane of a warp stands for it.
+    """In a `wgmma`, the first lane of a warp stands for it.
 
     A write reaches the proxy through a `fence.proxy.async`: of the writer before the barrier, or of the reader after.
     """
 
     def __init__(self, threads, size, shadow, clocks):
         self._threads, self._shadow, self._clocks = threads, shadow, clocks
-        self._readers, self._line = np.zeros((2, size // CHUNK), np.int32)
-        self._reads = []
-        self._committed = np.zeros(threads.count, np.int64)
+        self._readers = np.zeros(size // CHUNK, np.int32)
+        self.products, self.stores = Reads("wgmma", threads), Reads("TMA store", threads)
         self._fences = np.zeros((_FENCES, threads.count), np.int64)
         """The times of each thread's last fences, the latest first."""
         self._fenced = np.zeros((threads.count // WARP, clocks.width), np.int64)
@@ -34,13 +61,12 @@ class AsyncProxy:
         warps, first = np.unique(self._threads.warp[threads], return_index=True)
         self._fenced[warps] = np.maximum(self._fenced[warps], self._clocks.knowledge(threads[first]))
 
-    def start_read(self, threads, offsets, line, unfenced_copies):
-        self._check_fences(threads, self._shadow.visible_writes(threads, offsets, CHUNK), unfenced_copies)
+    def start_read(self, reads, threads, offsets, line, unfenced_copies):
+        self._check_fences(reads, threads, self._shadow.visible_writes(threads, offsets, CHUNK), unfenced_copies)
         np.add.at(self._readers, offsets // CHUNK, np.int32(1))
-        self._line[offsets // CHUNK] = line
-        self._reads.append((threads, offsets, self._committed[threads], line))
+        reads.start(threads, offsets, line)
 
-    def _check_fences(self, threads, records, unfenced_copies):
+    def _check_fences(self, reads, threads, records, unfenced_copies):
         # Neighbouring cells mostly have one record.
         rows, columns = np.nonzero(np.diff(records, axis=1, prepend=0))
         readers, (times, lines, writers, copies) = threads[rows], unpack(records[rows, columns])
@@ -55,31 +81,41 @@ class AsyncProxy:
             fenced |= (times < fences[senders]) & (fences[senders] < seen)
         at = fenced.argmin()
         raise Race(
-            f"the wgmma of {self._threads.name(readers[at])} reads shared memory that thread {writers[at]} wrote at "
-            f"line {lines[at]}, with no fence.proxy.async between"
+            f"the {reads.name} of {self._threads.name(readers[at])} reads shared memory that thread {writers[at]} "
+            f"wrote at line {lines[at]}, with no fence.proxy.async between"
         )
 
-    def check_write(self, threads, offsets):
-        if self._reads and (busy := self._readers[offsets // CHUNK]).any():
+    def check_write(self, threads, offsets, does="writes"):
+        if (self.products.started or self.stores.started) and (busy := self._readers[offsets // CHUNK]).any():
             at = busy.argmax()
+            name, line = next(
+                (reads.name, line)
+                for reads in (self.products, self.stores)
+                for _, read, _, line in reads.started
+                if offsets[at] // CHUNK in read // CHUNK
+            )
             raise Race(
-                f"{self._threads.name(threads[at])} writes shared memory that is read at line "
-                f"{self._line[offsets[at] // CHUNK]}, by a wgmma that is not waited for"
+                f"{self._threads.name(threads[at])} {does} shared memory that is read at line {line}, "
+                f"by a {name} that is not waited for"
             )
 
-    def commit(self, lanes):
-        self._committed += lanes.mask
-
-    def wait(self, lanes, pending):
-        """Completes all but each warp's last `pending` groups, for all its lanes."""
-        reads, self._reads = self._reads, []
+    def _finish(self, reads, lanes, pending):
+        """Returns a flag for each warp that had a read to finish."""
         warps = np.zeros(self._clocks.now.shape, bool)
-        for threads, offsets, groups, line in reads:
-            done = lanes.mask[threads] & (groups < self._committed[threads] - pending)
-            if done.any():
-                np.subtract.at(self._readers, offsets[done] // CHUNK, np.int32(1))
-                self._shadow.read(threads[done], offsets[done], CHUNK, line, False)
-                warps.ravel()[self._threads.warp[threads[done]]] = True
-            if not done.all():
-                self._reads.append((threads[~done], offsets[~done], groups[~done], line))
-        self._clocks.synchronize_warps(warps)
+        for threads, offsets, line in reads.finish(lanes, pending):
+            np.subtract.at(self._readers, offsets // CHUNK, np.int32(1))
+            self._shadow.read(threads, offsets, CHUNK, line, False)
+            warps.ravel()[self._threads.warp[threads]] = True
+        return warps
+
+    def wait_for_products(self, lanes, pending):
+        """A product is complete for all the lanes of its warp."""
+        self._clocks.synchronize_warps(self._finish(self.products, lanes, pending))
+
+    def wait_for_stores(self, lanes, pending):
+        self._finish(self.stores, lanes, pending)
+
+    def check_end(self):
+        for threads, _, _, line in self.stores.started:
+            who = self._threads.name(threads[0])
+            raise Race(f"the block ends, and {who} has not waited for its TMA store at line {line} to read its source")

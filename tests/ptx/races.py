@@ -1,7 +1,7 @@
 """Finds accesses to shared memory that no barrier orders, whichever order the executor ran them in.
 
-Only barriers, mbarriers and the waits for `cp.async` and `wgmma` give order. Threads that store the same value to one
-place do not race.
+Only barriers, mbarriers and the waits for asynchronous instructions give order. Threads that store the same value to
+one place do not race.
 """
 
 import numpy as np
@@ -83,6 +83,13 @@ class Shadow:
         if (written := self._written[cells]).max() >> _TIME >= self._clocks.settled:
             self._check(written, threads, atomic, "writes", "wrote", changed.reshape(*cells.shape, -1).any(2))
         self._written[cells] = self._record(threads, line, atomic)
+
+    def hand_over(self, threads, offsets, size, does):
+        """Checks a write that others will keep track of, and forgets the accesses before it."""
+        cells = self._cells(offsets, size)
+        for records, did in ((self._first_read, "read"), (self._other_read, "read"), (self._written, "wrote")):
+            self._check(records[cells], threads, False, does, did)
+            records[cells] = 0
 
     def start_copy(self, threads, offsets, size):
         """The write just made is a `cp.async`: nobody may touch its bytes until its thread has waited for it."""

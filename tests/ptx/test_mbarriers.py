@@ -82,7 +82,7 @@ FAULTS = [
     (Race, "not waited for", f"{init(64)} {COPY} {TRACK} bar.sync 0; {LOAD}"),
     (Race, "not waited for", f"{init(64)} {TRACK} {COPY} {wait()} bar.sync 0; {LOAD}"),
     (Race, None, pipeline(waits_for_room=False)),
-    (Unsupported, "expect_tx", f"mbarrier.arrive.expect_tx.shared.b64 _, {FULL}, 16;"),
+    (Unsupported, "noComplete", f"mbarrier.arrive.noComplete.shared.b64 _, {FULL}, 16;"),
 ]
 
 

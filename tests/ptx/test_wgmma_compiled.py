@@ -1,7 +1,5 @@
 """Triton's own `wgmma` code is right on a GPU, so it must be here: that fixes the meaning of the descriptors."""
 
-import re
-
 import pytest
 import torch
 import triton
@@ -20,7 +18,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 @pytest.fixture(params=EXECUTORS)
 def with_wgmma(request, monkeypatch):
     monkeypatch.setattr(compiler, "execute", request.param)
-    monkeypatch.setattr(compiler, "_BEYOND_THE_EXECUTOR", re.compile("ttng.async_tma"))
+    monkeypatch.setattr(compiler, "_is_avoided", lambda ttgir: False)
 
 
 @triton.jit
@@ -43,7 +41,7 @@ def check(dtype, total, m, n, k, steps, form, warps):
     x, y = (a.T if form & 1 else a).contiguous().to(dtype), (b.T if form & 2 else b).contiguous().to(dtype)
     source, options, args = compiler.specialized(product, x, y, c, m, n, k, steps, form, num_warps=warps)
     compiled = compiler.Compiled(source, options, 90)
-    compiled.launch(1, args, unfenced_copies=True)
+    compiled.launch(1, args)
     assert torch.equal(c.long(), a @ b * (2 if form & 4 else 1))
     return compiled.asm["ptx"]
 

@@ -11,6 +11,7 @@ from tests.ptx.isa import (
     matrices,
     mbarriers,
     moves,
+    tensors,
     warpgroups,
     warps,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "matrices",
     "mbarriers",
     "moves",
+    "tensors",
     "warpgroups",
     "warps",
 ]

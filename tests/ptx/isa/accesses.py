@@ -167,8 +167,8 @@ def create_policy(opcode, scope, target, fraction="1.0"):
 
 @decodes("prefetch")
 def prefetch(opcode, scope, source):
-    located(opcode, scope, source, ("global", "local"))
-    opcode.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
+    located(opcode, scope, source, ("const", "param") if "tensormap" in opcode.modifiers else ("global", "local"))
+    opcode.need("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
     return lambda machine, lanes: None
 
 

@@ -72,7 +72,7 @@ def barrier(opcode, scope, first, *rest):
 
 @decodes("fence", "membar")
 def fence(opcode, scope):
-    """Every access takes effect at once here, so only a fence for `wgmma` has anything to do."""
+    """Every access takes effect at once here, so only a fence for the async proxy has anything to do."""
     if opcode.has("proxy"):
         proxy = opcode.need("async", "alias")
         if proxy == "async" and opcode.take("global", "shared::cta", "shared::cluster") != "global":

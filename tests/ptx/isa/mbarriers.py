@@ -1,4 +1,4 @@
-"""`mbarrier`, within one block and with no counts of transactions."""
+"""`mbarrier`, within one block."""
 
 import numpy as np
 
@@ -24,13 +24,27 @@ def _invalidate(opcode, scope, target):
 
 
 def _arrive(opcode, scope, state, target, count="1"):
-    """The state is the number of the phase."""
+    """The state is the number of the phase. With `.expect_tx` the count is of bytes, and there is one arrival."""
     opcode.take("release"), opcode.take("cta", "cluster")
+    expects = opcode.has("expect_tx")
     address, read, write = shared_address(opcode, scope, target), scope.reader(count, "u32"), scope.writer(state, "b64")
 
     def step(machine, lanes):
-        phases = machine.mbarriers.arrive(lanes.threads, address(machine, lanes), lanes.pick(read(machine.registers)))
+        addresses, counts = address(machine, lanes), lanes.pick(read(machine.registers))
+        if expects:
+            machine.mbarriers.expect(lanes.threads, addresses, counts)
+        phases = machine.mbarriers.arrive(lanes.threads, addresses, np.ones_like(counts) if expects else counts)
         write(machine.registers, lanes, lanes.spread(phases))
+
+    return step
+
+
+def _expect(opcode, scope, target, count):
+    opcode.take("relaxed"), opcode.take("cta", "cluster")
+    address, read = shared_address(opcode, scope, target), scope.reader(count, "u32")
+
+    def step(machine, lanes):
+        machine.mbarriers.expect(lanes.threads, address(machine, lanes), lanes.pick(read(machine.registers)))
 
     return step
 
@@ -56,6 +70,7 @@ _FORMS = {
     "init": (_initialize, (2,)),
     "inval": (_invalidate, (1,)),
     "arrive": (_arrive, (2, 3)),
+    "expect_tx": (_expect, (2,)),
     "test_wait": (_wait, (3,)),
     "try_wait": (_wait, (3, 4)),
 }

@@ -15,6 +15,7 @@ CARRY = "%carry"
 """The name of the condition code's carry flag."""
 
 _DECODERS, _FORMULAS = {}, {}
+_LONG_NAMES = ("cp.async.bulk", "cp.reduce.async.bulk")
 
 
 class Opcode:
@@ -22,7 +23,8 @@ class Opcode:
 
     def __init__(self, text):
         self.text = text
-        self.name, *self.modifiers = text.split(".")
+        self.name = next((name for name in _LONG_NAMES if text.startswith(f"{name}.")), text.partition(".")[0])
+        self.modifiers = text.removeprefix(self.name).split(".")[1:]
 
     def take(self, *choices, required=False):
         """The first modifier that is among the choices, or None."""

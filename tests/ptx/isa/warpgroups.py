@@ -57,8 +57,8 @@ def wgmma(opcode, scope, *operands):
     pending = integer(operands[0]) if operands else 0
     steps = {
         "fence": lambda machine, lanes: machine.warpgroups.fence(lanes.threads[::WARP]),
-        "commit_group": lambda machine, lanes: machine.shared.proxy.commit(lanes),
-        "wait_group": lambda machine, lanes: machine.shared.proxy.wait(lanes, pending),
+        "commit_group": lambda machine, lanes: machine.shared.proxy.products.commit(lanes),
+        "wait_group": lambda machine, lanes: machine.shared.proxy.wait_for_products(lanes, pending),
     }
     return _of_warpgroups(opcode, steps[form])
 
@@ -101,7 +101,8 @@ def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major):
     else:
         lines, chunks = first + np.arange(count)[:, None], np.arange(_DEPTH // CHUNK)
     places = descriptors.addresses(given, lines, chunks, not mn_major)
-    rows = machine.shared.load_later(machine, leaders.repeat(places[0].size), places.ravel())
+    readers = leaders.repeat(places[0].size)
+    rows = machine.shared.load_later(machine, readers, places.ravel(), machine.shared.proxy.products)
     matrices = numbers(rows, kind).reshape(*places.shape[:2], -1)
     return matrices.transpose(0, 2, 1) if mn_major else matrices
 
