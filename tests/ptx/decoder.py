@@ -10,7 +10,7 @@ from tests.ptx.convergence import Convergence
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa import system
 from tests.ptx.isa.table import CARRY, Jump
-from tests.ptx.scope import Scope, Symbol, Target
+from tests.ptx.scope import Scope, Symbol, Target, Uses
 from tests.ptx.threads import SPECIAL_REGISTERS
 from tests.ptx.types import literal
 
@@ -21,6 +21,7 @@ class Instruction:
     guard: object
     """A function of the registers that gives the predicate, or None."""
     action: object
+    uses: Uses
 
 
 class Program:
@@ -112,9 +113,10 @@ class Program:
 
     def _append(self, statement, scope, action=None):
         guard = statement.guard and scope.reader(statement.guard, "pred")
-        self.code.append(
-            Instruction(statement, guard, action or isa.decode(statement.opcode, statement.operands, scope))
-        )
+        scope.uses = Uses()
+        action = action or isa.decode(statement.opcode, statement.operands, scope)
+        self.code.append(Instruction(statement, guard, action, scope.uses))
+        scope.uses = Uses()
 
     def _call(self, statement, scope, callers):
         operands = statement.operands if statement.operands[0][0] == "(" else ["()", *statement.operands]
@@ -132,7 +134,7 @@ class Program:
         inner.names.update(zip((param.name for param in (*function.results, *function.params)), given, strict=True))
         if statement.guard:
             skips = scope.reader(f"!{statement.guard}", "pred")
-            self.code.append(Instruction(statement, skips, Jump([end])))
+            self.code.append(Instruction(statement, skips, Jump([end]), Uses()))
         self._block(function.body, inner, end, (*callers, name))
         self._mark(end)
 

@@ -10,6 +10,7 @@ from tests.ptx.faults import Deadlock, Divergence, Fault, Runaway
 from tests.ptx.isa.table import Collective, Control, Jump
 from tests.ptx.mbarriers import Mbarriers
 from tests.ptx.memory import Generic, Local, Shared
+from tests.ptx.running import Running
 from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
 from tests.ptx.types import undefined
 from tests.ptx.warpgroups import Warpgroups
@@ -38,7 +39,7 @@ class Machine:
         self.spaces["local"] = Local(threads, program.sizes["local"])
         self.spaces["generic"] = Generic(self.spaces)
         self.barriers, self.mbarriers, self.warpgroups = Barriers(self), Mbarriers(self), Warpgroups(threads)
-        self.position = 0
+        self.running, self.position = Running(threads), 0
         self._ready, self._waiting = {}, {}
         self._leaders = None
         if ahead and threads.warps > 1:
@@ -102,12 +103,14 @@ class Machine:
         code, labels, registers, start = self.code, self.labels, self.registers, self.position
         if self.steps_left < 0:
             raise Runaway("the kernel is still running after all the instructions that it was allowed")
-        lanes.whole = lanes.count == self.live.count
+        lanes.whole, accumulators = lanes.count == self.live.count, self.running.accumulators
         while True:
             instruction = code[self.position]
             action = instruction.action
             flags = instruction.guard(registers) if instruction.guard else None
             active = lanes if flags is None else lanes.where(flags)
+            if accumulators and active:
+                self.running.check(instruction.uses, active)
             if active is None:
                 pass
             elif not isinstance(action, Collective | Control):

@@ -1,7 +1,7 @@
 """The names that a block of PTX sees, and the functions that read and write its operands."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,17 @@ class Target:
     table: list | None = None
 
 
+@dataclass(slots=True)
+class Uses:
+    """The slots of the registers of one instruction."""
+
+    touched: list = field(default_factory=list)
+    """Those that it reads or writes, apart from the accumulators of a `wgmma`."""
+    written: list = field(default_factory=list)
+    copy: tuple | None = None
+    """The target and the source of a plain `mov`."""
+
+
 class Scope:
     """A register holds an array with an element for each thread, or with one element for them all.
 
@@ -43,6 +54,8 @@ class Scope:
     def __init__(self, kinds, parent=None):
         self.kinds, self.parent = kinds, parent
         self.names, self.ranges = {}, {}
+        self.uses = Uses()
+        """Gathers the operands of the instruction that is being decoded."""
 
     def inner(self):
         return Scope(self.kinds, self)
@@ -78,6 +91,7 @@ class Scope:
         fits = held.itemsize == wanted.itemsize or (wider and held.itemsize > wanted.itemsize)
         if not fits or (register.kind == "pred") != (kind == "pred"):
             raise Unsupported(f"{name} is .{register.kind}, and cannot be an operand of type .{kind}")
+        self.uses.touched.append(register.slot)
         return register.slot, held, wanted
 
     def reader(self, text, kind, wider=False):
@@ -102,6 +116,7 @@ class Scope:
         if text == "_":
             return lambda registers, lanes, value: None
         slot, held, wanted = self._register(text, kind, wider)
+        self.uses.written.append(slot)
         extends = held.itemsize > wanted.itemsize
 
         def write(registers, lanes, value):

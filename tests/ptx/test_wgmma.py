@@ -29,6 +29,9 @@ def product(form="k16.f32.f16.f16", operands="d2, d3, 0, 1, 1, 0, 0"):
 DESCRIBE = describe("d2", 0, 128, 64) + describe("d3", 512, 256, 0)
 """With no swizzle. The groups of 8 rows of A overlap, so that it fits in the tile."""
 START = f"{DESCRIBE} {ARRIVE} {product()} {COMMIT}"
+FROM_REGISTERS = f"{DESCRIBE} {ARRIVE} {product(operands='{r4, r5, r6, r7}, d3, 0, 1, 1, 0')} {COMMIT}"
+OTHER = product().replace(D, "{r12, r13, r14, r15}")
+WAIT_FOR_OLDER = "wgmma.wait_group.sync.aligned 1;"
 
 
 def _operands(memory, turned):
@@ -82,8 +85,14 @@ def test_a_product_with_no_swizzle_is_set_and_then_added(form, immediates, sign,
         f"{COPY} cp.async.wait_group 0; {FENCE} {SYNC} {START} {WAIT}",
         f"{READY} {START} {COMMIT} wgmma.wait_group.sync.aligned 1; {SYNC} {OVERWRITE}",
         f"setmaxnreg.dec.sync.aligned.u32 40; setmaxnreg.inc.sync.aligned.u32 232; {READY} {START} {WAIT}",
+        f"{READY} {START} {OTHER} {COMMIT} {WAIT_FOR_OLDER}",
+        f"{READY} {START} mov.b32 r4, r0; mov.b32 r0, 0; add.u32 r0, r0, 1; {WAIT} add.u32 r0, r4, 0;",
+        f"{READY} {FROM_REGISTERS} add.u32 r11, r4, 1; {WAIT} add.u32 r4, r4, 1; {START} {WAIT}",
     ],
-    ids=["the reader fences", "a copy", "an older group is complete", "registers are handed over"],
+    ids=[
+        *("the reader fences", "a copy", "an older group is complete", "registers are handed over"),
+        *("another product runs on", "an accumulator is moved", "A is read"),
+    ],
 )
 def test_what_is_ordered_is_no_fault(body):
     for ahead in (None, "first", "last"):
@@ -100,6 +109,15 @@ FAULTS = [
     (Race, "wgmma that is not waited for", f"{READY} {START} wgmma.wait_group.sync.aligned 1; {SYNC} {OVERWRITE}"),
     (Race, "wgmma that is not waited for", f"{READY} {DESCRIBE} {ARRIVE} {product()} {WAIT} {SYNC} {OVERWRITE}"),
     (Race, "no barrier", f"{READY} {START} {WAIT} {OVERWRITE}"),
+    (Race, "uses an accumulator", f"{READY} {START}"),
+    (Race, "uses an accumulator", f"{READY} {START} add.u32 r0, t, 1; {WAIT}"),
+    (Race, "uses an accumulator", f"{READY} {START} {WAIT_FOR_OLDER}"),
+    (Race, "uses an accumulator", f"{READY} {START} {product()} {COMMIT} {WAIT_FOR_OLDER}"),
+    (Race, "uses an accumulator", f"{READY} {DESCRIBE} {ARRIVE} {product()} {WAIT}"),
+    (Race, "uses an accumulator", f"{READY} {START} mov.b32 r4, r0; add.u32 r5, r4, 1; {WAIT}"),
+    (Race, "uses an accumulator", f"{READY} {START} mov.b32 {{h0, h1}}, r0; {WAIT}"),
+    (Race, "uses an accumulator", f"{READY} {START} {OTHER.replace('d2, d3, 0, 1, 1, 0', D + ', d3, 0, 1, 1')} {WAIT}"),
+    (Race, "overwrites the A operand", f"{READY} {FROM_REGISTERS} add.u32 r4, t, 1; {WAIT}"),
     (Race, "no wgmma.fence", f"{READY} {DESCRIBE} {product()}"),
     (OutOfBounds, "shared", f"{READY} {DESCRIBE} add.u64 d3, d3, 9; {ARRIVE} {product()}"),
     (Divergence, "a descriptor", f"{READY} {DESCRIBE} cvt.u64.u32 d2, t; {ARRIVE} {product()}"),

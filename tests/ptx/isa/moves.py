@@ -30,6 +30,8 @@ def move(opcode, scope, target, source):
         raise Unsupported(f"{opcode.text} cannot have {count} parts")
     reads = [scope.reader(text, part if len(sources) > 1 else kind) for text in sources]
     writes = [scope.writer(text, part if len(targets) > 1 else kind) for text in targets]
+    if count == 1 and scope.uses.written:
+        scope.uses.copy = scope.uses.written[0], scope.uses.touched[0] if len(scope.uses.touched) == 2 else None
 
     def copy(machine, lanes):
         writes[0](machine.registers, lanes, reads[0](machine.registers))

@@ -1,7 +1,7 @@
 """A warpgroup's instructions: `wgmma` and `setmaxnreg`.
 
 Warp w of the four has rows 16 w to 16 w + 15 of A and of the result, laid out as for `mma`. The result reaches its
-registers at once, though shared memory counts as being read until the wait.
+registers at once, though they and shared memory count as being in use until the wait.
 """
 
 import re
@@ -55,12 +55,19 @@ def wgmma(opcode, scope, *operands):
     if form == "mma_async" or len(operands) != (form == "wait_group"):
         raise Unsupported(f"{opcode.text} cannot have {len(operands)} operands")
     pending = integer(operands[0]) if operands else 0
-    steps = {
-        "fence": lambda machine, lanes: machine.warpgroups.fence(lanes.threads[::WARP]),
-        "commit_group": lambda machine, lanes: machine.shared.proxy.products.commit(lanes),
-        "wait_group": lambda machine, lanes: machine.shared.proxy.wait_for_products(lanes, pending),
-    }
-    return _of_warpgroups(opcode, steps[form])
+
+    def fence(machine, lanes):
+        machine.warpgroups.fence(lanes.threads[::WARP])
+
+    def commit(machine, lanes):
+        machine.shared.proxy.products.commit(lanes)
+        machine.running.commit(lanes)
+
+    def wait(machine, lanes):
+        machine.shared.proxy.wait_for_products(lanes, pending)
+        machine.running.wait(lanes, pending)
+
+    return _of_warpgroups(opcode, {"fence": fence, "commit_group": commit, "wait_group": wait}[form])
 
 
 def _shape(opcode):
@@ -113,7 +120,9 @@ def _product(opcode, scope, d, a, b, scale, *immediates):
     saturates = result == "s32" and opcode.has("satfinite")
     parts = fragment(d, n * size_of(result) // 8)
     reads, writes = [scope.reader(part, "b32") for part in parts], [scope.writer(part, "b32") for part in parts]
+    accumulators, scope.uses.touched = scope.uses.written, []
     of_a = [scope.reader(part, "b32") for part in fragment(a, 4)] if in_registers else scope.reader(a, "b64")
+    operands = list(scope.uses.touched) if in_registers else []
     of_b, adds = scope.reader(b, "b64"), scope.reader(scale, "pred")
 
     def step(machine, lanes):
@@ -131,5 +140,6 @@ def _product(opcode, scope, d, a, b, scale, *immediates):
         total = (sign * x @ y).reshape(-1, 2, 8, n // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(z.shape) + z
         for write, column in zip(writes, lanes.spread(totals(total, result, saturates).view(np.uint32)).T, strict=True):
             write(registers, lanes, column)
+        machine.running.start(lanes, machine.line, accumulators, operands)
 
     return step
