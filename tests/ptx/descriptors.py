@@ -28,6 +28,8 @@ def addresses(descriptors, lines, chunks, k_major):
     width = _WIDTHS[bits >> 62 & 3]
     if ((bits >> 49 & 7 > 0) & (width > CHUNK)).any():
         raise Unsupported("a swizzled descriptor has a base offset")
+    if k_major and ((width > CHUNK) & (width <= np.max(chunks) * CHUNK)).any():
+        raise Unsupported("a line along K is longer than the descriptor's swizzle is wide")
     if not k_major:
         leading, stride = np.where(width == CHUNK, stride, leading), np.where(width == CHUNK, leading, stride)
     beyond, within = np.divmod(chunks * CHUNK, width)

@@ -11,7 +11,7 @@ EXECUTORS = [pytest.param(ptx.execute, id="executor"), pytest.param(card.execute
 """A test that takes both shows that the expected values are a GPU's."""
 
 _KERNEL = """\
-.version 8.4
+.version 8.5
 .target sm_90a
 .address_size 64
 .extern .shared .align 16 .b8 tile[]; {outside}

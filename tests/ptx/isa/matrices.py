@@ -12,6 +12,7 @@ import numpy as np
 from tests.ptx.faults import Deadlock, Unsupported
 from tests.ptx.isa.accesses import SHARED, located, rows_of
 from tests.ptx.isa.rounding import canonical
+from tests.ptx.isa.sparsity import expander
 from tests.ptx.isa.table import Collective, decodes
 from tests.ptx.parser import elements
 from tests.ptx.threads import WARP, ballot
@@ -26,6 +27,12 @@ _PRODUCTS = {
     ("f64",): (("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"), ("f64",)),
     ("s8", "u8"): (("m8n8k16", "m16n8k16", "m16n8k32"), ("s32",)),
     FP8: (("m16n8k16", "m16n8k32"), ("f16", "f32")),
+}
+_SPARSE_PRODUCTS = {
+    ("f16",): (("m16n8k32",), ("f16", "f32")),
+    ("bf16",): (("m16n8k32",), ("f32",)),
+    ("s8", "u8"): (("m16n8k64",), ("s32",)),
+    FP8: (("m16n8k64",), ("f32",)),
 }
 
 
@@ -128,9 +135,13 @@ def totals(sums, kind, saturates):
 
 
 @decodes("mma")
-def multiply(opcode, scope, d, a, b, c):
+def multiply(opcode, scope, d, a, b, c, *metadata):
+    sparsity = opcode.take("sp", "sp::ordered_metadata")
+    if len(metadata) != (2 if sparsity else 0):
+        raise Unsupported(f"{opcode.text} cannot have {4 + len(metadata)} operands")
+    rules = _SPARSE_PRODUCTS if sparsity else _PRODUCTS
     result, left, right, addend = (opcode.take(*DTYPES) for _ in range(4))
-    shapes, results = next((rule for kinds, rule in _PRODUCTS.items() if {left, right} <= {*kinds}), ((), ()))
+    shapes, results = next((rule for kinds, rule in rules.items() if {left, right} <= {*kinds}), ((), ()))
     if result != addend or result not in results or ".row.col." not in opcode.text:
         raise Unsupported(f"unknown instruction {opcode.text}")
     m, n, k = map(int, re.findall(r"\d+", opcode.need(*shapes)))
@@ -138,17 +149,19 @@ def multiply(opcode, scope, d, a, b, c):
     saturates = result == "s32" and opcode.has("satfinite")
     word = "b64" if result == "f64" else "b32"
     run = size_of(word) // size_of(left)
+    expand = sparsity and expander(scope, left, *metadata, ordered=sparsity != "sp")
 
     def registers_of(operand, kind, count):
         return fragment(operand, count * size_of(kind) // (WARP * size_of(word)))
 
-    fragments = (a, left, m * k), (b, right, k * n), (c, addend, m * n)
+    fragments = (a, left, m * k // (2 if sparsity else 1)), (b, right, k * n), (c, addend, m * n)
     reads = [([scope.reader(part, word) for part in registers_of(*each)], each[1]) for each in fragments]
     writes = [scope.writer(part, word) for part in registers_of(d, result, m * n)]
 
     def step(machine, lanes):
         x, y, z = (numbers(rows_of(lanes, machine.registers, parts, word), kind) for parts, kind in reads)
         x = left_matrices(x, m, run)
+        x = expand(machine, lanes, x) if expand else x
         y = y.reshape(-1, 8, 4, k // (4 * run), run).transpose(0, 3, 2, 4, 1).reshape(-1, k, n)
         total = (x @ y).reshape(-1, m // 8, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(z.shape) + z
         total = totals(total, result, saturates)

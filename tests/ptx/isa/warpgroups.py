@@ -12,6 +12,7 @@ from tests.ptx import descriptors
 from tests.ptx.faults import Divergence, Unsupported
 from tests.ptx.isa.accesses import rows_of
 from tests.ptx.isa.matrices import fragment, left_matrices, numbers, of_whole_warps, totals
+from tests.ptx.isa.sparsity import expander
 from tests.ptx.isa.table import decodes
 from tests.ptx.proxy import CHUNK
 from tests.ptx.threads import WARP
@@ -19,7 +20,7 @@ from tests.ptx.types import DTYPES, FP8, integer, size_of
 from tests.ptx.warpgroups import GROUP
 
 _ROWS, _DEPTH = 16, 32
-"""A warp's rows, and the bytes along K."""
+"""A warp's rows, and the bytes along K. A sparse product's B has twice as many."""
 _RESULTS = {
     ("f16",): ("f16", "f32"),
     ("bf16",): ("f32",),
@@ -50,8 +51,8 @@ def set_registers(opcode, scope, operand):
 @decodes("wgmma")
 def wgmma(opcode, scope, *operands):
     form = opcode.need("fence", "commit_group", "wait_group", "mma_async")
-    if form == "mma_async" and len(operands) >= 4:
-        return _of_warpgroups(opcode, _product(opcode, scope, *operands))
+    if form == "mma_async" and len(operands) >= (end := 5 if opcode.has("sp") else 3) + 1:
+        return _of_warpgroups(opcode, _product(opcode, scope, *operands[:3], operands[3:end], *operands[end:]))
     if form == "mma_async" or len(operands) != (form == "wait_group"):
         raise Unsupported(f"{opcode.text} cannot have {len(operands)} operands")
     pending = integer(operands[0]) if operands else 0
@@ -70,13 +71,13 @@ def wgmma(opcode, scope, *operands):
     return _of_warpgroups(opcode, {"fence": fence, "commit_group": commit, "wait_group": wait}[form])
 
 
-def _shape(opcode):
+def _shape(opcode, depth):
     """N, and the types of the result, of A and of B."""
     result, left, right = (opcode.take(*DTYPES) for _ in range(3))
     results = next((rule for kinds, rule in _RESULTS.items() if {left, right} <= {*kinds}), ())
-    if result in results and (shape := re.search(rf"\.(m64n(\d+)k{_DEPTH // size_of(left)})\.", opcode.text)):
+    if result in results and (shape := re.search(rf"\.(m64n(\d+)k{depth // size_of(left)})\.", opcode.text)):
         n = int(shape[2])
-        if 0 < n <= 256 and n % (16 if result == "s32" and n > 32 else 8) == 0:
+        if (left != "tf32" or depth == _DEPTH) and 0 < n <= 256 and n % (16 if result == "s32" and n > 32 else 8) == 0:
             opcode.need(shape[1])
             return n, result, left, right
     raise Unsupported(f"unknown instruction {opcode.text}")
@@ -99,14 +100,14 @@ def _uniform(machine, lanes, values, what):
     return values[::WARP]
 
 
-def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major):
-    """For each warp, `count` rows from its `first`, each along K."""
+def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major, depth=_DEPTH):
+    """For each warp, `count` rows from its `first`, each of `depth` bytes along K."""
     leaders, first = lanes.threads[::WARP], np.reshape(first, (-1, 1, 1))
     given, run = _uniform(machine, lanes, descriptor(machine.registers), "a descriptor"), CHUNK // size_of(kind)
     if mn_major:
-        lines, chunks = np.arange(_DEPTH // size_of(kind))[:, None], first // run + np.arange(count // run)
+        lines, chunks = np.arange(depth // size_of(kind))[:, None], first // run + np.arange(count // run)
     else:
-        lines, chunks = first + np.arange(count)[:, None], np.arange(_DEPTH // CHUNK)
+        lines, chunks = first + np.arange(count)[:, None], np.arange(depth // CHUNK)
     places = descriptors.addresses(given, lines, chunks, not mn_major)
     readers = leaders.repeat(places[0].size)
     rows = machine.shared.load_later(machine, readers, places.ravel(), machine.shared.proxy.products)
@@ -114,8 +115,9 @@ def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major):
     return matrices.transpose(0, 2, 1) if mn_major else matrices
 
 
-def _product(opcode, scope, d, a, b, scale, *immediates):
-    (n, result, left, right), in_registers = _shape(opcode), a[0] == "{"
+def _product(opcode, scope, d, a, b, metadata, scale, *immediates):
+    depth = 2 * _DEPTH if metadata else _DEPTH
+    (n, result, left, right), in_registers = _shape(opcode, depth), a[0] == "{"
     sign, turns_a, turns_b = _immediates(opcode, immediates, left, in_registers)
     saturates = result == "s32" and opcode.has("satfinite")
     parts = fragment(d, n * size_of(result) // 8)
@@ -124,6 +126,7 @@ def _product(opcode, scope, d, a, b, scale, *immediates):
     of_a = [scope.reader(part, "b32") for part in fragment(a, 4)] if in_registers else scope.reader(a, "b64")
     operands = list(scope.uses.touched) if in_registers else []
     of_b, adds = scope.reader(b, "b64"), scope.reader(scale, "pred")
+    expand = metadata and expander(scope, left, *metadata, ordered=False)
 
     def step(machine, lanes):
         registers, leaders = machine.registers, lanes.threads[::WARP]
@@ -133,7 +136,8 @@ def _product(opcode, scope, d, a, b, scale, *immediates):
         else:
             first = machine.threads.in_block[leaders] // WARP % GROUP * _ROWS
             x = _from_shared(machine, lanes, of_a, left, first, _ROWS, turns_a)
-        y = _from_shared(machine, lanes, of_b, right, 0, n, turns_b).transpose(0, 2, 1)
+        x = expand(machine, lanes, x) if expand else x
+        y = _from_shared(machine, lanes, of_b, right, 0, n, turns_b, depth).transpose(0, 2, 1)
         kept = _uniform(machine, lanes, adds(registers), "scale-d").repeat(WARP)[:, None]
         z = np.where(kept, numbers(rows_of(lanes, registers, reads, "b32"), result), 0)
         # The axes: warp, the step along m, lane // 4, the step along n, lane % 4, and a pair of neighbours.
