@@ -72,3 +72,27 @@ def test_gluon_loads_changes_and_stores_a_box(dtype, swizzle, launch):
 def test_gluon_that_does_not_wait():
     with pytest.raises(ptx.Race, match="TMA load"):
         ptx.launch(successors, 1, *described([torch.zeros(2, 16, 64)] * 2, 128), False)
+
+
+@gluon.jit
+def by_inline_ptx(x, y, PTX: gl.constexpr):
+    i = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    tile = gl.allocate_shared_memory(gl.int32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tile.store(gl.zeros([64], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    gl.store(y + i, gl.inline_asm_elementwise(PTX, "=r,r", [i], gl.int32, is_pure=False, pack=1))
+
+
+@pytest.mark.parametrize("rank", [1, 5])
+def test_a_descriptor_that_only_inline_ptx_uses(rank, launch):
+    text = f"""{{ .reg .pred p, done; .reg .b64 map; .reg .b32 at; bar.sync 0; setp.eq.u32 p, $1, 0;
+        mov.b64 map, by_inline_ptx_param_0; cvta.param.u64 map, map; mov.u32 at, global_smem;
+        @p mbarrier.init.shared::cta.b64 [at+128], 1; fence.proxy.async; bar.sync 0;
+        @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [at+128], 128;
+        @p cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes
+            [at], [map, {{4{", 0" * (rank - 1)}}}], [at+128];
+        W: mbarrier.try_wait.parity.shared::cta.b64 done, [at+128], 0; @!done bra W;
+        mad.lo.u32 at, $1, 4, at; ld.shared.b32 $0, [at]; }}"""
+    ones, y = [1] * (rank - 1), torch.empty(32, dtype=torch.int32)
+    x, layout = torch.arange(64, dtype=torch.int32).reshape(*ones, 64), gl.NVMMASharedLayout(0, 32, rank=rank)
+    launch(by_inline_ptx, 1, hopper.TensorDescriptor.from_tensor(x, [*ones, 32], layout), y, text, num_warps=1)
+    assert y.tolist() == [*range(4, 36)]
