@@ -113,9 +113,9 @@ def wgmma(group: Group) -> Assembly:
 
 @cache
 def wait_products(pending: int, is_late: bool = False) -> Assembly:
-    """ptxas moves a wait to the top of its basic block. With `is_late`, a loop that never repeats starts another."""
-    test = "{{ .reg .pred never; .reg .b32 size; again: mov.u32 size, %dynamic_smem_size; setp.eq.u32 never, size, 0;"
-    lines = [*[test, "@never bra.uni again; }}"] * is_late, f"wgmma.wait_group.sync.aligned {pending};"]
+    """ptxas moves a wait to the top of its basic block. With `is_late`, a branch that is always taken starts another."""
+    test = "{{ .reg .pred on; .reg .b32 size; mov.u32 size, %dynamic_smem_size; setp.ne.u32 on, size, 0;"
+    lines = [*[test, "@on bra.uni over; again: nanosleep.u32 0; bra.uni again; over: }}"] * is_late, f"wgmma.wait_group.sync.aligned {pending};"]
     return acting(f"wgmma_wait_{pending}{'_here' * is_late}", lines)
 
 
