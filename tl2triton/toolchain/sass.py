@@ -2,54 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import triton
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d )?([A-Z][\w.]*) ?([^;]*);")
-_RESULT = re.compile(r"^(?:!?P\w+, )?R(\d+)")
-_READS_ONLY = ("ST", "RED", "BRA", "SYNCS", "R2UR")
+from tl2triton.toolchain.flow import Flow, Loop
+from tl2triton.toolchain.instructions import Instruction, Registers, parse
 
+_OLDEST_GROUP = 8
+"""No wait leaves this many groups of products running."""
 
-class _Instruction(NamedTuple):
-    address: int
-    name: str
-    operands: str
-
-    @property
-    def last_number(self) -> int:
-        return int(self.operands.rpartition("0x")[2], 16)
-
-    @property
-    def width(self) -> int:
-        """How many registers its result, or the value that it stores, takes."""
-        return 4 if re.search(r"\.128|\.4$", self.name) else 2 if re.search(r"\.64|WIDE|CS2R$|\.2$", self.name) else 1
-
-    @property
-    def written(self) -> set[int]:
-        first = _RESULT.match(self.operands)
-        if not first or self.name.startswith(_READS_ONLY) or "GMMA" in self.name:
-            return set()
-        return {int(first[1]) + n for n in range(self.width)}
-
-    @property
-    def read(self) -> set[int]:
-        sources = _RESULT.sub("", self.operands) if self.written else self.operands
-        read = self.left_operand | {int(number) for number in re.findall(r"\bR(\d+)", sources)}
-        stored = re.search(r"\], R(\d+)", sources)
-        return read | {int(stored[1]) + n for n in range(self.width)} if stored else read
-
-    @property
-    def left_operand(self) -> set[int]:
-        """The registers that a product reads its left operand from."""
-        found = re.match(r"R\d+, R(\d+)", self.operands) if "GMMA" in self.name else None
-        return {int(found[1]) + n for n in range(4)} if found else set()
+Held = frozenset[tuple[int, int]]
+"""Registers, each with a number."""
 
 
 def disassemble(cubin: bytes) -> str:
@@ -67,83 +35,115 @@ def dump(cubin: bytes, option: str) -> str:
 
 def faults(sass: str, products: int = 0) -> list[str]:
     """With `products`, the number of them in the PTX, it is also a fault to have dropped one."""
-    code = [_Instruction(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(sass)]
-    found = list(_unset_descriptors(code))
-    lost = (x for x in code if x.name == "VIADD.16x2" and x.operands.strip().endswith(", 0x0"))
-    found += [f"the packed addition at {x.address:#x} has lost its constant" for x in lost]
-    found += _dropped_products(code, products) if products else ()
-    for body, after in _product_loops(code):
-        found += (*_lost_operands(body, after), *_early_writes(body))
+    code = parse(sass)
+    lost = (x for x in code if x.name == "VIADD.16x2" and x.operands.endswith(", 0x0"))
+    found = [f"the packed addition at {x.address:#x} has lost its constant" for x in lost]
+    if any(x.is_product for x in code):
+        flow = Flow(code)
+        found += _unset_descriptors(flow)
+        found += _empty_groups(flow) if products else ()
+        overwrites = {n for loop in flow.loops() for n in _lost_operands(flow, loop)}
+        found += [
+            f"{code[n].address:#x} overwrites an operand that the next iteration needs" for n in sorted(overwrites)
+        ]
+        found += _early_writes(flow)
+    if sum(x.is_product and bool(x.written) for x in code) < products:
+        found.append("a product is missing")
     return found
 
 
-def _dropped_products(code: Sequence[_Instruction], products: int) -> Iterator[str]:
+def _empty_groups(flow: Flow) -> Iterator[str]:
     """ptxas closes a group with a product into RZ where it has no real one at hand."""
-    marks = [x for x in code if "GMMA" in x.name or x.name == "WARPGROUP.ARRIVE"]
-    for first, second in itertools.pairwise(marks):
-        if "GMMA" not in first.name and second.operands.strip().startswith("RZ"):
-            yield f"the group at {first.address:#x} holds no product"
-    if sum("GMMA" in x.name and not x.operands.strip().startswith("RZ") for x in marks) < products:
-        yield "a product is missing"
+
+    def step(x: Instruction, marks: frozenset[Instruction]) -> frozenset[Instruction]:
+        return frozenset([x]) if x.is_product or x.name == "WARPGROUP.ARRIVE" else marks
+
+    for n, marks in flow.facts(step).items():
+        if flow.code[n].is_product and not flow.code[n].written and marks and not any(x.is_product for x in marks):
+            yield f"the group at {min(x.address for x in marks):#x} holds no product"
 
 
-def _unset_descriptors(code: list[_Instruction]) -> Iterator[str]:
-    """Products whose descriptor is computed from a uniform register that nothing has set."""
-    known: set[int] = set()
-    for address, name, operands in code:
-        if "GMMA" in name and (found := re.search(r"gdesc\[UR(\d+)", operands)):
+def _unset_descriptors(flow: Flow) -> Iterator[str]:
+    """Products whose descriptor is computed from a uniform register that no path to them has set."""
+
+    def step(x: Instruction, known: Registers) -> Registers:
+        if not (result := re.match(r"(?:U?P\w+, )?UR(\d+)", x.operands)):
+            return known
+        sources = {int(number) for number in re.findall(r"UR(\d+)", x.operands)[1:]}
+        registers = {int(result[1]) + n for n in range(2 if re.search(r"\.64|WIDE", x.name) else 1)}
+        return known | registers if sources <= known or not x.name.startswith("U") else known - registers
+
+    for n, known in flow.facts(step).items():
+        x = flow.code[n]
+        if x.is_product and (found := re.search(r"gdesc\[UR(\d+)", x.operands)):
             first, end = int(found[1]), int(found[1]) + 4
-            if not known.issuperset(range(first if re.match(r"R\d+, gdesc", operands) else first + 2, end)):
-                yield f"the product at {address:#x} has a descriptor that was never set"
-        elif result := re.match(r"(?:U?P\w+, )?UR(\d+)", operands):
-            sources = {int(number) for number in re.findall(r"UR(\d+)", operands)[1:]}
-            registers = {int(result[1]) + n for n in range(2 if re.search(r"\.64|WIDE", name) else 1)}
-            known = known | registers if sources <= known or not name.startswith("U") else known - registers
+            if not known.issuperset(range(first if re.match(r"R\d+, gdesc", x.operands) else first + 2, end)):
+                yield f"the product at {x.address:#x} has a descriptor that was never set"
 
 
-def _product_loops(code: list[_Instruction]) -> Iterator[tuple[list[_Instruction], list[_Instruction]]]:
-    """The body of each loop with a product, and what follows it."""
-    for end, branch in enumerate(code):
-        if branch.name.startswith("BRA") and branch.last_number <= branch.address:
-            body = [instruction for instruction in code[:end] if instruction.address >= branch.last_number]
-            names = {instruction.name for instruction in body}
-            # A wait that ptxas moved past the end of the kernel also branches back.
-            if any("GMMA" in name for name in names) and "EXIT" not in names:
-                yield body, code[end + 1 :]
-
-
-def _lost_operands(body: list[_Instruction], after: list[_Instruction]) -> Iterator[str]:
-    """Writes to a left operand that the next iteration needs.
+def _lost_operands(flow: Flow, loop: Loop) -> Iterator[int]:
+    """Writes to a product's input that the next iteration needs.
 
     A loop may compute the next iteration's operand in place. Then the last value that it leaves in those registers
     serves nothing else: the rest of the iteration does not read it, and after the loop only a product does.
     """
-    kept: set[int] = set()
-    unread: set[int] = set()
-    last_writes: dict[int, int] = {}
-    for instruction in body:
-        kept |= instruction.left_operand - last_writes.keys()
-        unread = (unread - instruction.read) | (instruction.written & kept)
-        last_writes.update(dict.fromkeys(instruction.written, instruction.address))
-    lost, carried = (kept & last_writes.keys()) - unread, unread
-    for instruction in after:
-        if not carried or instruction.name == "EXIT":
-            break
-        lost |= carried & (instruction.read - instruction.left_operand)
-        carried -= instruction.read | instruction.written
-    for address in sorted({last_writes[register] for register in lost}):
-        yield f"{address:#x} overwrites an operand that the next iteration needs"
+    code = flow.code
+    inputs = frozenset[int]().union(*(code[n].inputs for n in loop.body))
+    if not inputs:
+        return
+    renewed: dict[int, Registers] = flow.facts(lambda x, written: written | (x.written & inputs), loop.body)
+    kept = frozenset[int]().union(*(code[n].inputs - renewed[n] for n in loop.body))
+    if not kept:
+        return
+
+    def step(x: Instruction, writers: Held) -> Held:
+        if kept.isdisjoint(x.written):
+            return writers
+        own = () if x.is_product else ((register, x.address) for register in x.written & kept)
+        return frozenset(pair for pair in writers if pair[0] not in x.written).union(own)
+
+    writers, places = flow.facts(step, loop.body), {code[n].address: n for n in loop.body}
+    ends = (step(code[n], writers[n]) for n in flow.before[loop.head] if n in loop.body)
+    for register, address in {pair for end in ends for pair in end}:
+        if _serves_otherwise(flow, loop, places[address], register):
+            yield places[address]
 
 
-def _early_writes(body: list[_Instruction]) -> Iterator[str]:
-    """Writes to a left operand that a product may still be reading."""
-    groups: list[set[int]] = [set()]
-    for instruction in body * 2:
-        groups[-1] |= instruction.left_operand
-        if "GMMA" in instruction.name and "gsb0" in instruction.operands:
-            groups.append(set())
-        elif instruction.name.startswith("WARPGROUP.DEPBAR"):
-            groups = groups[-1 - instruction.last_number :]
-        written = instruction.written
-        if any(written & group for group in groups):
-            yield f"{instruction.address:#x} overwrites an operand of a running product"
+def _serves_otherwise(flow: Flow, loop: Loop, writer: int, register: int) -> bool:
+    """Follows a value, and its copies, to the loop's next iteration or to a product after the loop."""
+    pending, seen = [(n, register) for n in flow.after[writer]], set()
+    while pending:
+        n, holder = state = pending.pop()
+        x = flow.code[n]
+        starts_a_role = x.name.startswith("BRX") and n not in loop.body
+        if n == loop.head or starts_a_role or state in seen:
+            continue
+        seen.add(state)
+        holders: Iterable[int] = {holder} - x.written
+        if holder in x.read:
+            if holder in x.inputs and n not in loop.body:
+                continue
+            if not x.is_move:
+                return True
+            holders = {holder} | x.written
+        pending += [(following, each) for following in flow.after[n] for each in holders]
+    return False
+
+
+def _early_writes(flow: Flow) -> Iterator[str]:
+    """Writes to an input that a product may still be reading."""
+
+    def step(x: Instruction, running: Held) -> Held:
+        """Each register has the number of groups that were closed since its product began."""
+        if x.is_product:
+            running |= {(register, 0) for register in x.inputs}
+            closes = "gsb0" in x.operands
+            return frozenset((register, min(age + closes, _OLDEST_GROUP)) for register, age in running)
+        if x.name.startswith("WARPGROUP.DEPBAR"):
+            return frozenset((register, age) for register, age in running if age <= x.last_number)
+        return running
+
+    for n, running in flow.facts(step, repeats=True).items():
+        x = flow.code[n]
+        if running and not x.is_product and any(register in x.written for register, _ in running):
+            yield f"{x.address:#x} overwrites an operand of a running product"
