@@ -110,6 +110,11 @@ def test_an_operand_may_be_made_for_each_run_of_an_inner_loop():
     assert kinds(listing(WRITE, "outer: NOP", *inner, "@P1 BRA {outer}", "EXIT")) == {LOST}
 
 
+def test_an_inner_loop_may_carry_an_operand_from_one_run_to_the_next():
+    inner = (f"inner: {PRODUCT}", WAIT, WRITE, "@P0 BRA {inner}")
+    assert faults(listing(WRITE, "outer: NOP", *inner, "@P1 BRA {outer}", "EXIT")) == []
+
+
 def test_one_products_result_may_be_the_next_ones_operand():
     first = "HGMMA.64x16x16.F16 R152, gdesc[UR4], RZ, !UPT, gsb0"
     body = (f"top: {first}", WAIT, PRODUCT, WAIT, WRITE, USE, "@P0 BRA {top}", "EXIT")

@@ -110,7 +110,7 @@ def _lost_operands(flow: Flow, loop: Loop) -> Iterator[int]:
 
 
 def _serves_otherwise(flow: Flow, loop: Loop, writer: int, register: int) -> bool:
-    """Follows a value, and its copies, to the loop's next iteration or to a product after the loop."""
+    """Follows a value, and its copies, to the end of an iteration or to a product after the loop."""
     pending, seen = [(n, register) for n in flow.after[writer]], set()
     while pending:
         n, holder = state = pending.pop()
@@ -126,7 +126,8 @@ def _serves_otherwise(flow: Flow, loop: Loop, writer: int, register: int) -> boo
             if not x.is_move:
                 return True
             holders = {holder} | x.written
-        pending += [(following, each) for following in flow.after[n] for each in holders]
+        onward = (m for m in flow.after[n] if m not in loop.body or flow.rank[m] > flow.rank[n])
+        pending += [(following, each) for following in onward for each in holders]
     return False
 
 
