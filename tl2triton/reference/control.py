@@ -1,10 +1,10 @@
-"""Control flow and barriers. Each statement is a coroutine that returns how its lanes left it."""
+"""Control flow. Each statement is a coroutine that returns how its lanes left it."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import SanitizerError, located
-from tl2triton.ir.schedule import effective
-from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Sync, Wait, While
+from tl2triton.ir import visit
+from tl2triton.ir.schedule import Copy, Expect, effective
+from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Stmt, Store, Sync, Wait, While
+from tl2triton.reference import waits
 from tl2triton.reference.coroutines import Steps
 from tl2triton.reference.lanes import AGENT, Lanes, Task, turns
 from tl2triton.reference.machine import Machine
@@ -31,7 +33,7 @@ SPIN_TRIPS = 64
 def run(machine: Machine, body: Block, lanes: Lanes) -> Steps:
     exits = np.zeros(lanes.count, np.int8)
     live = lanes.take()
-    for stmt in effective(body):
+    for stmt in _statements(machine, body):
         if not live.count:
             break
         if lanes.task.children and machine.launch.survey.needs_threads(stmt):
@@ -146,52 +148,21 @@ def _parallel(machine: Machine, stmt: Parallel, lanes: Lanes) -> Steps:
     return None
 
 
-def _sync(machine: Machine, stmt: Sync, lanes: Lanes) -> Steps:
-    launch, actor = machine.launch, lanes.task.actor
-    if stmt.scope == "grid":
-        goal = (launch.grid_arrivals // launch.blocks + 1) * launch.blocks
-        launch.grid_arrivals += 1
-        if launch.grid_arrivals == goal:
-            machine.monitor.grid_barrier()
-        while launch.grid_arrivals < goal:
-            yield stmt
-        return
-    # A barrier without a name is reached in lockstep, so its arrivals are complete at once.
-    names = np.full(lanes.count, -1) if stmt.name is None else lanes.each(machine.integer(stmt.name, lanes))
-    count = 1 if stmt.name is None else stmt.count or launch.kernel.threads
-    goals = {}
-    for name in np.unique(names).tolist():
-        machine.arrivals[name] += len(np.unique(lanes.threads[names == name]))
-        machine.monitor.release(actor, (machine, name))
-        goals[name] = -(-machine.arrivals[name] // count) * count
-    for name, goal in goals.items() if stmt.wait else ():
-        while machine.arrivals[name] < goal:
-            yield stmt
-        machine.monitor.acquire(actor, (machine, name))
+def _copy(machine: Machine, stmt: Copy, lanes: Lanes) -> Steps:
+    """A TMA load, whose bytes its mbarrier counts."""
+    is_gather = sum(isinstance(inner, Store) for inner in visit.walk(stmt.body)) > 1
+    for barrier, members in waits.mbarriers(machine, stmt, lanes):
+        before = lanes.task.stored_bits
+        yield from run(machine, stmt.body, members)
+        machine.monitor.release(lanes.task.actor, barrier)
+        if late := barrier.receive((lanes.task.stored_bits - before) // 8, is_gather):
+            raise SanitizerError(f"{cite(stmt.loc)}\n  a phase of {barrier.name} ends before this copy: {late}")
 
 
-def _slots(machine: Machine, stmt: Arrive | Wait, lanes: Lanes) -> Array:
-    slots = lanes.each(machine.integer(stmt.index, lanes))
-    if slots.min() < 0 or slots.max() >= len(stmt.barrier.arrive_counts):
-        count = len(stmt.barrier.arrive_counts)
-        raise SanitizerError(f"{cite(stmt.loc)}\n  the index is out of range: {stmt.barrier.name} has {count} barriers")
-    return slots
-
-
-def _arrive(machine: Machine, stmt: Arrive, lanes: Lanes) -> Steps:
-    yield from ()
-    slots = _slots(machine, stmt, lanes)
-    for slot in np.unique(slots[:1] if stmt.elected else slots).tolist():
-        machine.arrivals[stmt.barrier, slot] += 1 if stmt.elected else int((slots == slot).sum())
-        machine.monitor.release(lanes.task.actor, (machine, stmt.barrier, slot))
-
-
-def _wait(machine: Machine, stmt: Wait, lanes: Lanes) -> Steps:
-    parities = lanes.each(machine.integer(stmt.parity, lanes) & 1)
-    for slot, parity in sorted(set(zip(_slots(machine, stmt, lanes).tolist(), parities.tolist(), strict=True))):
-        while machine.arrivals[stmt.barrier, slot] // stmt.barrier.arrive_counts[slot] % 2 == parity:
-            yield stmt
-        machine.monitor.acquire(lanes.task.actor, (machine, stmt.barrier, slot))
+def _statements(machine: Machine, body: Block) -> Iterator[Stmt]:
+    for stmt in body:
+        counts_bytes = isinstance(stmt, Expect) or (isinstance(stmt, Copy) and stmt.barrier is not None)
+        yield from (stmt,) if counts_bytes and machine.monitor.checks_barriers else effective((stmt,))
 
 
 _CONTROL: dict[type, Callable[[Machine, Any, Lanes], Steps]] = {
@@ -200,7 +171,9 @@ _CONTROL: dict[type, Callable[[Machine, Any, Lanes], Steps]] = {
     While: _while,
     Parallel: _parallel,
     Jump: _jump,
-    Sync: _sync,
-    Arrive: _arrive,
-    Wait: _wait,
+    Copy: _copy,
+    Sync: waits.sync,
+    Expect: waits.expect,
+    Arrive: waits.arrive,
+    Wait: waits.wait,
 }

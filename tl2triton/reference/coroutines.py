@@ -69,6 +69,7 @@ class Scheduler:
             if task.blocked_at:
                 who = f"threads {min(task.threads)} to {max(task.threads)} of block {task.block}"
                 lines.append(f"  {who} wait at {cite(task.blocked_at.loc)}")
+                lines += [f"    {line}" for line in task.awaits().splitlines()]
         return SanitizerError("\n".join(lines))
 
     def _follow(self, task: Task, others: Iterable[Task]) -> Steps:

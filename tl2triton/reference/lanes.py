@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ class Task:
     done: bool = False
     result: Any = None
     blocked_at: Stmt | None = None
+    awaits: Callable[[], str] = str
+    """Tells what it is blocked for."""
+    stored_bits: int = 0
 
     @property
     def actor(self) -> tuple[tuple[int, ...], frozenset[int]]:

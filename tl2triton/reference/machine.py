@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -16,6 +15,7 @@ from tl2triton.ir.dtypes import BOOL, INT64, DType
 from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.reference import memory, scalars
+from tl2triton.reference.barriers import Barrier
 from tl2triton.reference.coroutines import Scheduler
 from tl2triton.reference.lanes import THREAD, Lanes
 from tl2triton.reference.memory import Elements
@@ -80,7 +80,7 @@ class Machine:
         self.monitor = launch.call.monitor
         self.scheduler = Scheduler(self.monitor)
         self.on_chip: dict[Buffer, Array] = {}
-        self.arrivals: Counter[Hashable] = Counter()
+        self.barriers: dict[Hashable, Barrier] = {}
 
     def value(self, node: Expr, lanes: Lanes, known: dict[Expr, Array] | None = None) -> Array:
         if isinstance(node, Var):
@@ -122,6 +122,7 @@ class Machine:
     def store(self, elements: Elements, values: Array, lanes: Lanes) -> None:
         self.monitor.access("write", elements, lanes, values)
         elements.write(values)
+        lanes.task.stored_bits += lanes.count * elements.buffer.dtype.bits
 
     def _bytes_of(self, root: Buffer) -> Array:
         if not root.on_chip:

@@ -16,6 +16,9 @@ Kind = Literal["read", "write", "update", "atomic read"]
 
 
 class Monitor:
+    checks_barriers = False
+    """Whether barriers are held to what changes no value: the bytes of copies, and one count for all who meet."""
+
     def begin(self, stmt: Stmt, lanes: Lanes) -> None:
         """`lanes` start a statement, or test a `While` again."""
 

@@ -91,6 +91,8 @@ class Shadow:
 
 
 class Sanitizer(Monitor):
+    checks_barriers = True
+
     def __init__(self, program: Program, outputs: Collection[int] = ()) -> None:
         self.program = program
         positions = dict.fromkeys((*program.outputs, *outputs))
