@@ -12,7 +12,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.fuzz import damage, indices, judge, products, programs, reductions, roles
+from tests.fuzz import damage, indices, judge, pipelines, products, programs, reductions, roles
 from tests.fuzz.shrink import shrink
 from tl2triton.passes.context import BACKENDS
 
@@ -22,16 +22,15 @@ GENERATORS = {
     "indices": indices.program,
     "reductions": reductions.program,
     "roles": roles.program,
+    "pipelines": pipelines.program,
 }
 MIX = (*("general", "products", "indices", "general", "reductions", "indices", "reductions", "general") * 3, "roles")
 """Seeds take these generators in turn. A program with roles takes ten times as long as the others."""
-PATIENCE = 120
-"""Seconds that one program may take."""
 
 
 def source_of(seed, options):
     generator = random.Random(seed)
-    source = GENERATORS[options.only or MIX[seed % len(MIX)]](generator)
+    source = GENERATORS[options.only[seed % len(options.only)]](generator)
     return damage.damaged(source, generator) if options.damage else source
 
 
@@ -67,7 +66,7 @@ class Worker:
             theirs.close()
         self.connection.send(source)
         try:
-            if self.connection.poll(PATIENCE):
+            if self.connection.poll(self.options.timeout):
                 verdict, text = self.connection.recv()
                 if text and self.options.on == "gpu":
                     self.stop()
@@ -85,15 +84,23 @@ class Worker:
             self.process = None
 
 
+def _families(text):
+    names = text.split(",")
+    if unknown := [name for name in names if name not in GENERATORS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(GENERATORS)}")
+    return names
+
+
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("programs", nargs="+", help="how many programs, or the files of saved ones")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed; the others count up")
-    parser.add_argument("--only", choices=GENERATORS, help="use one generator")
+    parser.add_argument("--only", type=_families, default=MIX, help=f"some of {','.join(GENERATORS)}, taken in turn")
     parser.add_argument("--on", choices=judge.RUNNERS, default=judge.RUNNER, help="what runs the generated code")
     parser.add_argument("--backend", choices=BACKENDS, help="set TL2TRITON_BACKEND")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing new after this long")
+    parser.add_argument("--timeout", type=float, default=120, help="the seconds that one program may take")
     parser.add_argument("--damage", action="store_true", help="damage each program first")
     parser.add_argument("--compile", action="store_true", help="with no GPU, also assemble each for one")
     parser.add_argument("--shrink", type=int, default=0, help="shorten and print this many of each distinct failure")

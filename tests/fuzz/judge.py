@@ -30,6 +30,10 @@ RUNNERS = ("ptx", "interpreter", "gpu")
 RUNNER = "gpu" if DEVICE == "cuda" else "ptx"
 MAX_STEPS = 20_000
 MAX_ELEMENTS = 1 << 22
+SMALL = 2
+"""The bound on the values of a tensor whose name starts with `Small`."""
+PLACES = {"TwoOfFour": (4, 8, 9, 12, 13, 14), "OneOfTwo": (4, 14)}
+"""The codes in a sparse operand's metadata, by the start of the tensor's name."""
 
 
 class Undefined(Exception):
@@ -66,10 +70,19 @@ def _tensor(param, known, device):
     if not 0 < count <= MAX_ELEMENTS:
         raise Undefined("a tensor is too large")
     seed = zlib.crc32(param.name.encode())
-    generator, offset = torch.Generator().manual_seed(seed), int(seed % 8 == 0)
-    low = 0 if param.dtype.lowest == 0 else -STORED
-    numbers = torch.randint(low, STORED + 1, (offset + count,), generator=generator)
+    is_placed = param.name.startswith(("Small", "Packed", *PLACES))
+    offset = int(param.name.endswith("_offset") if is_placed else seed % 8 == 0)
+    numbers = _numbers(param, offset + count, torch.Generator().manual_seed(seed))
     return numbers.to(getattr(torch, param.dtype.name)).to(device).as_strided(shape, strides, offset)
+
+
+def _numbers(param, count, generator):
+    for stem, codes in PLACES.items():
+        if param.name.startswith(stem):
+            picks = torch.randint(len(codes), (count, param.dtype.bits // 4), generator=generator)
+            return (torch.tensor(codes)[picks] << torch.arange(0, param.dtype.bits, 4)).sum(1)
+    most = SMALL if param.name.startswith("Small") else STORED
+    return torch.randint(0 if param.dtype.lowest == 0 else -most, most + 1, (count,), generator=generator)
 
 
 def expected(program):
