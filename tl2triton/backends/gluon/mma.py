@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,6 +16,7 @@ from tl2triton.backends.gluon.prefetch import is_zero
 from tl2triton.backends.gluon.products import PTX_TYPES, depth_of
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.shared import CHUNK
+from tl2triton.backends.gluon.sparsity import GROUP
 from tl2triton.backends.gluon.ssa import Place
 from tl2triton.backends.gluon.stmts import Finish, Product
 from tl2triton.ir import build
@@ -50,7 +52,10 @@ def finish(builder: Memory, stmt: Finish) -> None:
 
 class _Writer:
     def __init__(self, builder: Memory, stmt: Gemm, product: Product) -> None:
+        stmt = products.held_part(stmt, product)
         self.builder, self.stmt, self.product = builder, stmt, product
+        self.reach = 2 if product.sparsity else 1
+        """How many rows of the right operand there are to each column of the left."""
         self.tall, self.wide, self.deep = products.tiles_of(stmt, product)
         self.kind, self.depth = PTX_TYPES[stmt.a.element.dtype], depth_of(stmt.a)
         self.each = self.depth // 8
@@ -112,17 +117,20 @@ class _Writer:
 
     def _by_warps(self, sums: list[Expr]) -> list[Expr]:
         stmt, hint = self.stmt, self.stmt.c.target.buffer.name
-        assembly = ptx.mma(self.kind, self.depth, products.accumulator_type(stmt))
+        assembly = ptx.mma(self.kind, self.depth * self.reach, products.accumulator_type(stmt), self.reach > 1)
+        each = 2 * self.reach
         for step in range(self.deep):
             left = [
                 self.registers(stmt.a, [4 * (i * self.deep + step) + n for n in range(4)]) for i in range(self.tall)
             ]
-            for first in range(0, self.wide, 2):
-                columns = range(first, min(first + 2, self.wide))
-                right = self.registers(stmt.b, [2 * (j * self.deep + step) + n for j in columns for n in range(2)])
+            places = [self._metadata(i, step) for i in range(self.tall)]
+            for first in range(0, self.wide, 4 // each):
+                columns = range(first, min(first + 4 // each, self.wide))
+                right = self.registers(stmt.b, [each * (j * self.deep + step) + n for j in columns for n in range(each)])
                 for i, j in ((i, j) for i in range(self.tall) for j in columns):
-                    tile, b = slice(4 * (i * self.wide + j), 4 * (i * self.wide + j + 1)), right[2 * (j - first) :][:2]
-                    sums[tile] = self.builder.run(assembly, *left[i], *b, *sums[tile], hint=hint, acts=False)
+                    tile = slice(4 * (i * self.wide + j), 4 * (i * self.wide + j + 1))
+                    b = right[each * (j - first) :][:each]
+                    sums[tile] = self.builder.run(assembly, *left[i], *b, *sums[tile], *places[i], hint=hint, acts=False)
         return sums
 
     def _by_groups(self, sums: list[Expr]) -> list[Expr]:
@@ -137,17 +145,44 @@ class _Writer:
         width, most = 8 * self.wide, max(2 * (builder.plan.launch_registers - _OTHER_REGISTERS) // 64, 1) * 64
         starts = range(0, width, min(most, 128) if width > most else width)
         widths = tuple(min(starts.step, width - start) for start in starts)
-        b, b_low = self._descriptor(stmt.b, 0, [(step, build.add(left, start)) for start in starts for step in steps])
+        b, b_low = self._descriptor(stmt.b, 0, [(build.mul(step, self.reach), build.add(left, start)) for start in starts for step in steps])
         a, a_low = None, build.FALSE
         if self.product.describes_left:
             a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
         count, total = self.tall * self.deep, products.accumulator_type(stmt)
         held = [] if a else [x for n in range(count) for x in self.registers(stmt.a, list(range(4 * n, 4 * n + 4)))]
-        builder.operands[stmt.c.axes[0]] = held
+        places = [x for i in range(self.tall) for step in range(self.deep) for x in self._metadata(i, step)]
+        builder.operands[stmt.c.axes[0]] = held + places
         clears = all(is_zero(x) for x in sums)
-        group = hopper.Group(self.kind, self.depth, total, widths, self.tall, a, b, clears, stmt.pending is not None)
-        args = (*sums * (not clears), *(held or [a_low]), b_low)
+        group = hopper.Group(self.kind, self.depth * self.reach, total, widths, self.tall, a, b, clears, stmt.pending is not None, bool(places))
+        args = (*sums * (not clears), *(held or [a_low]), *places, b_low)
         return list(builder.run(hopper.wgmma(group), *args, hint=stmt.c.target.buffer.name))
+
+    def _metadata(self, tile: int, step: int) -> list[Expr]:
+        """For a sparse instruction, the register that says where a thread's part of the kept elements stand."""
+        if not (sparsity := self.product.sparsity):
+            return []
+        builder, present = self.builder, self.layout(self.stmt.c).present
+        lane = builder.divergence.threads.index % WARP
+        top = products.corners(self.stmt, self.product, len(present))[0] + tile * 16 * self.product.rows + lane // 4
+        if self.each == 2:
+            rows, first, groups = (top, top + 8), lane % 2 * 16, 4
+        else:
+            rows, first, groups = (top + lane % 2 * 8,), lane % 4 // 2 * 32, 8  # type: ignore[assignment]
+        runs: list[tuple[Expr, Expr, int]] = []
+        for row, group, (word, shift) in itertools.product(rows, range(groups), sparsity.fields):
+            place = (builder.formula(x, present) for x in (row, first + 2 * step * self.depth + GROUP * group))
+            builder.values.update(zip(self.stmt.a.axes, place, strict=True))
+            word, shift = builder.evaluate(word), builder.evaluate(shift)
+            if runs and runs[-1][0] is word and (builder.scope.linear(shift) - builder.scope.linear(runs[-1][1])).constant == runs[-1][2]:
+                runs[-1] = word, runs[-1][1], runs[-1][2] + 2
+            else:
+                runs.append((word, shift, 2))
+        register: Expr = build.const(0, UINT32)
+        for (word, shift, bits), at in zip(runs, itertools.accumulate((x[2] for x in runs), initial=0), strict=False):
+            part = build.binary("and", build.cast(build.binary("shr", word, shift), UINT32), build.const((1 << bits) - 1, UINT32))
+            register = build.binary("or", register, build.binary("shl", part, build.const(at, UINT32)))
+        return [builder.defined(register, "metadata")]
 
     def _descriptor(self, tile: Tile, summed: int, corners: list[tuple[Expr, Expr]]) -> tuple[hopper.Descriptor, Expr]:
         """An operand's descriptor for each of its corners, and the low word of the first."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from tl2triton.backends.gluon.boxes import panel_bytes
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
 from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.sparsity import sparsity_of
 from tl2triton.backends.gluon.stmts import Plan, Product
 from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.algebra import Scope
@@ -62,21 +65,19 @@ def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     for stmt, region in divergence.regions(kernel.body):
         if isinstance(stmt, Gemm):
             _check(stmt, region.team)
-            change[stmt] = _staged(stmt, plan)
-            *copies, stmt = change[stmt]
+            choose = partial(_choose, region.team, divergence.scope, context, plan, deepest[stmt.c.target.buffer], is_chain)
+            change[stmt] = _staged(stmt, plan, divergence.scope, "b")
+            if not (product := _sparse(change[stmt][-1], choose, divergence.scope)):
+                change[stmt] = *change[stmt][:-1], *_staged(change[stmt][-1], plan, divergence.scope, "a")
+            stmt = change[stmt][-1]
             assert isinstance(stmt, Gemm)
-            for copy in copies:
-                divergence.scope.bind(copy)
-            divergence.scope.bind(stmt)
-            wgmma = (
-                context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, region.team, divergence.scope, deepest[stmt.c.target.buffer])
-            )
-            product = plan.products[stmt.c.axes[0]] = wgmma or _by_warps(stmt, region.team, is_chain)
-            for tile, layout in zip((stmt.a, stmt.b, stmt.c), _layouts(stmt, product, kernel.threads), strict=True):
+            product = plan.products[stmt.c.axes[0]] = product or choose(stmt)
+            left = _layouts(held_part(stmt, product), product, kernel.threads)[0]
+            for tile, layout in zip((stmt.a, stmt.b, stmt.c), (left, *_layouts(stmt, product, kernel.threads)[1:]), strict=True):
                 plan.layouts[tile.axes[0]] = layout
             if plan.layouts[stmt.c.axes[0]].slots > _MAX_ACCUMULATORS:
                 raise Inexpressible("the result of this product does not fit its threads' registers", stmt.loc)
-            decision = f"{product.instruction} on {product.rows} x {product.columns} warps"
+            decision = f"{'sparse ' * bool(product.sparsity)}{product.instruction} on {product.rows} x {product.columns} warps"
             context.note("loop", stmt.c.target.buffer.name, decision, loc=stmt.loc)
     return divergence.rewritten(change)
 
@@ -92,21 +93,44 @@ def _check(stmt: Gemm, team: Team) -> None:
         raise Inexpressible("this product overwrites its own operand in memory", stmt.loc)
 
 
-def _staged(stmt: Gemm, plan: Plan) -> Block:
+def _choose(team: Team, scope: Scope, context: Context, plan: Plan, deepest: int, is_chain: bool, stmt: Gemm) -> Product:
+    wgmma = context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, team, scope, deepest)
+    return wgmma or _by_warps(stmt, team, is_chain)
+
+
+def _sparse(stmt: Stmt, choose: Callable[[Gemm], Product], scope: Scope) -> Product | None:
+    assert isinstance(stmt, Gemm)
+    (m, k), dtype = stmt.a.extents, stmt.a.element.dtype
+    if dtype.bits > 16 or k % (2 * depth_of(stmt.a)) or not (sparsity := sparsity_of(stmt.a, scope)):
+        return None
+    product = choose(replace(stmt, a=sparsity.kept))
+    if product.instruction == "wgmma":
+        is_legal = contiguous_axis(stmt.b, scope) == 1 or panel_bytes(stmt.b.target.buffer) >= 2 * STEP_BYTES
+    else:
+        is_legal = m % (16 * product.rows) == 0 and dtype not in (E4M3, E5M2)
+    return replace(product, sparsity=sparsity) if is_legal else None
+
+
+def held_part(stmt: Gemm, product: Product) -> Gemm:
+    """A product with only those elements of its left operand that the tensor cores are given."""
+    return replace(stmt, a=product.sparsity.kept) if product.sparsity else stmt
+
+
+def _staged(stmt: Stmt, plan: Plan, scope: Scope, name: str) -> Block:
     """Every warp reads much of each operand, so only the left one may stay in a fragment."""
-    copies: list[Stmt] = []
-    for name, spaces in (("a", (Space.SHARED, Space.FRAGMENT)), ("b", (Space.SHARED,))):
-        tile: Tile = getattr(stmt, name)
-        element = tile.element
-        if not (isinstance(element, Load) and element.buffer.space in spaces and len(element.loads) == 1):
-            label = f"{element.loads[-1].buffer.name if element.loads else name}_staged"
-            order = (1, 0) if _is_transposed(tile) else (0, 1)
-            buffer = allocate(label, element.dtype, [tile.extents[n] for n in order], Space.SHARED, stmt)
-            plan.temporaries.add(buffer)
-            source = Tile(tuple(tile.axes[n] for n in order), buffer.dims, element)
-            copies.append(copy_tile(source, whole_tile(buffer), stmt))
-            stmt = replace(stmt, **{name: Tile.of(buffer, (0, 0), tile.extents, order)})  # type: ignore[arg-type]
-    return (*copies, stmt)
+    tile: Tile = getattr(stmt, name)
+    element, spaces = tile.element, (Space.SHARED, *[Space.FRAGMENT] * (name == "a"))
+    if isinstance(element, Load) and element.buffer.space in spaces and len(element.loads) == 1:
+        return (stmt,)
+    label = f"{element.loads[-1].buffer.name if element.loads else name}_staged"
+    order = (1, 0) if _is_transposed(tile) else (0, 1)
+    buffer = allocate(label, element.dtype, [tile.extents[n] for n in order], Space.SHARED, stmt)
+    plan.temporaries.add(buffer)
+    copy = copy_tile(Tile(tuple(tile.axes[n] for n in order), buffer.dims, element), whole_tile(buffer), stmt)
+    stmt = replace(stmt, **{name: Tile.of(buffer, (0, 0), tile.extents, order)})  # type: ignore[arg-type]
+    scope.bind(copy)
+    scope.bind(stmt)
+    return copy, stmt
 
 
 def _is_transposed(tile: Tile) -> bool:
@@ -136,8 +160,10 @@ def _by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | 
 
 def described_operands(stmt: Gemm, product: Product) -> list[Load]:
     """The elements that wgmma itself reads from shared memory."""
-    tiles = (stmt.b, *[stmt.a] * product.describes_left) if product.instruction == "wgmma" else ()
-    return [tile.target for tile in tiles]
+    if product.instruction != "wgmma":
+        return []
+    left = held_part(stmt, product).a.target.buffer if product.describes_left else None
+    return [stmt.b.target, *(load for load in stmt.a.element.loads if load.buffer is left)]
 
 
 def _by_warps(stmt: Gemm, team: Team, is_chain: bool) -> Product:

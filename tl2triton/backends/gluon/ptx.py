@@ -255,9 +255,10 @@ def store_matrices(transposed: bool) -> Assembly:
 
 
 @cache
-def mma(kind: str, depth: int, total: DType) -> Assembly:
-    a, b, c = numbered("a", 4, UINT32), numbered("b", 2, UINT32), numbered("c", 4, total)
-    result = "f32" if total is FLOAT32 else "s32"
+def mma(kind: str, depth: int, total: DType, is_sparse: bool) -> Assembly:
+    a, b, c = numbered("a", 4, UINT32), numbered("b", 4 if is_sparse else 2, UINT32), numbered("c", 4, total)
+    result, metadata = "f32" if total is FLOAT32 else "s32", numbered("e", is_sparse, UINT32)
     operands = ", ".join(map(braced, (outputs(4), placeholders(a), placeholders(b), placeholders(c))))
-    lines = [f"mma.sync.aligned.m16n8k{depth}.row.col.{result}.{kind}.{kind}.{result}", f"{operands};"]
-    return acting(f"mma_{kind}", lines, [total] * 4, **a, **b, **c)
+    opcode = f"mma{'.sp::ordered_metadata' * is_sparse}.sync.aligned.m16n8k{depth}.row.col"
+    lines = [f"{opcode}.{result}.{kind}.{kind}.{result}", f"{operands}{', {e0}, 0' * is_sparse};"]
+    return acting(f"mma{'_sp' * is_sparse}_{kind}", lines, [total] * 4, **a, **b, **c, **metadata)

@@ -10,6 +10,7 @@ import numpy as np
 from tl2triton.backends.gluon.boxes import Box
 from tl2triton.backends.gluon.divergence import Team
 from tl2triton.backends.gluon.layouts import Layout
+from tl2triton.backends.gluon.sparsity import Sparsity
 from tl2triton.errors import Location
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import BufferLayout, Kernel
@@ -127,6 +128,7 @@ class Product:
     """Whether a tf32 sum is taken in an order of its own, which gives an operand the layout of a result."""
     describes_left: bool = field(default=False, compare=False)
     """Whether wgmma reads the left operand from shared memory, and not from registers."""
+    sparsity: Sparsity | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -152,9 +152,10 @@ class _Deferrer:
         is_paired = all([type(x) for x in order if x.channel is channel] == [Acquire, Release] for channel in acquired)
         if not is_paired or any(self.plan.stages[channel] < _STAGES_TO_LAG for channel in acquired):
             return None
-        operands = {load.buffer for x in products for tile in (x.a, x.b) for load in tile.element.loads}
+        # ptxas may reuse the registers of an operand that is still being read in the next step.
+        plans = (self.plan.products[x.c.axes[0]] for x in products)
         lets = visit.read(x for x in work if isinstance(x, Let))
-        if any(x.space is not Space.SHARED for x in operands) or any(x.space in (Space.FRAGMENT, Space.SHARED) for x in lets):
+        if any(not x.describes_left or x.sparsity for x in plans) or any(x.space in (Space.FRAGMENT, Space.SHARED) for x in lets):
             return None
         same = ((x, y) for x in products for y in products if x.c.target.buffer.root is y.c.target.buffer.root)
         if not all(self._continues(x, y) for x, y in same) or loop.start.loads or loop.stop.loads:
