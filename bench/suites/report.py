@@ -14,6 +14,9 @@ from bench.conformance.samples import Kind, Verdict, judge
 SHORTEST_US = 8
 """Where both sides take less, a time is mostly the launch."""
 
+SLOW = (0.9, 0.7)
+"""The summary counts the kernels under each of these ratios."""
+
 Call = Mapping[str, Any]
 Run = Mapping[tuple[str, str], Result]
 
@@ -127,11 +130,13 @@ def _summary(name: str, rows: Sequence[Row]) -> str:
 
     worst = f"{min(rows).ratio:.2f}×, `{min(rows).defined}`" if rows else "-"
     compiling = mean([row.compile_ratio for row in rows if row.compile_ratio])
-    return _line(name, len(rows), mean([row.ratio for row in rows]), worst, compiling)
+    slow = (sum(row.ratio < limit for row in rows) for limit in SLOW)
+    return _line(name, len(rows), mean([row.ratio for row in rows]), *slow, worst, compiling)
 
 
 def text(machine: str, found: Sequence[Suite]) -> str:
-    head = _line("Suite", "Kernels", "Geometric mean", "Worst kernel", "Time to compile, over upstream's")
-    lines = [machine, "", head, "|---|--:|--:|---|--:|", *(_summary(suite.name, suite.rows) for suite in found)]
+    slow = (f"Under {limit}×" for limit in SLOW)
+    head = _line("Suite", "Kernels", "Geometric mean", *slow, "Worst kernel", "Time to compile, over upstream's")
+    lines = [machine, "", head, "|---|--:|--:|--:|--:|---|--:|", *(_summary(suite.name, suite.rows) for suite in found)]
     lines.append(_summary("Those with no product", [x for suite in found for x in suite.rows if not x.has_product]))
     return "\n".join([*lines, *(line for suite in found for line in _section(suite))]) + "\n"

@@ -9,7 +9,7 @@ import torch
 from bench import suites
 from bench.conformance import samples
 from bench.conformance.results import Result
-from bench.suites import report
+from bench.suites import chart, report
 from bench.suites.__main__ import main
 from tests.processes import ROOT, python
 
@@ -66,6 +66,13 @@ def test_both_sides_run_and_only_the_wrong_kernel_differs(tmp_path, capsys):
     saved = tmp_path / "build" / "suites"
     assert main(["--show", str(saved)]) == 1
     assert capsys.readouterr().out == done.stdout == (saved / "report.md").read_text()
+
+    (tmp_path / "site" / "tilelang" / "__init__.py").unlink()
+    alone = ("--dry", "--against", saved, "--suite", ".", "small.txt", "--out", "again", "--chart", "chart.png")
+    again = python("-m", "bench.suites", *alone, cwd=tmp_path)
+    assert "those of an earlier run" in again.stdout, again.stderr
+    assert dict(re.findall(r"\| `test_suite.py:(\d+)` \| (.*) \|", again.stdout)) == notes
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 def sampled(after, again=None, before=None):
@@ -158,7 +165,7 @@ def test_calls_from_one_line_are_paired_in_order_whichever_is_faster():
 def test_each_kernel_weighs_the_same_and_a_short_one_counts_only_if_wrong():
     ours = run(("a", 10, 1), ("a", 10, 1), ("b", 20, 1), ("short", 1, 2), ("alone", 50, 1), outcome="refused")
     text = report.text("A card.", report.suites(ours, run(("a", 80, 1), ("a", 80, 1), ("b", 10, 1), ("short", 7, 1))))
-    assert "| suite | 2 | 2.00× | 0.50×, `b` |" in text
+    assert "| suite | 2 | 2.00× | 1 | 1 | 0.50×, `b` |" in text
     assert "- `test`: refused; why\n- `short`: differs by 1\n" in text
 
 
@@ -168,7 +175,33 @@ def test_compiling_counts_by_each_sides_longest_time_and_products_count_apart():
         for call, taken in zip(side["suite", "test"].calls, seconds, strict=True):
             call |= {"compile_seconds": taken, "product": call["key"] == "a"}
     text = report.text("A card.", report.suites(ours, theirs))
-    assert "| suite | 2 | 2.00× | 1.00×, `a` | 0.25× |\n| Those with no product | 1 | 4.00× | 4.00×, `b` | - |" in text
+    assert "| suite | 2 | 2.00× | 0 | 0 | 1.00×, `a` | 0.25× |\n" in text
+    assert "| Those with no product | 1 | 4.00× | 0 | 0 | 4.00×, `b` | - |" in text
+
+
+def test_the_summary_counts_slow_kernels():
+    ours, theirs = (run(*zip("abcd", times, [1] * 4, strict=True)) for times in ([100] * 4, [69, 70, 89, 90]))
+    assert "| suite | 4 | 0.79× | 3 | 1 | 0.69×, `a` |" in report.text("A card.", report.suites(ours, theirs))
+
+
+def test_the_chart_sorts_the_kernels_of_all_suites_and_names_the_slow_ones():
+    ratios = {"one": (0.5, 3), "two": (0.8,), "empty": ()}
+    found = [
+        report.Suite(name, {}, [report.Row(x, 1, x, f"a/{name}.py:1", "") for x in xs]) for name, xs in ratios.items()
+    ]
+    (axes,) = chart.figure_of(found, "0.1", "an H100").axes
+    bars = [[(round(bar.get_center()[0]), bar.get_height() + 1) for bar in suite] for suite in axes.containers]
+    assert bars == [[(0, 0.5), (2, 3)], [(1, 0.8)]] and axes.get_yscale() == "log"
+    assert [text.get_text() for text in axes.texts] == ["0.50×  one.py:1", "0.80×  two.py:1"]
+    assert axes.get_title().endswith("TileLang 0.1 on an H100")
+
+
+@pytest.mark.parametrize("out, message", [(".", "would overwrite"), ("again", "was timed on an H100")])
+def test_upstreams_records_are_kept_and_serve_only_their_own_card(out, message, tmp_path, capsys):
+    (tmp_path / "machine.txt").write_text("tl2triton 1 beside TileLang 2, on an H100 with torch 3 and Triton 4.")
+    with pytest.raises(SystemExit):
+        main(["--dry", "--against", str(tmp_path), "--out", str(tmp_path / out)])
+    assert message in capsys.readouterr().err
 
 
 def test_the_list_of_drivers_names_tests_that_exist():
@@ -183,6 +216,8 @@ def test_the_list_of_drivers_names_tests_that_exist():
     [
         (["--upstream", "missing"], "holds no tilelang package"),
         (["--show", "missing"], "holds no results"),
+        (["--against", "missing"], "holds no results"),
+        (["--show", "missing", "--chart", "chart.txt"], "takes a .png or .svg"),
         (["--show", "missing", "--rounds"], "takes no --rounds"),
     ],
 )
