@@ -378,7 +378,9 @@ class _Placer:
         runs = isinstance(loop, For) and constant_trips(loop)
         clears = runs and any(isinstance(x, Barrier) and x.team == self.whole for x in loop.body)
         clears = clears and not any(x.footprint.access.load.buffer in self.operands for x in state)
-        return loop, _union(() if clears else state, self._settled[loop])
+        # Beside a producer, a product may run on past the barriers of its loop.
+        running = (_Pending(x) for x in self.inside(loop, place.region) if self.plan.producer and isinstance(x.site.stmt, Gemm))
+        return loop, _union(() if clears else state, self._settled[loop], running)
 
 
 def _forgetting_warps(state: _State, before: _State) -> _State:

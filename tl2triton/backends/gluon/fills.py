@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tl2triton.backends.gluon.liveness import overwritten
 from tl2triton.backends.gluon.prefetch import certain_loads, is_in_words, source_of, whole_stores
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
@@ -15,6 +16,7 @@ from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt, Store, While
 from tl2triton.passes.analysis.effects import may_alias
 from tl2triton.passes.analysis.footprint import has_product
+from tl2triton.passes.analysis.liveness import renamed
 from tl2triton.passes.analysis.rewriting import allocate, own_loads, whole_scope
 from tl2triton.passes.context import Context
 
@@ -162,7 +164,19 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             else:
                 yield stmt
 
-    return replace(kernel, body=sink_fills(tuple(block(kernel.body, set()))))
+    return replace(kernel, body=_with_fresh_buffers(sink_fills(tuple(block(kernel.body, set())))))
+
+
+def _with_fresh_buffers(body: Block) -> Block:
+    """A shared buffer that is used anew after its last fill becomes another, so that no slot is held for it."""
+
+    def filled(stmts: Block) -> set[Buffer]:
+        return {x.target.buffer for x in visit.walk(stmts) if isinstance(x, Store) and source_of(x.value)}
+
+    for n in range(len(body)):
+        if reused := {x for x in overwritten(body[n]) if x.space is Space.SHARED}:
+            body = (*body[:n], *renamed(body[n:], reused & filled(body[:n]) - filled(body[n:])))
+    return body
 
 
 def spelt_out_target(target: Load, loop: Parallel) -> Load | None:

@@ -8,6 +8,7 @@ from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.fills import depends, only_fills
 from tl2triton.backends.gluon.groups import fits_registers
 from tl2triton.backends.gluon.liveness import fragment_words
+from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
 from tl2triton.ir.expr import Expr, Space, Var
@@ -21,7 +22,9 @@ _FEWEST_STEPS = 6
 """A shorter loop gains less than its longer code costs."""
 
 
-def overlap_products(kernel: Kernel, context: Context) -> Kernel:
+def overlap_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    if plan.owned:
+        return kernel
     for rewrite, what in ((_hoisted, "starts as early as it can"), (_skewed, "runs one step late")):
         for loop in [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]:
 

@@ -87,8 +87,11 @@ def release(builder: Memory, stmt: Release) -> None:
     slot, stages = builder.register((channel.slot, 0)), builder.plan.stages[channel]
     if stmt.lag:
         slot = build.select(build.binary("lt", slot, stmt.lag), build.add(slot, stages - stmt.lag), build.sub(slot, stmt.lag))
+    kinds = {box.kind for box in builder.plan.boxes.values() if box.buffer in channel.buffers}
+    if kinds - {"load"}:
+        builder.run(hopper.DRAIN_STORES)
     if not builder.touched_by_threads.isdisjoint(channel.buffers):
-        if any(box.kind == "load" and box.buffer in channel.buffers for box in builder.plan.boxes.values()):
+        if "load" in kinds:
             builder.run(ptx.PROXY_FENCE)
         builder.run(ptx.SYNC_WARP, builder.lanes)
     is_first = build.binary("eq", build.binary("and", builder.kernel.thread, WARP - 1), 0)

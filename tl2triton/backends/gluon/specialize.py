@@ -66,7 +66,6 @@ def may_specialize(kernel: Kernel, context: Context) -> bool:
 
 def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Returns the consumers' program. The producer's goes into the plan."""
-    kernel = replace(kernel, body=_with_fresh_buffers(kernel.body, plan))
     foresight = Foresight(kernel, context)
     loads = dict(_Finder(kernel, context, plan, foresight).block(kernel.body, whole_scope(kernel, context), ()))
     channels = _channels(list(loads.values()), plan)
@@ -110,20 +109,6 @@ def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     plan.stages = dict.fromkeys(channels, 1)
     plan.producer = replace(kernel, threads=threads, thread=Var("helper"), body=_needed(ahead), layouts=(), owners={})
     return replace(kernel, body=rest)
-
-
-def _with_fresh_buffers(body: Block, plan: Plan) -> Block:
-    """A shared buffer that is used anew after its last fill becomes another, so that no slot is held for it."""
-    if len(body) == 1 and isinstance(loop := body[0], For) and loop.var is plan.block_loop:
-        return (replace(loop, body=_with_fresh_buffers(loop.body, plan)),)
-
-    def filled(stmts: Block) -> set[Buffer]:
-        return {x.target.buffer for x in visit.walk(stmts) if isinstance(x, Store) and source_of(x.value)}
-
-    for n in range(len(body)):
-        if reused := {x for x in overwritten(body[n]) if x.space is Space.SHARED}:
-            body = (*body[:n], *renamed(body[n:], reused & filled(body[:n]) - filled(body[n:])))
-    return body
 
 
 class _Finder:
