@@ -1,13 +1,14 @@
 """A short, seeded run of each fuzzer. `python -m tests.fuzz` runs long ones."""
 
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import damage, judge, programs
-from tests.fuzz.campaign import GENERATORS
+from tests.fuzz.campaign import GENERATORS, source_of
 from tests.fuzz.shrink import shrink
 from tests.processes import python
 from tl2triton.passes.analysis.effects import Conflicts
@@ -33,9 +34,15 @@ def test_compiled_code_gives_the_evaluators_result(family, seed, backend, verdic
     assert judge.judge_valid(GENERATORS[family](Random(seed))) == verdict
 
 
-@pytest.mark.parametrize("family, seed", sample(general=20, products=8, indices=4, reductions=4, roles=1))
+@pytest.mark.parametrize("family, seed", sample(general=20, products=8, indices=4, reductions=4, roles=1, pipelines=4))
 def test_interpreted_code_gives_the_evaluators_result(family, seed):
     assert judge.judge_valid(GENERATORS[family](Random(seed)), runner="interpreter") == "right"
+
+
+@pytest.mark.parametrize("seed", [5, 8, 9, 10])
+def test_gluon_gives_the_evaluators_result_of_a_pipeline(seed, monkeypatch):
+    monkeypatch.setenv("TL2TRITON_BACKEND", "gluon")
+    assert judge.judge_valid(GENERATORS["pipelines"](Random(seed))) == "right, in Gluon"
 
 
 @settings(quick, max_examples=40)
@@ -61,6 +68,13 @@ def test_a_campaign_saves_what_fails(tmp_path):
     done = python("-m", "tests.fuzz", tmp_path / "racy.py", "--save", tmp_path / "saved")
     assert done.returncode == 1
     assert "race between blocks" in (tmp_path / "saved" / "racy.txt").read_text()
+
+
+def test_a_campaign_takes_its_families_in_turn():
+    options = SimpleNamespace(only=["roles", "pipelines"], damage=False)
+    assert [source_of(seed, options) for seed in (0, 1)] == [
+        GENERATORS[family](Random(seed)) for seed, family in enumerate(options.only)
+    ]
 
 
 @pytest.mark.parametrize("runner, sign", [("interpreter", "no barrier between a store and a load"), ("ptx", "wrong")])
