@@ -83,6 +83,7 @@ class _Placer:
         }
         self.changing = self.changing.union(plan.channels) - plan.private
         self.orders_itself = bool(context.program.pass_configs.get(OWN_BARRIERS))
+        self.has_roles = any(map(has_events, kernel.body))
         self._own: dict[Stmt, list[Footprint]] = {}
         self._hazards: dict[tuple[Footprint, Footprint, Stmt | None], Hazard | None] = {}
         self._settled: dict[Stmt, _State] = {}
@@ -116,6 +117,8 @@ class _Placer:
 
     def _between(self, a: Footprint, b: Footprint, loop: For | While | None) -> Hazard | None:
         x, y = a.access.load, b.access.load
+        if (a.is_bulk or b.is_bulk) and not x.buffer.on_chip:
+            return None  # TMA gets only the accesses to tensors that need no order.
         if not (a.access.writes or b.access.writes) or x.buffer.on_chip != y.buffer.on_chip:
             return None
         if x.buffer.on_chip and x.buffer is not y.buffer:
@@ -187,19 +190,24 @@ class _Placer:
                     self._hazards[key] = self._between(*key)
                 if (hazard := self._hazards[key]) and not (in_role and entry.in_role and _are_apart(a, b)):
                     covering = (team.holds(hazard.threads) if team else hazard.within_warps for team in entry.passed)
-                    yield from () if any(covering) else (hazard,)
+                    yield from () if any(covering) else (replace(hazard, drains=self._is_sending(entry)),)
+
+    def _is_sending(self, entry: _Pending) -> bool:
+        """Among roles, a TMA store is waited for at once."""
+        return entry.footprint.is_stored and not entry.passed and not self.has_roles
 
     # Barriers
 
-    def barrier(self, team: Team | None, state: _State, like: Stmt) -> tuple[Barrier, _State]:
+    def barrier(self, team: Team | None, state: _State, like: Stmt, drains: bool = False) -> tuple[Barrier, _State]:
         writes = (entry.footprint.access for entry in state if entry.footprint.access.writes)
         fences = any(access.load.buffer in self.operands for access in writes) or (
             isinstance(like, Barrier) and like.fences
         )
-        after = () if team == self.whole else _union(replace(x, passed=x.passed | {team}) for x in state)
+        drains |= isinstance(like, Barrier) and like.drains
+        sending = [x for x in state if self._is_sending(x) and not (drains and team and team.holds(x.footprint.threads))]
+        passed = () if team == self.whole else (replace(x, passed=x.passed | {team}) for x in state if x not in sending)
         spans_grid = like.spans_grid if isinstance(like, Barrier) else isinstance(like, Sync) and like.scope == "grid"
-        drains = any(x.footprint.is_bulk and not x.footprint.access.writes for x in state)
-        return Barrier(team, fences, spans_grid, drains or (isinstance(like, Barrier) and like.drains), loc=like.loc), after
+        return Barrier(team, fences, spans_grid, drains, loc=like.loc), _union(passed, sending)
 
     def block(self, body: Block, place: _Place, state: _State) -> tuple[Block, _State]:
         out: list[Stmt] = []
@@ -230,7 +238,11 @@ class _Placer:
                 )
                 if roles_later and not within_warps and any(self._forks(other, place) for other in body):
                     raise Inexpressible("a barrier for the whole block would stand between warp roles", stmt.loc)
-                barrier, state = self.barrier(None if within_warps else place.team, state, stmt)
+                drains = any(hazard.drains for hazard in found)
+                barrier, state = self.barrier(None if within_warps and not drains else place.team, state, stmt, drains)
+                if out and isinstance(out[-1], Barrier) and out[-1].team == barrier.team and not out[-1].spans_grid:
+                    barrier = replace(barrier, fences=barrier.fences or out[-1].fences, drains=drains or out[-1].drains)
+                    out.pop()
                 out.append(barrier)
             if halves:
                 todo += reversed(halves)

@@ -43,6 +43,10 @@ class Arm:
     changed: dict[Register, Expr]
 
 
+def _is_same_in_warps(values: np.ndarray) -> bool:
+    return not len(values) % WARP and bool((values == values[::WARP].repeat(WARP)).all())
+
+
 class Builder:
     def __init__(self, kernel: Kernel, context: Context, plan: Plan, scope: Scope) -> None:
         self.kernel, self.context, self.plan = kernel, context, plan
@@ -144,7 +148,7 @@ class Builder:
         assert values is not None
         self._statics[var] = values
         self.scope.bind_range(var, int(values.min()), int(values.max()) + 1)
-        if self.plan.has_wgmma and not len(values) % WARP and (values == values[:: WARP].repeat(WARP)).all():
+        if self.plan.has_wgmma and _is_same_in_warps(values):
             self.prologue.append(ssa.Instruction(ptx.UNIFORM, (value,), (var,), acts=False, loc=self.kernel.loc))
         else:
             self.prologue.append(ssa.Define(var, value, loc=self.kernel.loc))
@@ -363,8 +367,18 @@ class Builder:
                     arm.changed = {key: value for key, value in arm.changed.items() if key not in keys}
         self._merge(arms, join)
         if opaque:
+            condition = self._by_warps(condition)
             (condition,) = self.run(ptx.OPAQUE, condition, hint="taken", acts=False)
         self.add(ssa.Branch(condition, tuple(arms[0].body), tuple(arms[1].body), tuple(joins), loc=loc))
+
+    def _by_warps(self, condition: Expr) -> Expr:
+        """A test of the thread index that parts no warp, as one of the warp's. ptxas then knows that none is parted."""
+        values, threads = self.static(condition), self.divergence.threads
+        if not self.plan.has_wgmma or values is None or not _is_same_in_warps(values):
+            return condition
+        chosen = build.const(sum(1 << warp for warp, holds in enumerate(values[::WARP]) if holds), UINT32)
+        bit = build.binary("shr", chosen, build.cast(self.formula(threads.index // WARP, threads.all), UINT32))
+        return build.binary("ne", build.binary("and", bit, build.const(1, UINT32)), build.const(0, UINT32))
 
     def in_first_warp(self, write: Callable[[], None]) -> None:
         """A branch that only the first of the active warps takes."""
@@ -373,7 +387,7 @@ class Builder:
             raise Inexpressible("a TMA copy is under a condition that only some of a warp's lanes may meet", self.loc)
         if (first := int(warps[self.active][0])) == warps[self.active][-1]:
             return write()
-        self.branch(build.binary("eq", self.formula(warps, self.divergence.threads.all), first), write)
+        self.branch(build.binary("lt", self.kernel.thread, (first + 1) * WARP), write)
 
     def repeat(self, count: Expr, hint: str, carried: Iterable[Register], write: Callable[[Var], None]) -> None:
         """A loop that runs `count` times, or not at all if that is negative."""

@@ -12,20 +12,22 @@ from tl2triton.backends.gluon.boxes import Box, ends_of, find_box
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.fills import spelt_out
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.stages import spare_bytes
+from tl2triton.backends.gluon.stages import after_products, spare_bytes
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
-from tl2triton.ir.expr import Buffer, Load, Space
+from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy, Expect
 from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Let, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.analysis import effects
 from tl2triton.passes.analysis.footprint import has_product
-from tl2triton.passes.analysis.rewriting import allocate, whole_scope
+from tl2triton.passes.analysis.rewriting import allocate, inlined, whole_scope
 from tl2triton.passes.analysis.uniformity import Uniformity
 from tl2triton.passes.context import Context
+from tl2triton.passes.optimize.masks import everywhere
+from tl2triton.passes.serialize.skeleton import is_event
 
 _FEWEST_BYTES = 2048
 """Threads store a smaller tile as quickly."""
@@ -49,7 +51,7 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         if isinstance(stmt, Store) and stmt.target.buffer.space is Space.FRAGMENT and visit.read((stmt,)) & results:
             results.add(stmt.target.buffer)
     divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
-    room, last = spare_bytes(kernel, context), max(n for n, x in enumerate(kernel.body) if has_product((x,)))
+    room, last = spare_bytes(kernel, context), after_products(kernel.body)
     reused = context.facts.target.shared_bytes // 2
     for loop, region in divergence.regions(kernel.body):
         if not (found := _only_write(loop)) or not region.active.all() or flag("nostage"):
@@ -59,7 +61,7 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         value, dtype = spelt_out(write.value, loop), write.target.dtype
         if not value or len(extents) != 2 or loop.axes[0] in plan.owned or write.target.buffer.space is not Space.GLOBAL:
             continue
-        size, is_last = math.prod(extents) * dtype.bits // 8, loop in visit.walk(kernel.body[last + 1 :])
+        size, is_last = math.prod(extents) * dtype.bits // 8, loop in visit.walk(kernel.body[last:])
         whole = (x for x in value.loads if x.buffer in results and set(x.indices) == set(loop.axes))
         if not any(whole) or not _FEWEST_BYTES <= size <= max(room, reused * is_last) or getattr(write, "result", None):
             continue
@@ -72,7 +74,8 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         is_local = all(buffer.space not in (Space.FRAGMENT, Space.LOCAL) for buffer in visit.read((send,)))
         is_row = divergence.scope.linear(write.target.indices[-1]).terms.get(axes[-1]) == 1
         is_narrow = dtype.bits <= 16 and (isinstance(write, Store) or write.op == "add")
-        is_bulk = isinstance(write, Atomic) and find_box(send, kernel, divergence.scope, context)
+        bare = _unmasked(send, divergence.scope) if isinstance(write, Atomic) else None
+        is_bulk = bare and find_box(bare[0], kernel, divergence.scope, context)
         if is_local and is_row and (is_narrow or is_bulk) and (not tests or all(x.buffer.on_chip for x in value.loads)):
             room -= size
             change[loop] = replace(loop, body=(Store(place, value, loc=write.loc),)), send
@@ -104,20 +107,45 @@ def use_tma(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             if box and box.kind == "load" and not any(effects.may_alias(box.map.tensor, x, context.facts) for x in written):
                 record(stmt.body[0], box, regions[stmt])
                 return replace(stmt, unit="tma")
-        if not (ends := ends_of(stmt)) or stmt not in regions or stmt in inside or ends[2].buffer.root not in unordered:
+        if stmt not in regions or stmt in inside or not (found := _unmasked(stmt, scope)):
             return stmt
-        assert isinstance(stmt, Parallel)
-        if not (box := box_of(stmt, regions[stmt], scope)) or box.kind == "load" or box.nbytes < _FEWEST_BYTES:
-            return stmt
+        written_as, (stmt, is_whole) = stmt, found
+        if not (ends := ends_of(stmt)) or ends[2].buffer.root not in unordered:
+            return written_as
+        if ends[0] == "store" and _is_soon_overwritten(written_as, ends[1].buffer, regions[written_as]):
+            return written_as
+        if not (box := box_of(stmt, regions[written_as], scope)) or box.kind == "load" or box.nbytes < _FEWEST_BYTES:
+            return written_as
         corners = [dict(zip(stmt.axes, map(build.const, corner), strict=True)) for corner in box.pieces]
         starts = (scope.simplify(visit.substitute(index, at)) for at in corners for index in ends[2].indices)
         tests = (build.binary("ge", start, build.const(0, start.dtype)) for start in dict.fromkeys(starts))
-        unsure = [test for test in tests if not scope.proves(test)]
-        record(stmt, box, regions[stmt])
+        unsure = [test for test in (is_whole, *tests) if not scope.proves(test)]
+        record(stmt, box, regions[written_as])
         copy = Copy("tma", (stmt,), awaited=True, loc=stmt.loc)
-        return If(build.all_of(unsure), (copy,), visit.clone((stmt,)), loc=stmt.loc) if unsure else copy
+        return If(build.all_of(unsure), (copy,), visit.clone((written_as,)), loc=stmt.loc) if unsure else copy
 
     return replace(kernel, body=_untracked(transform_scoped(kernel.body, context.scope(kernel), change)))
+
+
+def _unmasked(loop: Stmt, scope: Scope) -> tuple[Parallel, Expr] | None:
+    """A loop's one write without its masks, and a condition under which they mask nothing."""
+    if not isinstance(loop, Parallel) or not (found := _only_write(loop)) or len(loop.body) > 1:
+        return None
+    if any(test.condition.loads for test in found[1]):
+        return None
+    is_whole = build.all_of(everywhere(inlined(test.condition, scope), loop, scope) for test in found[1])
+    return None if is_whole is build.FALSE else (replace(loop, body=found[:1]), is_whole)
+
+
+def _is_soon_overwritten(store: Stmt, buffer: Buffer, region: Region) -> bool:
+    """Whether a loop would wait for the store to read its source, with no product to run meanwhile."""
+    stmts = list(visit.walk(region.loops[-1].body)) if region.loops else [store]
+    for stmt in stmts[stmts.index(store) :] + stmts[: stmts.index(store)]:
+        if isinstance(stmt, Gemm) or is_event(stmt):
+            return False
+        if (target := visit.target_of(stmt)) and target.buffer is buffer:
+            return True
+    return False
 
 
 def _untracked(body: Block) -> Block:

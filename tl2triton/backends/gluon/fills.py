@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tl2triton.backends.gluon.liveness import overwritten
-from tl2triton.backends.gluon.prefetch import certain_loads, is_in_words, source_of, whole_stores
+from tl2triton.backends.gluon.prefetch import is_in_words, source_of, whole_stores
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
-from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var, post_order
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt, Store, While
 from tl2triton.passes.analysis.effects import may_alias
@@ -22,6 +23,7 @@ from tl2triton.passes.context import Context
 
 _MOST_STAGED_BYTES = 32 << 10
 """In one step, of the loads that the program has no shared buffer for."""
+_SMALL_BYTES = 1 << 10
 
 
 class Foresight:
@@ -92,6 +94,9 @@ class Foresight:
             for block in visit.blocks(stmt):
                 self._flow(block, is_early)
 
+    def is_constant(self, buffer: Buffer) -> bool:
+        return buffer.space is Space.GLOBAL and buffer in self._known
+
     def is_early(self, stmt: Stmt) -> bool:
         return stmt in self.reached and all(self.foresees(node, stmt) for node in visit.expressions(stmt))
 
@@ -146,7 +151,7 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
                     yield copy(target, value, loop.axes, loop)
                     continue
             staged: dict[Expr, Expr] = {}
-            for load in certain_loads(stmt):
+            for load in _used_values(stmt):
                 for staged[load], fill in staging(load, loop, moving):  # noqa: B020
                     yield fill
             kept.append(visit.map_expressions(stmt, visit.bottom_up(lambda x: staged.get(x, x))))  # noqa: B023
@@ -179,6 +184,17 @@ def _with_fresh_buffers(body: Block) -> Block:
     return body
 
 
+def _used_values(stmt: Stmt) -> list[Load]:
+    """The global elements that a statement may use, other than as indices. Loading one in vain is harmless."""
+    if not (isinstance(stmt, Store) or (isinstance(stmt, Let) and stmt.value.dtype.is_float)):
+        return []
+    nodes = list(post_order(stmt.value))
+    indices = {x for node in nodes if isinstance(node, Load) for x in node.loads[:-1]}
+    if any(isinstance(node, Op) and node.name == "address" for node in nodes):
+        return []
+    return [x for x in nodes if isinstance(x, Load) and x.buffer.space is Space.GLOBAL and x not in indices]
+
+
 def spelt_out_target(target: Load, loop: Parallel) -> Load | None:
     indices = [spelt_out(index, loop) for index in target.indices]
     return None if None in indices else Load(target.buffer, tuple(filter(None, indices)))
@@ -209,7 +225,17 @@ def sink_fills(body: Block) -> Block:
                         later -= 1
                     out.insert(later - 1, out.pop(position))
                     break
-    return tuple(out)
+    return _with_small_fills_together(out)
+
+
+def _with_small_fills_together(body: list[Stmt]) -> Block:
+    """They can then share their barriers."""
+    small = [x for x in body if only_fills(x) and sum(buffer.nbytes for buffer in visit.written((x,))) <= _SMALL_BYTES]
+    for last, fill in itertools.pairwise(small):
+        start, end = body.index(last) + 1, body.index(fill)
+        if not any(depends(x, fill) or not all(b.on_chip for b in visit.written((x,))) for x in body[start:end]):
+            body.insert(start, body.pop(end))
+    return tuple(body)
 
 
 def depends(a: Stmt, b: Stmt) -> bool:

@@ -26,6 +26,8 @@ class Hazard:
     threads: Team
     within_warps: bool
     """Whether each element concerns the lanes of one warp only."""
+    drains: bool = False
+    """Whether the earlier one is a TMA store, which a barrier does not wait for unless it is told to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,11 @@ class Footprint:
     divergence: Divergence
     is_bulk: bool = False
     """Whether it is made by TMA, which any of the threads may have started."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is the source of a TMA store."""
+        return self.is_bulk and self.access.load.buffer.on_chip and not self.access.writes
 
     @cached_property
     def threads(self) -> Team:

@@ -18,6 +18,8 @@ from tl2triton.passes.context import Context
 
 _WORDS = {1: 184, 2: 184, 3: 112}
 """By the number of groups, what each thread's fragments may take of its registers."""
+_SLACK = 16
+"""With this many more, a few spills cost less than a producer gains."""
 
 
 def fits_registers(words: int, threads: int) -> bool:
@@ -33,10 +35,14 @@ def choose_groups(kernel: Kernel, context: Context) -> Kernel:
         is_one = fits_registers(fragment_words(kernel.body), WARP_GROUP) and (shares or not is_tall)
         is_three = kernel.threads == 3 * WARP_GROUP and all(x.c.extents[0] % 192 == 0 for x in products)
         threads = WARP_GROUP * flag("groups", 3 if is_three else 1 if is_one else 2)
+        if threads > kernel.threads and not is_tall:
+            raise Inexpressible("one warp group needs all its registers, and two could not divide the rows", kernel.loc)
         if threads != kernel.threads:
             reason = "several blocks then share a multiprocessor" if is_one else "they divide the accumulators"
             context.note("launch", kernel.name, f"{threads} threads", reason, kernel.loc)
         kernel = replace(kernel, threads=threads)
     if kernel.threads % WARP_GROUP or kernel.threads // WARP_GROUP not in _WORDS:
         raise Inexpressible("a producer serves one to three whole warp groups", kernel.loc)
+    if fragment_words(kernel.body) > (_WORDS[kernel.threads // WARP_GROUP] + _SLACK) * kernel.threads:
+        raise Inexpressible("the fragments leave no registers for a producer", kernel.loc)
     return kernel

@@ -118,7 +118,7 @@ def _finished(builder: Scalarizer) -> ssa.Block:
     vectorizer = Vectorizer(builder)
     body = vectorizer.block(tuple(builder.nodes))
     body = (*builder.prologue, *body)
-    return Packer(body, vectorizer.zero_unless).run(body)
+    return Packer(body, vectorizer.zero_unless, in_pairs=bool(builder.plan.products)).run(body)
 
 
 def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ssa.Node]:

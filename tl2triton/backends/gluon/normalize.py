@@ -8,15 +8,16 @@ from dataclasses import replace
 
 from tl2triton.backends.gluon.divergence import Divergence
 from tl2triton.backends.gluon.mbarriers import has_mbarriers
-from tl2triton.backends.gluon.prefetch import inside_copies
+from tl2triton.backends.gluon.prefetch import inside_copies, is_zero
 from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, dtypes, visit
-from tl2triton.ir.expr import Apply, Expr, Load, Space, Var, post_order
+from tl2triton.ir.algebra import Scope, conjuncts, transform_scoped
+from tl2triton.ir.expr import Apply, Expr, Load, Op, Space, Var, post_order
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Directive, Expect, SetOccupancy, SetRegisters
-from tl2triton.ir.stmt import Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
+from tl2triton.ir.stmt import Atomic, Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
 from tl2triton.passes.context import Context
@@ -112,7 +113,7 @@ def _reading(stmt: Stmt, known: dict[Expr, Expr]) -> Stmt:
 def shape_loops(kernel: Kernel, context: Context) -> Kernel:
     """A thread's own parallel loops become serial ones, and a branch between two stores a selection."""
 
-    def change(stmt: Stmt) -> Stmt:
+    def change(stmt: Stmt) -> Stmt | Block:
         if isinstance(stmt, If):
             return _selected(stmt)
         if not isinstance(stmt, Parallel) or not stmt.per_thread:
@@ -125,13 +126,42 @@ def shape_loops(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, body=visit.transform(kernel.body, change))
 
 
-def _selected(branch: If) -> Stmt:
-    """Both arms store to one element: then neighbouring elements can be stored together."""
-    match branch.body, branch.orelse:
-        case (Store(target, then) as store,), (Store(other, otherwise),) if other is target:
-            if not target.buffer.on_chip or target.buffer.space is Space.SHARED:
-                return replace(store, value=build.select(branch.condition, then, otherwise))
-    return branch
+def _selected(branch: If) -> Stmt | Block:
+    """Both arms store to the same elements: then neighbouring elements can be stored together."""
+    then, otherwise = ({x.target: x for x in arm if isinstance(x, Store)} for arm in (branch.body, branch.orelse))
+    buffers = {target.buffer.root for target in then}
+    if then.keys() != otherwise.keys() or not len(buffers) == len(branch.body) == len(branch.orelse):
+        return branch
+    in_memory = [buffer for buffer in buffers if buffer.space not in (Space.FRAGMENT, Space.LOCAL)]
+    is_apart = all(buffer.on_chip for buffer in buffers) and buffers.isdisjoint(visit.read((branch,)))
+    if not in_memory or not (len(buffers) == 1 or is_apart):
+        return branch
+    return tuple(replace(x, value=build.select(branch.condition, x.value, otherwise[x.target].value)) for x in then.values())
+
+
+def drop_bounds_tests(kernel: Kernel, context: Context) -> Kernel:
+    """An access out of range does nothing or gives zero, so the program's own test for that can go. TMA has none."""
+
+    def needed(condition: Expr, element: Load, scope: Scope) -> Expr:
+        pairs = zip(element.indices, element.buffer.shape, strict=True)
+        inside = (test for x, n in pairs for test in (build.binary("ge", x, 0), build.binary("lt", x, n)))
+        known = scope.assuming(build.all_of(inside))
+        return build.all_of(part for part in conjuncts(condition) if part.loads or not known.proves(part))
+
+    def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
+        match stmt:
+            case Store(_, Op("select", (test, Load() as element, zero))) if _is_checked(element, kernel) and is_zero(zero):
+                return replace(stmt, value=build.select(needed(test, element, scope), element, zero))
+            case If(test, (Store(target) | Atomic(target=target, result=None) as write,), ()) if _is_checked(target, kernel):
+                if all(buffer.space is not Space.POINTER for buffer in visit.read((write,))):
+                    return stmt.body if (test := needed(test, target, scope)) is build.TRUE else replace(stmt, condition=test)
+        return stmt
+
+    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
+
+
+def _is_checked(element: Load, kernel: Kernel) -> bool:
+    return element.buffer.space is Space.GLOBAL and len(element.loads) == 1 and not kernel.safe_value(element.buffer)
 
 
 def cut_strips(kernel: Kernel, context: Context, plan: Plan) -> Kernel:

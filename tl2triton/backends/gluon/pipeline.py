@@ -14,7 +14,7 @@ from tl2triton.backends.gluon.fragments import assign_layouts
 from tl2triton.backends.gluon.groups import choose_groups
 from tl2triton.backends.gluon.launch import assemble
 from tl2triton.backends.gluon.mbarriers import has_mbarriers, track_copies
-from tl2triton.backends.gluon.normalize import check_expressible, cut_strips, keep_copies, name_scalars, shape_loops
+from tl2triton.backends.gluon.normalize import check_expressible, cut_strips, drop_bounds_tests, keep_copies, name_scalars, shape_loops
 from tl2triton.backends.gluon.overlap import overlap_products
 from tl2triton.backends.gluon.ownership import settle_owners, update_once
 from tl2triton.backends.gluon.prefetch import fetch_in_roles, prefetch_loads
@@ -23,6 +23,7 @@ from tl2triton.backends.gluon.reductions import split_reductions
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.registers import divide_registers, fit_grid
 from tl2triton.backends.gluon.roles import must_take_turns, plain_barriers, side_by_side
+from tl2triton.backends.gluon.scalars_ahead import load_scalars_ahead
 from tl2triton.backends.gluon.scans import expand_scans
 from tl2triton.backends.gluon.schedule import schedule_blocks
 from tl2triton.backends.gluon.shared import place_shared
@@ -70,7 +71,8 @@ TOGETHER: Passes = (add_threads, *NORMALIZE, prefetch_loads, fetch_in_roles, use
 """For threads that load their own tiles."""
 SPECIALIZE: Passes = (
     fold_accumulators, merge_blocks, fuse_steps, confine_masks, cheapen_conversions, choose_groups, *NORMALIZE,
-    isolate_fills, stage_results, use_tma, schedule_blocks, overlap_products, specialize,
+    drop_bounds_tests, isolate_fills, stage_results, use_tma, schedule_blocks, overlap_products, load_scalars_ahead,
+    specialize,
 )
 """For threads that a producer serves."""
 SPLIT: Passes = (cut_strips, simplify, expand_scans, split_reductions)

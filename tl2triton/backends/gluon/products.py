@@ -146,9 +146,9 @@ def _by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | 
     groups = team.count // WARP_GROUP
     down = max(size for size in range(1, groups + 1) if groups % size == 0 and m // 64 % size == 0)
     across, along = groups // down, contiguous_axis(stmt.b, scope)
-    if deepest >= _DEEP and n < across * 64 and contiguous_axis(stmt.a, scope) is not None and not flag("nonarrow"):
+    if deepest >= _DEEP and n % 64 == 0 and n < across * 64 and contiguous_axis(stmt.a, scope) is not None and not flag("nonarrow"):
         # A narrower instruction takes longer to read its left operand than to multiply.
-        across = max(n // 64, 1)
+        across = n // 64
     if along is None or (along == 1 and dtype.bits != 16) or n % (across * (16 if dtype.is_integer else 8)):
         return None
     width, span = n // across, panel_bytes(stmt.b.element.loads[-1].buffer) // 2

@@ -235,6 +235,12 @@ def widen_pair(kind: str, half: int) -> Assembly:
     return pure(f"from_{kind}x2_{('low', 'high')[half]}", lines, [UINT32], word=UINT32)
 
 
+@cache
+def pair_operation(name: str, kind: str) -> Assembly:
+    """Rounded, and so never fused."""
+    return pure(f"{name}_{kind}x2", [f"{name}.rn.{kind}x2 $0, {{x}}, {{y}};"], [UINT32], x=UINT32, y=UINT32)
+
+
 PERMUTE = pure(
     "permute_bytes", ["prmt.b32 $0, {low}, {high}, {order};"], [UINT32], low=UINT32, high=UINT32, order=INT32
 )

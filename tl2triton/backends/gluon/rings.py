@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tl2triton.backends.gluon import hopper, ptx
+from tl2triton.backends.gluon import hopper, ptx, ssa
+from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.memory import SHARED, Memory
 from tl2triton.backends.gluon.stmts import Acquire, Channel, Fill, Release
@@ -82,6 +83,12 @@ def acquire(builder: Memory, stmt: Acquire) -> None:
     builder.recent = {}
 
 
+def _follows_fence(builder: Memory) -> bool:
+    """Whether only other releases stand between here and a proxy fence."""
+    codes = (getattr(node, "assembly", None) for node in reversed(builder.nodes) if not isinstance(node, ssa.Define))
+    return next((x for x in codes if x not in (hopper.ARRIVE_IF, ptx.SYNC_WARP)), None) is ptx.PROXY_FENCE
+
+
 def release(builder: Memory, stmt: Release) -> None:
     channel = stmt.channel
     slot, stages = builder.register((channel.slot, 0)), builder.plan.stages[channel]
@@ -91,7 +98,7 @@ def release(builder: Memory, stmt: Release) -> None:
     if kinds - {"load"}:
         builder.run(hopper.DRAIN_STORES)
     if not builder.touched_by_threads.isdisjoint(channel.buffers):
-        if "load" in kinds:
+        if "load" in kinds and not _follows_fence(builder) and not flag("nofence"):
             builder.run(ptx.PROXY_FENCE)
         builder.run(ptx.SYNC_WARP, builder.lanes)
     is_first = build.binary("eq", build.binary("and", builder.kernel.thread, WARP - 1), 0)

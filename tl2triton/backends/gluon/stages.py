@@ -13,7 +13,7 @@ from tl2triton.backends.gluon.stmts import Plan, Storage
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Space
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import For, Gemm, Store
+from tl2triton.ir.stmt import Block, For, Gemm, Store
 from tl2triton.passes.analysis.footprint import blocks_per_sm, has_product
 from tl2triton.passes.context import Context
 
@@ -25,15 +25,20 @@ _FEW_WORDS = 72 * WARP_GROUP
 
 
 def _fewest_stages(kernel: Kernel) -> int:
-    """A lone product is left running into the next step, which takes a slot more."""
+    """The step of a lone product is too short to hide a load."""
     return 3 if sum(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)) == 1 else 2
+
+
+def after_products(body: Block) -> int:
+    """The position of the first statement that no product is in or after."""
+    return max((n for n, stmt in enumerate(body, 1) if has_product((stmt,))), default=0)
 
 
 def _bytes(kernel: Kernel) -> tuple[int, int]:
     """Roughly, the shared memory that is in use until the last product, and that which only later statements use."""
     loops = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]
     rings = {x.target.buffer for x in visit.walk(loops) if isinstance(x, Store) and source_of(x.value)}
-    end = max(n for n, stmt in enumerate(kernel.body, 1) if has_product((stmt,)))
+    end = after_products(kernel.body)
     first, later = ({x for x in visit.buffers(part) if x.space is Space.SHARED} for part in (kernel.body[:end], kernel.body))
     stages = _fewest_stages(kernel)
     return sum(x.nbytes * (stages if x in rings else 1) for x in first), sum(x.nbytes for x in later - first)

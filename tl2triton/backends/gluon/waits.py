@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from tl2triton.backends.gluon._dev import flag
-from tl2triton.backends.gluon.products import accumulator_type
+from tl2triton.backends.gluon.products import WARP_GROUP, accumulator_type
 from tl2triton.backends.gluon.stmts import Acquire, Barrier, Combine, Finish, Plan, Release
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Space
@@ -46,6 +46,8 @@ def defer_waits(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 class _Deferrer:
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
         self.plan, self.written, self.channels = plan, visit.written(kernel.body), plan.channels
+        self.is_alone = kernel.threads * plan.resident_blocks == WARP_GROUP
+        """Whether no other group keeps the tensor cores busy while this one waits."""
 
     def can_run_on(self, stmt: Gemm) -> bool:
         """Whether its sums go straight into the registers of all the threads that reach it."""
@@ -58,6 +60,7 @@ class _Deferrer:
     def block(self, body: Block, loop: For | While | None) -> Block:
         out: list[Stmt] = []
         running: list[_Running] = []
+        held: list[Release] = []
 
         def finish(count: int, like: Stmt) -> None:
             if done := running[:count]:
@@ -72,8 +75,11 @@ class _Deferrer:
         for stmt in body:
             if isinstance(stmt, Release):
                 readers = [x for x in running if not x.operands.isdisjoint(stmt.channel.buffers)]
-                (readers[-1].releases if readers else out).append(stmt)  # type: ignore[arg-type]
+                (readers[-1].releases if readers else held if self._can_wait(stmt) else out).append(stmt)  # type: ignore[arg-type]
                 continue
+            if any(isinstance(x, Acquire | For | While) for x in visit.walk((stmt,))):
+                due = [x for x in held if visit.blocks(stmt) or x.channel is getattr(stmt, "channel", None)]
+                out, held = out + due, [x for x in held if x not in due]
             finish(max((n for n, x in enumerate(running, 1) if self._needs(stmt, x, loop)), default=0), stmt)
             if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma":
                 continue
@@ -92,7 +98,11 @@ class _Deferrer:
                 out.append(visit.map_blocks(stmt, lambda block: self.block(block, inner)))  # noqa: B023
         if body:
             finish(len(running), body[-1])
-        return tuple(out)
+        return (*out, *held)
+
+    def _can_wait(self, release: Release) -> bool:
+        """A slot that threads have read needs a fence, which costs least at the end of a step."""
+        return self.plan.stages[release.channel] >= _STAGES_TO_LAG and not release.channel.by_threads and not flag("soon")
 
     def _is_long(self, stmt: Stmt) -> bool:
         return isinstance(stmt, Parallel) and self.plan.layouts[stmt.axes[0]].slots >= _MANY_SLOTS
@@ -144,7 +154,7 @@ class _Deferrer:
         releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
         work = [stmt for stmt in loop.body if not isinstance(stmt, Release)]
         acquired = [stmt.channel for stmt in work if isinstance(stmt, Acquire)]
-        if not (products and releases) or not all(isinstance(x, Gemm | Acquire | Let) for x in work) or flag("nolag"):
+        if not (products and releases) or not all(isinstance(x, Gemm | Acquire | Let) for x in work) or not flag("lag", self.is_alone):
             return None
         if build.as_int(loop.step) != 1 or sorted(map(id, acquired)) != sorted(id(x.channel) for x in releases):
             return None

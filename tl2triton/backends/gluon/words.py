@@ -9,8 +9,8 @@ from tl2triton.backends.gluon.assembly import operands
 from tl2triton.backends.gluon.prefetch import is_zero
 from tl2triton.backends.gluon.products import PTX_TYPES
 from tl2triton.ir import build, dtypes, visit
-from tl2triton.ir.algebra import conjuncts
-from tl2triton.ir.dtypes import BFLOAT16, BOOL, E4M3, E5M2, FLOAT16, FLOAT32, UINT32, UINT64, DType
+from tl2triton.ir.algebra import Scope, conjuncts, is_power_of_two, padded
+from tl2triton.ir.dtypes import BFLOAT16, BOOL, E4M3, E5M2, FLOAT16, FLOAT32, UINT16, UINT32, UINT64, DType
 from tl2triton.ir.expr import Apply, Const, Expr, Op, Var
 from tl2triton.lir.nodes import Assembly
 
@@ -47,7 +47,8 @@ def field(word: Expr, position: int, dtype: DType) -> Expr:
 class Packer:
     """Keeps narrow values in their words for as long as it can."""
 
-    def __init__(self, body: ssa.Block, zero_unless: dict[Var, ssa.Guard]) -> None:
+    def __init__(self, body: ssa.Block, zero_unless: dict[Var, ssa.Guard], in_pairs: bool) -> None:
+        self.in_pairs = in_pairs
         self.definitions = {node.var: node.value for node in ssa.walk(body) if isinstance(node, ssa.Define)}
         self.zero_unless = zero_unless
         self.rewrite = visit.bottom_up(self._changed)
@@ -147,10 +148,46 @@ class Packer:
                 return build.select(choices[0].args[0], self._packed(then), self._packed(otherwise))
         if len(values) > 2:
             return _apply(ptx.PERMUTE, self._packed(values[:2]), self._packed(values[2:]), 0x5410)
+        if size == 2 and self.in_pairs and (both := self._lanewise(*meanings)):
+            return both
         low, high = map(self._rounded, values)
         if low and high:
             return _apply(ptx.narrow_pair(PTX_TYPES[values[0].dtype]), low, high)
         return _apply(ptx.PERMUTE, to_bits(values[0]), to_bits(values[1]), 0x5410 if size == 2 else 0x40)
+
+    def _lanewise(self, low: Expr, high: Expr) -> Expr | None:
+        """One operation on both halves of a word, as unpacking a quantised weight has."""
+        low, high = (self._same_low_half(value) for value in (low, high))
+        if not (isinstance(low, Op) and isinstance(high, Op) and (low.name, low.dtype) == (high.name, high.dtype)):
+            return None
+        if low.dtype is FLOAT16 and low.name in ("add", "sub", "mul") and max(low.depth, high.depth) < 32:
+            return _apply(ptx.pair_operation(low.name, "f16"), *map(self._packed, zip(low.args, high.args, strict=True)))
+        (low, mask, number), (high, *others) = map(self._masked, (low, high))
+        if not mask or others != [mask, number] or mask + number > 0xFFFF:
+            return None
+        both = self._packed((build.cast(low, UINT16), build.cast(high, UINT16)))
+        return build.add(build.binary("and", both, build.const(mask * 0x10001, UINT32)), build.const(number * 0x10001, UINT32))
+
+    def _same_low_half(self, node: Expr) -> Expr:
+        node = self.meaning(node)
+        while isinstance(node, Op) and min(node.dtype.bits, node.args[0].dtype.bits) >= 16:
+            is_between_integers = node.name == "cast" and node.dtype.is_integer and node.args[0].dtype.is_integer
+            if not (is_between_integers or (node.name == "reinterpret" and node.args[0].dtype.is_integer)):
+                break
+            node = self.meaning(node.args[0])
+        return node
+
+    def _masked(self, node: Expr) -> tuple[Expr, int, int]:
+        """The low half of a value as `(x & mask) + number`. The mask is 0 if it has no such form."""
+        node, total = self._same_low_half(node), 0
+        while isinstance(node, Op) and node.dtype.is_integer and (number := build.as_int(node.args[-1])) is not None:
+            if node.name == "and" or (node.name == "floormod" and is_power_of_two(number)):
+                return node.args[0], (number - (node.name == "floormod")) & 0xFFFF, total & 0xFFFF
+            if node.name not in ("add", "sub"):
+                break
+            node, total = self._same_low_half(node.args[0]), total + (number if node.name == "add" else -number)
+        low, high = Scope().bounds(node) if node.dtype.is_integer else (-1, 0)
+        return node, padded(high + 1) - 1 if low >= 0 else 0, total & 0xFFFF
 
     @staticmethod
     def _spelt(node: Expr) -> Expr:

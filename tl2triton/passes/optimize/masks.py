@@ -132,14 +132,14 @@ def _confined(fill: _Fill, scope: Scope) -> Block | None:
     keeps, kept, masked = value.args
     if masked is target or (isinstance(kept, Const) and kept is not target):
         keeps, kept, masked = build.unary("not", keeps), masked, kept
-    always = _everywhere(inlined(keeps, scope), fill.loop, scope)
+    always = everywhere(inlined(keeps, scope), fill.loop, scope)
     if isinstance(always, Const) or (kept is not target and (masked.loads or keeps.loads)):
         return None
     guarded = If(build.unary("not", always), (fill.with_value(build.select(keeps, target, masked)),), loc=fill.loop.loc)
     return (guarded,) if kept is target else (fill.with_value(kept), guarded)
 
 
-def _everywhere(condition: Expr, loop: Parallel, scope: Scope) -> Expr:
+def everywhere(condition: Expr, loop: Parallel, scope: Scope) -> Expr:
     """A condition, free of the loop's axes, under which `condition` holds in every iteration."""
     axes = set(loop.axes)
     if axes.isdisjoint(condition.variables):
@@ -147,9 +147,9 @@ def _everywhere(condition: Expr, loop: Parallel, scope: Scope) -> Expr:
     if not isinstance(condition, Op):
         return build.FALSE
     if condition.name in ("and", "or"):
-        return build.binary(condition.name, *(_everywhere(arg, loop, scope) for arg in condition.args))
+        return build.binary(condition.name, *(everywhere(arg, loop, scope) for arg in condition.args))
     if condition.name == "not" and isinstance(inner := condition.args[0], Op) and inner.name in ("and", "or"):
-        negated = (_everywhere(build.unary("not", arg), loop, scope) for arg in inner.args)
+        negated = (everywhere(build.unary("not", arg), loop, scope) for arg in inner.args)
         return build.binary("or" if inner.name == "and" else "and", *negated)
     if condition.name not in ops.COMPARISONS or condition.name in ("eq", "ne") or condition.args[0].dtype.is_float:
         return build.FALSE
