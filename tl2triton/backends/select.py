@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tl2triton.backends.gluon import pipeline as gluon
-from tl2triton.backends.gluon.cliffs import Cliff, find_cliff
+from tl2triton.backends.gluon.cliffs import Cliff, find_cliff, find_gain
 from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.tile import pipeline, plan
 from tl2triton.errors import UnsupportedError, located
@@ -100,6 +100,23 @@ def _spared(program: Program, facts: Facts, options: Options) -> LoweredProgram:
     return _chosen(program, facts, options, cliff=Cliff("whole tiles would spill registers", program.loc))
 
 
+def _with_producer(kernel: Kernel, context: Context) -> LoweredKernel | None:
+    """For a kernel that whole tiles would serve well enough."""
+    notes = list(context.notes)
+    with located(kernel.loc):
+        if not (gain := find_gain(kernel, context)):
+            return None
+    context.note("backend", kernel.name, "gluon", gain.reason, gain.loc)
+    try:
+        return gluon.lower_specialized(kernel, context)
+    except Exception as error:
+        context.notes[:] = notes
+        if not isinstance(error, Inexpressible):
+            pass_over(error, f"{kernel.name} falls back to the tile back end")
+        context.note("loop", kernel.name, "has no producer warp", getattr(error, "message", str(error)), kernel.loc)
+        return None
+
+
 def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff | None) -> LoweredKernel:
     options, notes = context.options, list(context.notes)
     tiles = None
@@ -111,6 +128,8 @@ def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff |
     else:
         with located(kernel.loc):
             cliff = cliff or find_cliff(kernel, context)
+    if cliff is None and not frugal and (specialized := _with_producer(kernel, context)):
+        return specialized
     if cliff is None:
         tiles = pipeline.lower_kernel(kernel, context)
         scratch = next((note for note in context.notes[len(notes) :] if note.decision == "global scratch"), None)

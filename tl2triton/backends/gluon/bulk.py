@@ -12,7 +12,7 @@ from tl2triton.backends.gluon.boxes import Box, ends_of, find_box
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.fills import spelt_out
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.stages import after_products, spare_bytes
+from tl2triton.backends.gluon.stages import after_products, least_bytes, spare_bytes
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
@@ -52,7 +52,7 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             results.add(stmt.target.buffer)
     divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
     room, last = spare_bytes(kernel, context), after_products(kernel.body)
-    reused = context.facts.target.shared_bytes // 2
+    reused = max(least_bytes(kernel), context.facts.target.shared_bytes // 4)
     for loop, region in divergence.regions(kernel.body):
         if not (found := _only_write(loop)) or not region.active.all() or flag("nostage"):
             continue

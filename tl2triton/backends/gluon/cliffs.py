@@ -1,6 +1,6 @@
-"""Finds what would make a kernel slow as whole tiles, which is the planner's reason to give it to this back end.
+"""The planner's reasons to give a kernel to this back end: what is slow as whole tiles, or gains from a producer.
 
-Triton is at its best on a few products in a loop, and on tiles that stream through once.
+Triton is at its best on a plain GEMM, and on tiles that stream through once.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tl2triton.backends.gluon.divergence import Divergence, Region
+from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.sites import Site, sites_of
+from tl2triton.backends.gluon.specialize import may_specialize
 from tl2triton.errors import Location
 from tl2triton.ir import visit
 from tl2triton.ir.algebra import Scope, padded
@@ -18,8 +20,9 @@ from tl2triton.ir.expr import Load, Op, Space
 from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, Parallel, Stmt, While
-from tl2triton.passes.analysis.rewriting import inlined
+from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Let, Parallel, Stmt, Store, While
+from tl2triton.passes.analysis.rewriting import inlined, whole_scope
+from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_wait
 
@@ -37,6 +40,8 @@ def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
     divergence = Divergence(kernel, context)
     regions = list(divergence.regions(kernel.body))
     products = [stmt for stmt, _ in regions if isinstance(stmt, Gemm)]
+    if products and kernel.threads < WARP_GROUP:
+        return Cliff("its products are for fewer warps than Triton would use", products[0].loc)
     for stmt, region in regions:
         sites = sites_of(stmt, region)
         others = (
@@ -46,6 +51,31 @@ def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
         )
         for cliff in (*_in_any_kernel(stmt, region, sites, divergence), *others):
             return cliff
+    return None
+
+
+def find_gain(kernel: Kernel, context: Context) -> Cliff | None:
+    """A loop that loads tiles for wgmma, and has more to do than a plain GEMM's."""
+    if not may_specialize(kernel, context):
+        return None
+    stmts, scope = list(visit.walk(kernel.body)), whole_scope(kernel, context)
+    loops = [x for x in stmts if isinstance(x, For | While) and not all(buffer.on_chip for buffer in visit.read(x.body))]
+    loops = [x for x in loops if not isinstance(x, For) or constant_trips(x) not in (0, 1)]
+    first = next((x for x in visit.walk(loops) if isinstance(x, Gemm) and x.c.extents[0] % 64 == 0), None)
+    if first is None:
+        return None
+    if sum(isinstance(x, Gemm) for x in stmts) > 1:
+        return Cliff("its products can run beside its arithmetic and its loads", first.loc)
+    if first.a.element.dtype.bits == 8:
+        return Cliff("its 8-bit products leave little time for anything else", first.loc)
+    around = [x for x in loops if first in visit.walk(x.body)]
+    for loop in (x for x in stmts if isinstance(x, Parallel)):
+        for stmt in visit.walk(loop.body):
+            is_copy = isinstance(stmt, Let) or (isinstance(stmt, Store) and isinstance(stmt.value, Load))
+            if loop in visit.walk(around) and not (is_copy and all(_is_block(x, loop, scope) for x in visit.loads_of(stmt))):
+                return Cliff("its product can run beside its arithmetic and its loads", stmt.loc)
+            if isinstance(stmt, If):
+                return Cliff("its masked results can leave by TMA, beside the next block's loads", stmt.loc)
     return None
 
 

@@ -28,8 +28,8 @@ def fits_registers(words: int, threads: int) -> bool:
 
 def choose_groups(kernel: Kernel, context: Context) -> Kernel:
     """One group, if a multiprocessor then holds several blocks. Else two, which hide each other's waits."""
-    if not shows_threads(kernel) and context.options.schedule == "auto":
-        products = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
+    products = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
+    if not shows_threads(kernel) and 2 * sum(x.c.extents[0] % 64 == 0 for x in products) > len(products):
         is_tall = sum(x.c.extents[0] % 128 == 0 for x in products) * 2 > len(products)
         shares = blocks_per_sm(kernel, context) > 1 and 2 * least_bytes(kernel) < context.facts.target.shared_bytes
         is_one = fits_registers(fragment_words(kernel.body), WARP_GROUP) and (shares or not is_tall)

@@ -61,7 +61,7 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
     args: dict[object, Argument] = {**pointer_args, **emitter.scalars}  # type: ignore[dict-item]
     order: dict[object, int] = {param: n for n, param in enumerate(context.program.params)}
     descriptors = (tma.argument(described) for described, _ in tma.tensor_maps(plan))
-    threads = f"{kernel.threads} threads" + (f" and a producer of {plan.producer.threads}" if plan.producer else "")
+    threads = f"{kernel.threads} threads" + (f" and a producer of {plan.producer.threads}" if plan.producer and plan.has_spare_warps else "")
     context.note("launch", kernel.name, f"{threads}, {plan.shared_bytes} bytes of shared memory", loc=loc)
     return LoweredKernel(
         kernel,
@@ -85,7 +85,7 @@ def _head(builder: Scalarizer, blocks: BlockMap, warps: int) -> list[ssa.Node]:
         ssa.Instruction(ptx.THREAD, (), (thread := Var("thread"),), acts=False, loc=loc),
         ssa.Define(kernel.thread, build.binary("and", thread, warps * WARP - 1), loc=loc),
     ]
-    if warps * WARP > kernel.threads and not plan.producer:
+    if warps * WARP > kernel.threads and not plan.has_spare_warps:
         # Triton launches a power of two of warps.
         leave = ptx.leave_with(FEWEST) if plan.divides_registers else ptx.EXIT
         head.append(ssa.Instruction(leave, (build.binary("ge", kernel.thread, kernel.threads),), loc=loc))
@@ -129,9 +129,9 @@ def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ss
     builder.top.bind_range(producer.thread, 0, producer.threads)
     rings.start(helper)
     helper.block(producer.body)
-    if producer.threads > WARP:
+    if producer.threads > WARP and plan.has_spare_warps:
         helper.run(ptx.AWAIT_ALL_COPIES)
-    warp, first = Var("warp"), kernel.threads // WARP
+    warp, first = Var("warp"), kernel.threads // WARP * plan.has_spare_warps
 
     def only(test: build.Operand, body: ssa.Block) -> ssa.Block:
         opaque = ssa.Instruction(ptx.OPAQUE, (build.as_expr(test),), (taken := Var("taken", BOOL),), acts=False, loc=loc)
@@ -152,6 +152,9 @@ def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ss
         *only(build.binary("eq", kernel.thread, 0), written()),
         ssa.Call("barrier", loc=loc),
     ]
+    index = ssa.Define(producer.thread, build.binary("and", kernel.thread, producer.threads - 1), loc=loc)
+    if plan.loads_first:
+        return [*nodes, *only(build.binary("lt", warp, producer.threads // WARP), (index, *_finished(helper)))]
     if warps > first + WARP_GROUP // WARP:
         leave = ptx.leave_with(FEWEST) if plan.role_registers else ptx.EXIT
         builder.run(leave, build.binary("ge", warp, first + WARP_GROUP // WARP))
@@ -159,7 +162,7 @@ def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ss
     if plan.role_registers:
         builder.run(ptx.set_registers(plan.role_registers[1], False))
     builder.run(ptx.EXIT, build.binary("ge", warp, first + producer.threads // WARP))
-    builder.add(ssa.Define(producer.thread, build.binary("and", kernel.thread, producer.threads - 1), loc=loc))
+    builder.add(index)
     leave = ssa.Instruction(ptx.LEAVE, loc=loc)
     nodes += only(build.binary("ge", warp, first), (*written(), *_finished(helper), leave))
     if plan.role_registers:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 from tl2triton.backends.gluon._dev import flag
@@ -13,7 +15,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
 from tl2triton.ir.expr import Expr, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
+from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
@@ -21,23 +23,36 @@ from tl2triton.passes.context import Context
 _FEWEST_STEPS = 6
 """A shorter loop gains less than its longer code costs."""
 
+_Rewrite = Callable[[For, Scope], Stmt | Block]
+
 
 def overlap_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
-    if plan.owned:
+    if plan.owned or context.facts.overlapping:
         return kernel
-    for rewrite, what in ((_hoisted, "starts as early as it can"), (_skewed, "runs one step late")):
-        for loop in [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]:
-
-            def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
-                return rewrite(stmt, scope) if isinstance(stmt, For) and stmt.var is loop.var else stmt  # noqa: B023
-
-            body = transform_scoped(kernel.body, context.scope(kernel), change)
-            words = fragment_words(body)
-            if body != kernel.body and (fits_registers(words, kernel.threads) or words <= fragment_words(kernel.body)):
-                kernel = replace(kernel, body=body)
-                reason = "the tensor cores then work beside the arithmetic"
-                context.note("loop", loop.var.name, f"a product {what}", reason, loop.loc)
+    for index in [stmt.var for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]:
+        kernel = _tried(kernel, context, index, _hoisted, "a product starts as early as it can") or kernel
+        kernel = (
+            _tried(kernel, context, index, _skewed, "the last product runs one step late")
+            or _tried(kernel, context, index, _rotated, "a step's first products start before the last one ends")
+            or kernel
+        )
     return kernel
+
+
+def _tried(kernel: Kernel, context: Context, index: Var, rewrite: _Rewrite, decision: str) -> Kernel | None:
+    """The kernel with one loop rewritten, if that changes it and its fragments still fit."""
+    loop = next(stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and stmt.var is index)
+
+    def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
+        return rewrite(loop, scope) if stmt is loop else stmt
+
+    body = transform_scoped(kernel.body, context.scope(kernel), change)
+    if body == kernel.body:
+        return None
+    if (words := fragment_words(body)) > fragment_words(kernel.body) and not fits_registers(words, kernel.threads):
+        return None
+    context.note("loop", index.name, decision, "the tensor cores then work beside the arithmetic", loop.loc)
+    return replace(kernel, body=body)
 
 
 def _hoisted(loop: For, scope: Scope) -> Stmt:
@@ -63,38 +78,67 @@ def _is_arithmetic(stmt: Stmt) -> bool:
     return is_plain and all(buffer.space in (Space.FRAGMENT, Space.SHARED) for buffer in visit.written((stmt,)))
 
 
-def _skewed(loop: For, scope: Scope) -> Stmt | Block:
-    """The last product, with what only it needs, runs after the next step's other products have started."""
-    lets = tuple(stmt for stmt in loop.body if isinstance(stmt, Let))
+def _steps_of(loop: For, scope: Scope) -> tuple[list[Stmt], list[Gemm]] | None:
+    """The statements of a loop that is worth cutting, but for its bindings, and the products among them."""
+    lets = [stmt for stmt in loop.body if isinstance(stmt, Let)]
     body = [stmt for stmt in loop.body if not isinstance(stmt, Let)]
     products = [stmt for stmt in body if isinstance(stmt, Gemm)]
     if len(products) < 2 or build.as_int(loop.step) != 1 or scope.bounds(trip_count(loop))[1] < _FEWEST_STEPS:
+        return None
+    inner = list(visit.walk(x for x in body if x not in products))
+    is_plain = all(isinstance(x, Let | Store | If | Parallel | Reduce | Atomic) for x in inner)
+    is_ordered = any(isinstance(x, Atomic) and (x.result or x.order != "relaxed") for x in inner)
+    has_pointers = any(buffer.space is Space.POINTER for buffer in visit.buffers(loop.body))
+    return (body, products) if is_plain and not (is_ordered or has_pointers or visit.written(body) & visit.read(lets)) else None
+
+
+def _skewed(loop: For, scope: Scope) -> Stmt | Block:
+    """The last product, with what only it needs, runs after the next step's other products have started."""
+    if not (found := _steps_of(loop, scope)) or flag("noskew"):
         return loop
-    if not all(isinstance(x, Gemm) or _is_arithmetic(x) for x in body) or visit.written(body) & visit.read(lets):
-        return loop
-    last = products[-1]
+    body, (*_, before, last) = found
     result, operands = last.c.target.buffer, {load.buffer for load in last.b.element.loads}
     tail = [stmt for stmt in body if visit.written((stmt,)) & {result, *operands}]
     front = [stmt for stmt in body if stmt not in tail]
-    if tail[-1] is not last or products[-2] in tail or visit.written(tail) & {*visit.buffers(front)} or flag("noskew"):
+    if tail[-1] is not last or before in tail or visit.written(tail) & {*visit.buffers(front)}:
         return loop
-    cut = front.index(products[-2]) + 1
+    cut = front.index(before) + 1
     head, middle = front[:cut], front[cut:]
     passed = ((x, y) for x in tail for y in (*body[body.index(x) :], *head) if y not in tail)
     is_held = result.on_chip and all(load.buffer.space is Space.FRAGMENT for load in last.a.element.loads)
     if not (is_held and middle) or any(depends(x, y) for x, y in passed):
         return loop
+    return _interleaved(loop, scope, [(False, head), (True, tail), (False, middle)])
 
-    def at(step: Expr, stmts: list[Stmt]) -> Block:
-        return visit.clone((*lets, *stmts), {loop.var: step})
 
+def _rotated(loop: For, scope: Scope) -> Stmt | Block:
+    """What follows a step's last product runs after the next step's first products have started."""
+    if not (found := _steps_of(loop, scope)) or flag("norotate"):
+        return loop
+    body, products = found
+    head = list(itertools.takewhile(lambda stmt: stmt in products[:-1] or only_fills(stmt), body))
+    while head and head[-1] not in products:
+        head.pop()
+    cut = body.index(products[-1])
+    middle, after = body[len(head) : cut], body[cut + 1 :]
+    if not (head and after and middle) or any(depends(x, y) for x in head for y in after):
+        return loop
+    return _interleaved(loop, scope, [(True, [body[cut]]), (False, head), (True, after), (False, middle)])
+
+
+def _interleaved(loop: For, scope: Scope, parts: list[tuple[bool, list[Stmt]]]) -> Block:
+    """A loop whose body is `parts`, each marked as of the step before or not, between the rest of both end steps."""
+    lets = tuple(stmt for stmt in loop.body if isinstance(stmt, Let))
     first, end = (Var(f"{loop.var.name}_{name}", loop.var.dtype) for name in ("first", "end"))
     one = build.const(1, loop.var.dtype)
-    steps: Block = (
-        *at(first, front),
-        replace(loop, start=build.add(first, one), stop=end, body=(*lets, *head, *at(build.sub(loop.var, one), tail), *middle)),
-        *at(build.sub(end, one), tail),
-    )
+
+    def at(step: Expr, is_late: bool) -> Block:
+        own = {stmt for late, stmts in parts if late == is_late for stmt in stmts}
+        return visit.clone((*lets, *(stmt for stmt in loop.body if stmt in own)), {loop.var: step})
+
+    each = (visit.clone((*lets, *stmts), {loop.var: build.sub(loop.var, one)}) if late else stmts for late, stmts in parts)
+    inner = replace(loop, start=build.add(first, one), stop=end, body=(*lets, *itertools.chain(*each)))
+    steps: Block = (*at(first, False), inner, *at(build.sub(end, one), True))
     if not scope.proves(build.binary("lt", loop.start, loop.stop)):
         steps = (If(build.binary("lt", first, end), steps, loc=loop.loc),)
     return Let(first, loop.start, loc=loop.loc), Let(end, loop.stop, loc=loop.loc), *steps

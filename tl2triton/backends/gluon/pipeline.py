@@ -71,7 +71,7 @@ TOGETHER: Passes = (add_threads, *NORMALIZE, prefetch_loads, fetch_in_roles, use
 """For threads that load their own tiles."""
 SPECIALIZE: Passes = (
     fold_accumulators, merge_blocks, fuse_steps, confine_masks, cheapen_conversions, choose_groups, *NORMALIZE,
-    drop_bounds_tests, isolate_fills, stage_results, use_tma, schedule_blocks, overlap_products, load_scalars_ahead,
+    drop_bounds_tests, isolate_fills, stage_results, overlap_products, use_tma, schedule_blocks, load_scalars_ahead,
     specialize,
 )
 """For threads that a producer serves."""
@@ -96,6 +96,11 @@ def lower_kernel(kernel: Kernel, context: Context, frugal: bool = False) -> Lowe
             decision = ("roles", "do not run side by side") if has_roles else (kernel.name, "has no producer warp")
             context.note("loop", *decision, refusal.message, refusal.loc)
     return _lower(kernel, context, Plan(frugal))
+
+
+def lower_specialized(kernel: Kernel, context: Context) -> LoweredKernel:
+    """With a producer, or not at all."""
+    return _lower(kernel, context, Plan(), specialized=True)
 
 
 def _lower(

@@ -43,7 +43,7 @@ class _Role:
 
 
 def launched_warps(kernel: Kernel, plan: Plan) -> int:
-    return padded(-(-(kernel.threads + WARP_GROUP * bool(plan.producer)) // WARP))
+    return padded(-(-(kernel.threads + WARP_GROUP * plan.has_spare_warps) // WARP))
 
 
 def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
@@ -62,7 +62,7 @@ def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 def divide_registers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Sets the count at launch too. Given no limit, ptxas keeps to 32 where it can, by issuing loads late."""
     target, launched = context.facts.target, WARP * launched_warps(kernel, plan)
-    if plan.producer:
+    if plan.producer and plan.has_spare_warps:
         _with_producer(kernel, plan.producer, context, plan)
         return kernel
     threads = max(launched, -(-kernel.threads // WARP) * WARP * plan.resident_blocks)

@@ -28,7 +28,7 @@ def initialize(builder: Memory) -> None:
         for slot in range(stages):
             fillers = plan.producer.threads if channel.by_threads else 1
             builder.run(ptx.INIT_MBARRIER, _barrier(builder, channel, slot), fillers, build.TRUE)
-            if channel.is_refilled:
+            if channel.is_refilled and not plan.loads_first:
                 warps = builder.kernel.threads // WARP
                 builder.run(ptx.INIT_MBARRIER, _barrier(builder, channel, slot, True), warps, build.TRUE)
 
@@ -61,7 +61,7 @@ def fill(builder: Memory, stmt: Fill, copy: Callable[[Expr], None]) -> None:
     size = sum(boxes[loop.axes[0]].nbytes for loop in loops if loop.axes[0] in boxes)
 
     def work() -> None:
-        if channel.is_refilled:
+        if channel.is_refilled and not builder.plan.loads_first:
             builder.run(ptx.wait_mbarrier(False), _barrier(builder, channel, slot, True), build.binary("xor", phase, 1))
         if not channel.by_threads:
             builder.run(hopper.expect_bytes(True), full, size)
@@ -91,6 +91,8 @@ def _follows_fence(builder: Memory) -> bool:
 
 def release(builder: Memory, stmt: Release) -> None:
     channel = stmt.channel
+    if builder.plan.loads_first:
+        return
     slot, stages = builder.register((channel.slot, 0)), builder.plan.stages[channel]
     if stmt.lag:
         slot = build.select(build.binary("lt", slot, stmt.lag), build.add(slot, stages - stmt.lag), build.sub(slot, stmt.lag))

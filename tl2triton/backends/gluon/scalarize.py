@@ -184,7 +184,7 @@ class Scalarizer(Memory):
             self.run(hopper.DRAIN_STORES)
         if team is None or (team.is_in_one_warp and not stmt.spans_grid):
             self.run(ptx.SYNC_WARP, self.lanes)
-        elif team == self.whole and not self.plan.producer:
+        elif team == self.whole and not self.plan.has_spare_warps:
             self.add(ssa.Call("barrier", loc=self.loc))
             if stmt.spans_grid:
                 blocks, is_first = reduce(build.mul, self.kernel.grid), build.binary("eq", self.kernel.thread, 0)

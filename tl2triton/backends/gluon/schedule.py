@@ -51,7 +51,7 @@ def schedule_blocks(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     rounds = most_blocks_per_sm(kernel, context)
     has_arrays = any(buffer.space is Space.LOCAL and buffer.count > 1 for buffer in visit.buffers(kernel.body))
     persists = kernel.threads > WARP_GROUP and rounds != 1 and spare_bytes(kernel, context) >= 0 and not has_arrays
-    persists = persists and not flag("nopersist") and not is_loaded and not context.facts.small_grid
+    persists = persists and any(isinstance(x, For) for x in around) and not flag("nopersist") and not is_loaded and not context.facts.small_grid
     if not causes:
         return _persistent(kernel, context, plan) if persists else kernel
     if len(causes) > 1 or is_loaded or rounds == 1 or flag("noorder"):

@@ -16,7 +16,7 @@ from tl2triton.backends.gluon.mbarriers import mbarriers_of
 from tl2triton.backends.gluon.prefetch import whole_stores
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import Access, Site, coordinates, sites_of, values_at
-from tl2triton.backends.gluon.stages import deepen_rings
+from tl2triton.backends.gluon.stages import deepen_rings, note_rings
 from tl2triton.backends.gluon.stmts import Acquire, Plan, Storage
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
@@ -73,6 +73,7 @@ def place_shared(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         is_shallow = any(stages < min(channel.steps, 2) for channel, stages in plan.stages.items())
         if plan.shared_bytes <= context.facts.target.shared_bytes and not is_shallow:
             break
+    note_rings(context, plan)
     for buffer in (buffer for buffer in users if buffer.loc and buffer not in plan.temporaries):
         place = plan.storage[buffer]
         how = (

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.boxes import Box, find_box
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.fills import Foresight
@@ -33,14 +34,15 @@ from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
 from tl2triton.ir.stmt import Assume, Block, For, Gemm, If, Let, Parallel, Stmt, Store, Sync, While
-from tl2triton.passes.analysis.liveness import renamed
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import allocate, whole_scope
-from tl2triton.passes.analysis.trips import constant_trips
+from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_event
 
 MOST_STAGES = 8
 _MOST_CHANNELS = 16
+_SMALL_BYTES = 1 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,23 +57,26 @@ class _Load:
 
 
 def may_specialize(kernel: Kernel, context: Context) -> bool:
-    """Whether a loop has loads and products for whole warp groups, and the program has no schedule of its own."""
+    """Whether a kernel has products for TMA to feed, and no schedule of its own."""
     stmts = list(visit.walk(kernel.body))
     is_scheduled = any(is_event(x) or (isinstance(x, Copy) and not x.awaited) for x in stmts)
-    if is_scheduled or any(isinstance(x, Sync) and x.scope == "grid" for x in stmts) or context.options.schedule != "auto":
-        return False
-    loops = (x for x in stmts if isinstance(x, For | While) and not all(b.on_chip for b in visit.read(x.body)))
-    return any(isinstance(x, Gemm) and x.c.extents[0] % 64 == 0 for x in visit.walk(loops))
+    spans_grid = any(isinstance(x, Sync) and x.scope == "grid" for x in stmts)
+    if flag("oldws"):
+        loops = (x for x in stmts if isinstance(x, For | While) and not all(b.on_chip for b in visit.read(x.body)))
+        if not any(isinstance(x, Gemm) and x.c.extents[0] % 64 == 0 for x in visit.walk(loops)):
+            return False
+    is_free = context.options.schedule == "auto" and context.facts.target.has_wgmma
+    return is_free and has_product(kernel.body) and not (is_scheduled or spans_grid)
 
 
 def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Returns the consumers' program. The producer's goes into the plan."""
     foresight = Foresight(kernel, context)
-    loads = dict(_Finder(kernel, context, plan, foresight).block(kernel.body, whole_scope(kernel, context), ()))
-    channels = _channels(list(loads.values()), plan)
-    in_loops = (loop for load in loads.values() for loop in load.loops)
-    if all(isinstance(loop, For) and loop.var is plan.block_loop for loop in in_loops) or len(channels) > _MOST_CHANNELS:
-        raise Inexpressible("no loop has loads that another warp can make", kernel.loc)
+    scope = whole_scope(kernel, context)
+    loads = dict(_Finder(kernel, context, foresight).block(kernel.body, scope, ()))
+    channels = _channels(list(loads.values()), scope)
+    if not 0 < len(channels) <= _MOST_CHANNELS:
+        raise Inexpressible(f"it has {'too many' if channels else 'no'} loads that another warp can make", kernel.loc)
     channel_of = {buffer: channel for channel in channels for buffer in channel.buffers}
     threads = WARP_GROUP if any(channel.by_threads for channel in channels) else WARP
     for load in loads.values():
@@ -103,7 +108,7 @@ def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     for channel in channels:
         if _is_live(rest, channel, False):
             # Some path uses the buffer before it is filled, so the consumers start with a slot.
-            channel.is_refilled = True
+            channel.is_refilled, channel.fills = True, channel.fills + 1
             ahead, rest = (Fill(channel, (), loc=kernel.loc), *ahead), (Acquire(channel, loc=kernel.loc), *rest)
         rest = _with_releases(rest, channel, False) if channel.is_refilled else rest
     plan.stages = dict.fromkeys(channels, 1)
@@ -112,9 +117,10 @@ def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 
 
 class _Finder:
-    def __init__(self, kernel: Kernel, context: Context, plan: Plan, foresight: Foresight) -> None:
-        self.kernel, self.context, self.plan, self.foresight = kernel, context, plan, foresight
+    def __init__(self, kernel: Kernel, context: Context, foresight: Foresight) -> None:
+        self.kernel, self.context, self.foresight = kernel, context, foresight
         self.read = visit.read(kernel.body)
+        self.is_straight = not any(isinstance(x, For | While) and has_product(x.body) for x in visit.walk(kernel.body))
 
     def block(self, body: Block, scope: Scope, loops: tuple[For | While, ...]) -> Iterator[tuple[Stmt, _Load]]:
         run: dict[Stmt, _Load] = {}
@@ -141,7 +147,7 @@ class _Finder:
         assert source
         box = find_box(loop, self.kernel, scope, self.context)
         sizes = {axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1}
-        by_threads = loops and sizes and is_in_words(source, sizes, scope) and not self.kernel.safe_value(source.buffer)
+        by_threads = (loops or store.target.buffer.nbytes > _SMALL_BYTES and self.is_straight) and sizes and is_in_words(source, sizes, scope) and not self.kernel.safe_value(source.buffer)
         return _Load(loop, store.target.buffer, box, run, loops) if box or by_threads else None
 
 
@@ -163,7 +169,7 @@ def _whole(run: dict[Stmt, _Load]) -> Iterator[tuple[Stmt, _Load]]:
             yield from ((stmt, replace(load, run=key)) for stmt, load in group)
 
 
-def _channels(loads: list[_Load], plan: Plan) -> list[Channel]:
+def _channels(loads: list[_Load], scope: Scope) -> list[Channel]:
     """Buffers that are always filled side by side, and by the same means, have one channel."""
     own: dict[Buffer, list[_Load]] = defaultdict(list)
     for load in loads:
@@ -177,7 +183,10 @@ def _channels(loads: list[_Load], plan: Plan) -> list[Channel]:
         """A loop round another that loads tiles takes long enough to load its own in."""
         if not load.loops or load.loops[-1] in around:
             return 1
-        return math.prod((isinstance(loop, For) and constant_trips(loop)) or MOST_STAGES for loop in load.loops)
+        return math.prod(map(trips, load.loops))
+
+    def trips(loop: For | While) -> int:
+        return max(scope.bounds(trip_count(loop))[1], 1) if isinstance(loop, For) else MOST_STAGES + 1
 
     channels = []
     for buffers in groups.values():
@@ -188,7 +197,8 @@ def _channels(loads: list[_Load], plan: Plan) -> list[Channel]:
         barriers = allocate(f"{name}_barriers", UINT64, (2 * most,), Space.BARRIER, buffers[0])
         is_refilled = len({load.run for load in fills}) > 1 or bool(fills[0].loops)
         by_threads = not all(load.box for load in fills)
-        channels.append(Channel(tuple(buffers), barriers, slot, phase, by_threads, is_refilled, most))
+        count = sum({load.run: math.prod(map(trips, load.loops)) for load in fills}.values())
+        channels.append(Channel(tuple(buffers), barriers, slot, phase, by_threads, is_refilled, most, count))
     return channels
 
 

@@ -9,6 +9,7 @@ from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.liveness import fragment_words
 from tl2triton.backends.gluon.prefetch import source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
+from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Plan, Storage
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Space
@@ -63,17 +64,28 @@ def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[]
         plan.storage = pack()
         return blocks * (plan.shared_bytes + RESERVED_BYTES) <= total
 
-    blocks = min(most, max(math.ceil(blocks_per_sm(kernel, context)), 1), flag("blocks", 9))
+    grid = max(math.ceil(blocks_per_sm(kernel, context)), 1)
+    blocks = min(most, grid, flag("blocks", 9))
     plan.stages = {channel: min(channel.steps, _fewest_stages(kernel)) for channel in plan.stages}
     while blocks > 1 and not fits(blocks):
         blocks -= 1
-    plan.resident_blocks, plan.stages = blocks, dict.fromkeys(plan.stages, 1)
-    step = sum(buffer.nbytes for channel in plan.stages if channel.steps > 1 for buffer in channel.buffers)
-    for stages in range(2, flag("stages", max(_BYTES_IN_FLIGHT // max(step, 1), 4)) + 1):
-        for channel in (x for x in plan.stages if x.steps >= stages and plan.stages[x] == stages - 1):
-            plan.stages[channel] = stages
-            plan.stages[channel] -= not fits(blocks)
+    plan.stages = {channel: channel.steps for channel in plan.stages}
+    is_straight = all(channel.fills == 1 for channel in plan.stages)
+    plan.loads_first = all(x.fills <= x.steps for x in plan.stages) and fits(min(grid, 2) if is_straight else blocks)
+    plan.loads_first &= is_straight or not flag("nofirst")
+    if is_straight and not plan.loads_first:
+        raise Inexpressible("its loads would not fit in shared memory all at once", kernel.loc)
+    if not plan.loads_first:
+        plan.resident_blocks, plan.stages = blocks, dict.fromkeys(plan.stages, 1)
+        step = sum(buffer.nbytes for channel in plan.stages if channel.steps > 1 for buffer in channel.buffers)
+        for stages in range(2, flag("stages", max(_BYTES_IN_FLIGHT // max(step, 1), 4)) + 1):
+            for channel in (x for x in plan.stages if x.steps >= stages and plan.stages[x] == stages - 1):
+                plan.stages[channel] = stages
+                plan.stages[channel] -= not fits(blocks)
     plan.storage = pack()
+
+
+def note_rings(context: Context, plan: Plan) -> None:
     for channel, stages in plan.stages.items():
         names, unit = ", ".join(x.name for x in channel.buffers), "cp.async" if channel.by_threads else "TMA"
         decision = f"a producer warp loads it by {unit}"

@@ -63,6 +63,8 @@ class Channel:
     is_refilled: bool
     steps: int
     """The most slots that it has a use for."""
+    fills: int
+    """The most times that a block fills it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +182,8 @@ class Plan:
     """The parallel loops that TMA carries out."""
     producer: Kernel | None = None
     """What the warps after the kernel's own threads run."""
+    loads_first: bool = False
+    """Whether each fill has a slot of its own. The first warps then run the producer before their own work."""
     stages: dict[Channel, int] = field(default_factory=dict)
     role_registers: tuple[int, int] | None = None
     """Those of the consumers and of the producer, where they divide them."""
@@ -189,6 +193,10 @@ class Plan:
     @property
     def has_wgmma(self) -> bool:
         return any(product.instruction == "wgmma" for product in self.products.values())
+
+    @property
+    def has_spare_warps(self) -> bool:
+        return bool(self.producer) and not self.loads_first
 
     @property
     def channels(self) -> dict[Buffer, Channel]:

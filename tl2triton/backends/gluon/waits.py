@@ -46,7 +46,7 @@ def defer_waits(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 class _Deferrer:
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
         self.plan, self.written, self.channels = plan, visit.written(kernel.body), plan.channels
-        self.is_alone = kernel.threads * plan.resident_blocks == WARP_GROUP
+        self.is_alone = kernel.threads * plan.resident_blocks == WARP_GROUP and plan.has_spare_warps
         """Whether no other group keeps the tensor cores busy while this one waits."""
 
     def can_run_on(self, stmt: Gemm) -> bool:
