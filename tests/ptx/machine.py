@@ -31,8 +31,7 @@ class Machine:
         self._program, self.unfenced_copies = program, unfenced_copies
         self.registers = [undefined(kind) for kind in program.register_kinds]
         for name, slot in program.special.items():
-            values = [shared_bytes] if name == "%dynamic_smem_size" else SPECIAL_REGISTERS[name](threads)
-            self.registers[slot] = np.asarray(values).astype(np.uint32)
+            self.registers[slot] = np.asarray(SPECIAL_REGISTERS[name](threads)).astype(np.uint32)
         self.live = Lanes(threads.in_block < math.prod(threads.shape))
         self.clocks = Clocks(threads)
         self.shared = Shared(threads, program.sizes["shared"] + shared_bytes, self.clocks)

@@ -14,7 +14,6 @@ SPECIAL_REGISTERS = {
     **{f"%nctaid.{axis}": lambda t, n=n: [t.grid[n]] for n, axis in enumerate("xyz")},
     "%laneid": lambda t: t.lane,
     "%warpid": lambda t: t.in_block // WARP,
-    "%dynamic_smem_size": None,  # The launch gives it.
     "%smid": lambda t: [0],
     "%globaltimer_hi": lambda t: [0],  # No time passes, so a wait that has a time limit is judged like any other.
     "%lanemask_eq": lambda t: 1 << t.lane,

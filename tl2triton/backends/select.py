@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tl2triton.backends.gluon import pipeline as gluon
-from tl2triton.backends.gluon.cliffs import Cliff, find_cliff, find_gain
+from tl2triton.backends.gluon.cliffs import Cliff, find_cliff, find_gain, find_slow_load
 from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.tile import pipeline, plan
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.failures import pass_over
-from tl2triton.ir.program import Kernel, Program
+from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.nodes import LoweredKernel, LoweredProgram
 from tl2triton.passes.analysis.footprint import has_product
@@ -100,21 +100,20 @@ def _spared(program: Program, facts: Facts, options: Options) -> LoweredProgram:
     return _chosen(program, facts, options, cliff=Cliff("whole tiles would spill registers", program.loc))
 
 
-def _with_producer(kernel: Kernel, context: Context) -> LoweredKernel | None:
-    """For a kernel that whole tiles would serve well enough."""
-    notes = list(context.notes)
-    with located(kernel.loc):
-        if not (gain := find_gain(kernel, context)):
-            return None
-    context.note("backend", kernel.name, "gluon", gain.reason, gain.loc)
+def _with_producer(kernel: Kernel, context: Context, gain: Cliff | None, notes: list[Note]) -> LoweredKernel | None:
+    """For a kernel that whole tiles would serve well enough. If it serves, its notes follow `notes`."""
+    if gain is None:
+        return None
+    trial = replace(context, notes=list(notes))
+    trial.note("backend", kernel.name, "gluon", gain.reason, gain.loc)
     try:
-        return gluon.lower_specialized(kernel, context)
+        lowered = gluon.lower_specialized(kernel, trial)
     except Exception as error:
-        context.notes[:] = notes
-        if not isinstance(error, Inexpressible):
-            pass_over(error, f"{kernel.name} falls back to the tile back end")
+        pass_over(error, f"{kernel.name} falls back to the tile back end")
         context.note("loop", kernel.name, "has no producer warp", getattr(error, "message", str(error)), kernel.loc)
         return None
+    context.notes[:] = trial.notes
+    return lowered
 
 
 def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff | None) -> LoweredKernel:
@@ -128,12 +127,16 @@ def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff |
     else:
         with located(kernel.loc):
             cliff = cliff or find_cliff(kernel, context)
-    if cliff is None and not frugal and (specialized := _with_producer(kernel, context)):
-        return specialized
     if cliff is None:
+        gain = None if frugal else find_gain(kernel, context)
+        if specialized := _with_producer(kernel, context, gain, notes):
+            return specialized
         tiles = pipeline.lower_kernel(kernel, context)
         scratch = next((note for note in context.notes[len(notes) :] if note.decision == "global scratch"), None)
         if scratch is None:
+            gain = None if frugal or gain else find_slow_load(kernel, context, tiles)
+            if specialized := _with_producer(kernel, context, gain, notes):
+                return specialized
             context.note("backend", kernel.name, "triton", "whole tiles suit it", kernel.loc)
             return tiles
         cliff = Cliff(f"whole tiles would keep {scratch.subject} in global memory", scratch.loc)

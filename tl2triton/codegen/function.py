@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import math
 import os
-from dataclasses import replace
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tl2triton import syntax

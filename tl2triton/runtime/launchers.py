@@ -27,7 +27,11 @@ from tl2triton.toolchain.ptxas import Miscompiled
 class _WithDescriptorObjects:
     def describer(self, arg: DescriptorArg) -> Callable[..., tuple[Any, ...]]:
         dtype, block = getattr(torch, arg.dtype.name), list(arg.block)
-        kind = TensorDescriptor if arg.swizzle is None else partial(GluonDescriptor, layout=NVMMASharedLayout(**arg.layout))
+        kind = (
+            TensorDescriptor
+            if arg.swizzle is None
+            else partial(GluonDescriptor, layout=NVMMASharedLayout(**arg.layout))
+        )
         return lambda address, shape, strides: (kind(Address(address, dtype), [*shape], [*strides], block),)
 
 

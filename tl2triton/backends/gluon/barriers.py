@@ -102,7 +102,13 @@ class _Placer:
     def own(self, stmt: Stmt, region: Region) -> list[Footprint]:
         if stmt not in self._own:
             self._own[stmt] = [
-                Footprint(site, access, site.layout(self.plan.layouts), self.divergence, any(x in self.plan.boxes for x in site.axes))
+                Footprint(
+                    site,
+                    access,
+                    site.layout(self.plan.layouts),
+                    self.divergence,
+                    any(x in self.plan.boxes for x in site.axes),
+                )
                 for site in sites_of(stmt, region)
                 for access in site.accesses
                 if access.load.buffer in self.changing and access.load.buffer.space not in (Space.LOCAL, Space.FRAGMENT)
@@ -204,7 +210,9 @@ class _Placer:
             isinstance(like, Barrier) and like.fences
         )
         drains |= isinstance(like, Barrier) and like.drains
-        sending = [x for x in state if self._is_sending(x) and not (drains and team and team.holds(x.footprint.threads))]
+        sending = [
+            x for x in state if self._is_sending(x) and not (drains and team and team.holds(x.footprint.threads))
+        ]
         passed = () if team == self.whole else (replace(x, passed=x.passed | {team}) for x in state if x not in sending)
         spans_grid = like.spans_grid if isinstance(like, Barrier) else isinstance(like, Sync) and like.scope == "grid"
         return Barrier(team, fences, spans_grid, drains, loc=like.loc), _union(passed, sending)
@@ -391,7 +399,9 @@ class _Placer:
         clears = runs and any(isinstance(x, Barrier) and x.team == self.whole for x in loop.body)
         clears = clears and not any(x.footprint.access.load.buffer in self.operands for x in state)
         # Beside a producer, a product may run on past the barriers of its loop.
-        running = (_Pending(x) for x in self.inside(loop, place.region) if self.plan.producer and isinstance(x.site.stmt, Gemm))
+        running = (
+            _Pending(x) for x in self.inside(loop, place.region) if self.plan.producer and isinstance(x.site.stmt, Gemm)
+        )
         return loop, _union(() if clears else state, self._settled[loop], running)
 
 

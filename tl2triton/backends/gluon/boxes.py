@@ -64,7 +64,12 @@ def ends_of(loop: Stmt) -> tuple[str, Load, Load] | None:
         return None
     value = stmt.value
     if isinstance(stmt, Atomic):
-        if stmt.op != "add" or stmt.result or stmt.order != "relaxed" or value.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
+        if (
+            stmt.op != "add"
+            or stmt.result
+            or stmt.order != "relaxed"
+            or value.dtype not in (FLOAT16, BFLOAT16, FLOAT32)
+        ):
             return None
     elif isinstance(value, Op) and value.name == "reinterpret":
         value = value.args[0]
@@ -96,7 +101,9 @@ def find_box(loop: Stmt, kernel: Kernel, scope: Scope, context: Context) -> Box 
     here, there = _split(near, values, scope), _split(far, values, scope)
     if not (here and there):
         return None
-    kept = [n for n, extent in enumerate(tensor.shape[:-1]) if build.as_int(extent) != 1 or _moves(far.indices[n], scope)]
+    kept = [
+        n for n, extent in enumerate(tensor.shape[:-1]) if build.as_int(extent) != 1 or _moves(far.indices[n], scope)
+    ]
     dimensions = (*kept, len(tensor.shape) - 1)
     if not _can_describe(far, dimensions, there[0][-1], kind, scope, context):
         return None

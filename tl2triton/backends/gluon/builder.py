@@ -221,7 +221,11 @@ class Builder:
                 sign = 1 if (test.name in ("lt", "le")) != moved else -1
                 sides[moved] = (scope.linear(sides[moved]) + sign * (gap.offset % step)).expr(sides[moved].dtype)
             low, high = scope.range_of(moving := Linear(gap.terms))
-            if self.plan.has_wgmma and INT32.lowest <= min(low, -gap.offset) and max(high, -gap.offset) <= INT32.highest:
+            if (
+                self.plan.has_wgmma
+                and INT32.lowest <= min(low, -gap.offset)
+                and max(high, -gap.offset) <= INT32.highest
+            ):
                 # All the slots of a mask then compare one register with constants.
                 if all(atom.dtype is INT32 for atom in gap.terms):
                     test, sides = Op("ge", test.args, BOOL), [moving.expr(INT32), build.const(-gap.offset)]
@@ -437,7 +441,9 @@ class Builder:
             for keys, var in current.items()
         )
         self.registers.update({key: before[key] for key in before if key not in arm.changed})
-        self.add(ssa.Repeat(index, count if isinstance(count, Expr) else current[count,], tuple(arm.body), joins, loc=loc))
+        self.add(
+            ssa.Repeat(index, count if isinstance(count, Expr) else current[count,], tuple(arm.body), joins, loc=loc)
+        )
 
     def _words(self, keys: list[Register]) -> Iterator[tuple[Register, ...]]:
         """The registers that cross a join together. wgmma takes narrow elements packed, and so they stay."""

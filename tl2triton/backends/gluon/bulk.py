@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.boxes import Box, ends_of, find_box
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.fills import spelt_out
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.stages import after_products, least_bytes, spare_bytes
 from tl2triton.backends.gluon.sites import extents_of
+from tl2triton.backends.gluon.stages import after_products, least_bytes, spare_bytes
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
@@ -54,12 +53,17 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     room, last = spare_bytes(kernel, context), after_products(kernel.body)
     reused = max(least_bytes(kernel), context.facts.target.shared_bytes // 4)
     for loop, region in divergence.regions(kernel.body):
-        if not (found := _only_write(loop)) or not region.active.all() or flag("nostage"):
+        if not (found := _only_write(loop)) or not region.active.all():
             continue
         assert isinstance(loop, Parallel)
         (write, tests), extents = found, extents_of(loop)
         value, dtype = spelt_out(write.value, loop), write.target.dtype
-        if not value or len(extents) != 2 or loop.axes[0] in plan.owned or write.target.buffer.space is not Space.GLOBAL:
+        if (
+            not value
+            or len(extents) != 2
+            or loop.axes[0] in plan.owned
+            or write.target.buffer.space is not Space.GLOBAL
+        ):
             continue
         size, is_last = math.prod(extents) * dtype.bits // 8, loop in visit.walk(kernel.body[last:])
         whole = (x for x in value.loads if x.buffer in results and set(x.indices) == set(loop.axes))
@@ -83,7 +87,7 @@ def stage_results(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 
 
 def use_tma(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
-    if plan.frugal or not context.facts.target.has_tma or not has_product(kernel.body) or flag("notma"):
+    if plan.frugal or not context.facts.target.has_tma or not has_product(kernel.body):
         return kernel
     divergence = Divergence(kernel, context)
     regions, unordered = dict(divergence.regions(kernel.body)), set(_unordered_writes(kernel, context))
@@ -104,7 +108,11 @@ def use_tma(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     def change(stmt: Stmt, scope: Scope) -> Stmt:
         if isinstance(stmt, Copy) and stmt.barrier and len(stmt.body) == 1 and stmt in regions:
             box = box_of(stmt.body[0], regions[stmt], scope)
-            if box and box.kind == "load" and not any(effects.may_alias(box.map.tensor, x, context.facts) for x in written):
+            if (
+                box
+                and box.kind == "load"
+                and not any(effects.may_alias(box.map.tensor, x, context.facts) for x in written)
+            ):
                 record(stmt.body[0], box, regions[stmt])
                 return replace(stmt, unit="tma")
         if stmt not in regions or stmt in inside or not (found := _unmasked(stmt, scope)):
@@ -112,7 +120,10 @@ def use_tma(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         written_as, (stmt, is_whole) = stmt, found
         if not (ends := ends_of(stmt)) or ends[2].buffer.root not in unordered:
             return written_as
-        if ends[0] == "store" and _is_soon_overwritten(written_as, ends[1].buffer, regions[written_as]):
+        is_often_masked = is_whole is not build.TRUE and regions[written_as].loops
+        if ends[0] == "store" and (
+            is_often_masked or _is_soon_overwritten(written_as, ends[1].buffer, regions[written_as])
+        ):
             return written_as
         if not (box := box_of(stmt, regions[written_as], scope)) or box.kind == "load" or box.nbytes < _FEWEST_BYTES:
             return written_as

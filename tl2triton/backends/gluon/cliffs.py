@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tl2triton.backends.gluon.divergence import Divergence, Region
+from tl2triton.backends.gluon.prefetch import source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.sites import Site, sites_of
 from tl2triton.backends.gluon.specialize import may_specialize
@@ -20,8 +21,9 @@ from tl2triton.ir.expr import Load, Op, Space
 from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Let, Parallel, Stmt, Store, While
-from tl2triton.passes.analysis.rewriting import inlined, whole_scope
+from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Parallel, Stmt, Store, While
+from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
+from tl2triton.passes.analysis.rewriting import inlined
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_wait
@@ -54,28 +56,43 @@ def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
     return None
 
 
+def _product_loops(kernel: Kernel) -> list[Stmt]:
+    """Those that load tiles and have a product for wgmma."""
+    loops = (
+        x for x in visit.walk(kernel.body) if isinstance(x, While) or (isinstance(x, For) and constant_trips(x) != 1)
+    )
+    return [
+        loop
+        for loop in loops
+        if not all(buffer.on_chip for buffer in visit.read(loop.body))
+        and any(isinstance(x, Gemm) and x.c.extents[0] % 64 == 0 for x in visit.walk(loop.body))
+    ]
+
+
 def find_gain(kernel: Kernel, context: Context) -> Cliff | None:
-    """A loop that loads tiles for wgmma, and has more to do than a plain GEMM's."""
-    if not may_specialize(kernel, context):
+    """What a producer would speed up: a loop of loads and products that has more to do than a plain GEMM's."""
+    if not may_specialize(kernel, context) or not (loops := _product_loops(kernel)):
         return None
-    stmts, scope = list(visit.walk(kernel.body)), whole_scope(kernel, context)
-    loops = [x for x in stmts if isinstance(x, For | While) and not all(buffer.on_chip for buffer in visit.read(x.body))]
-    loops = [x for x in loops if not isinstance(x, For) or constant_trips(x) not in (0, 1)]
-    first = next((x for x in visit.walk(loops) if isinstance(x, Gemm) and x.c.extents[0] % 64 == 0), None)
-    if first is None:
-        return None
-    if sum(isinstance(x, Gemm) for x in stmts) > 1:
+    stmts, inside = list(visit.walk(kernel.body)), set(visit.walk(loops))
+    first, *others = (stmt for stmt in stmts if isinstance(stmt, Gemm))
+    if others:
         return Cliff("its products can run beside its arithmetic and its loads", first.loc)
     if first.a.element.dtype.bits == 8:
         return Cliff("its 8-bit products leave little time for anything else", first.loc)
-    around = [x for x in loops if first in visit.walk(x.body)]
-    for loop in (x for x in stmts if isinstance(x, Parallel)):
-        for stmt in visit.walk(loop.body):
-            is_copy = isinstance(stmt, Let) or (isinstance(stmt, Store) and isinstance(stmt.value, Load))
-            if loop in visit.walk(around) and not (is_copy and all(_is_block(x, loop, scope) for x in visit.loads_of(stmt))):
-                return Cliff("its product can run beside its arithmetic and its loads", stmt.loc)
-            if isinstance(stmt, If):
-                return Cliff("its masked results can leave by TMA, beside the next block's loads", stmt.loc)
+    for stmt in visit.walk(x for x in stmts if isinstance(x, Parallel)):
+        if stmt in inside and isinstance(stmt, Store | Atomic) and not source_of(stmt.value):
+            return Cliff("its product can run beside its arithmetic and its loads", stmt.loc)
+        if isinstance(stmt, If) and not all(buffer.on_chip for buffer in visit.written((stmt,))):
+            return Cliff("its masked results can leave by TMA", stmt.loc)
+    return None
+
+
+def find_slow_load(kernel: Kernel, context: Context, tiles: LoweredKernel) -> Cliff | None:
+    """A plain GEMM's operand that the tile back end would not load by TMA."""
+    described = {arg.buffer.root for arg in tiles.args if isinstance(arg, DescriptorArg)}
+    for stmt in visit.walk(_product_loops(kernel)) if may_specialize(kernel, context) else ():
+        if isinstance(stmt, Store) and (source := source_of(stmt.value)) and source.buffer.root not in described:
+            return Cliff(f"whole tiles would load {source.buffer.name} with the threads that multiply", stmt.loc)
     return None
 
 

@@ -32,7 +32,9 @@ class Foresight:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         written = visit.written(kernel.body)
         used = visit.buffers(kernel.body)
-        tensors = {x for x in used if x.space is Space.GLOBAL and not any(may_alias(x, y, context.facts) for y in written)}
+        tensors = {
+            x for x in used if x.space is Space.GLOBAL and not any(may_alias(x, y, context.facts) for y in written)
+        }
         self._known: set[Buffer] = tensors | {x for x in used if x.space is Space.LOCAL}
         self._late: set[Var] = {kernel.thread}
         self._formulas: dict[Stmt, dict[Buffer, Store]] = {}
@@ -135,7 +137,9 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         early = spelt_out(load, loop)
         if not isinstance(early, Load) or not foresight.foresees(early, loop) or moving.isdisjoint(early.variables):
             return
-        sizes = {axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1 and axis in early.variables}
+        sizes = {
+            axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1 and axis in early.variables
+        }
         size = math.prod(sizes.values()) * load.dtype.bits // 8
         if sizes and size <= room and is_in_words(early, sizes, scope) and kernel.safe_value(load.buffer) is None:
             room -= size
@@ -220,7 +224,11 @@ def sink_fills(body: Block) -> Block:
             read, filled = visit.read((fill,)), visit.written((fill,))
             for later in range(position + 1, len(out)):
                 written = visit.written((out[later],))
-                if filled & (written | visit.read((out[later],))) or read & written or not all(x.on_chip for x in written):
+                if (
+                    filled & (written | visit.read((out[later],)))
+                    or read & written
+                    or not all(x.on_chip for x in written)
+                ):
                     while later > position + 1 and only_fills(out[later - 1]) and not depends(out[later - 1], fill):
                         later -= 1
                     out.insert(later - 1, out.pop(position))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.liveness import fragment_words
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
@@ -34,7 +33,7 @@ def choose_groups(kernel: Kernel, context: Context) -> Kernel:
         shares = blocks_per_sm(kernel, context) > 1 and 2 * least_bytes(kernel) < context.facts.target.shared_bytes
         is_one = fits_registers(fragment_words(kernel.body), WARP_GROUP) and (shares or not is_tall)
         is_three = kernel.threads == 3 * WARP_GROUP and all(x.c.extents[0] % 192 == 0 for x in products)
-        threads = WARP_GROUP * flag("groups", 3 if is_three else 1 if is_one else 2)
+        threads = WARP_GROUP * (3 if is_three else 1 if is_one else 2)
         if threads > kernel.threads and not is_tall:
             raise Inexpressible("one warp group needs all its registers, and two could not divide the rows", kernel.loc)
         if threads != kernel.threads:

@@ -112,11 +112,8 @@ def wgmma(group: Group) -> Assembly:
 
 
 @cache
-def wait_products(pending: int, is_late: bool = False) -> Assembly:
-    """ptxas moves a wait to the top of its basic block. With `is_late`, a branch that is always taken starts another."""
-    test = "{{ .reg .pred on; .reg .b32 size; mov.u32 size, %dynamic_smem_size; setp.ne.u32 on, size, 0;"
-    lines = [*[test, "@on bra.uni over; again: nanosleep.u32 0; bra.uni again; over: }}"] * is_late, f"wgmma.wait_group.sync.aligned {pending};"]
-    return acting(f"wgmma_wait_{pending}{'_here' * is_late}", lines)
+def wait_products(pending: int) -> Assembly:
+    return acting(f"wgmma_wait_{pending}", [f"wgmma.wait_group.sync.aligned {pending};"])
 
 
 @cache

@@ -61,7 +61,9 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
     args: dict[object, Argument] = {**pointer_args, **emitter.scalars}  # type: ignore[dict-item]
     order: dict[object, int] = {param: n for n, param in enumerate(context.program.params)}
     descriptors = (tma.argument(described) for described, _ in tma.tensor_maps(plan))
-    threads = f"{kernel.threads} threads" + (f" and a producer of {plan.producer.threads}" if plan.producer and plan.has_spare_warps else "")
+    threads = f"{kernel.threads} threads" + (
+        f" and a producer of {plan.producer.threads}" if plan.producer and plan.has_spare_warps else ""
+    )
     context.note("launch", kernel.name, f"{threads}, {plan.shared_bytes} bytes of shared memory", loc=loc)
     return LoweredKernel(
         kernel,
@@ -134,7 +136,9 @@ def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ss
     warp, first = Var("warp"), kernel.threads // WARP * plan.has_spare_warps
 
     def only(test: build.Operand, body: ssa.Block) -> ssa.Block:
-        opaque = ssa.Instruction(ptx.OPAQUE, (build.as_expr(test),), (taken := Var("taken", BOOL),), acts=False, loc=loc)
+        opaque = ssa.Instruction(
+            ptx.OPAQUE, (build.as_expr(test),), (taken := Var("taken", BOOL),), acts=False, loc=loc
+        )
         return opaque, ssa.Branch(taken, body, (), (), loc=loc)
 
     def written() -> ssa.Block:

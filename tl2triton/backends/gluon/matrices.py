@@ -35,7 +35,11 @@ def row_at(builder: Memory, element: Load, axes: Sequence[Var], start: Sequence[
     steps = range(1, count) if builder.plan.storage[element.buffer].layout else (1, count - 1)
     if first.alignment != CHUNK or first.offset % CHUNK:
         return None
-    return first if all((x := place(n)).base is first.base and x.offset == first.offset + n * size for n in steps) else None
+    return (
+        first
+        if all((x := place(n)).base is first.base and x.offset == first.offset + n * size for n in steps)
+        else None
+    )
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,9 @@ def by_matrices(builder: Memory, loop: Parallel, run: Callable[[range], None]) -
         run(slots)
         for load, address, transposed in stores:
             values = builder.gathered.pop(load)
-            builder.run(ptx.store_matrices(transposed), address, *(words.packed(values[n : n + 2]) for n in (0, 2, 4, 6)))
+            builder.run(
+                ptx.store_matrices(transposed), address, *(words.packed(values[n : n + 2]) for n in (0, 2, 4, 6))
+            )
             builder.recent = {}
         builder.fetched = {}
     return True

@@ -40,7 +40,7 @@ def multiply(builder: Memory, stmt: Gemm) -> None:
 
 
 def finish(builder: Memory, stmt: Finish) -> None:
-    builder.run(hopper.wait_products(stmt.pending, stmt.is_late))
+    builder.run(hopper.wait_products(stmt.pending))
     for key in (key for key in list(builder.operands) if key in stmt.products):
         if held := [x for x in builder.operands.pop(key) if x.variables]:
             builder.run(hopper.settled(len(held), UINT32), *held)
@@ -126,11 +126,15 @@ class _Writer:
             places = [self._metadata(i, step) for i in range(self.tall)]
             for first in range(0, self.wide, 4 // each):
                 columns = range(first, min(first + 4 // each, self.wide))
-                right = self.registers(stmt.b, [each * (j * self.deep + step) + n for j in columns for n in range(each)])
+                right = self.registers(
+                    stmt.b, [each * (j * self.deep + step) + n for j in columns for n in range(each)]
+                )
                 for i, j in ((i, j) for i in range(self.tall) for j in columns):
                     tile = slice(4 * (i * self.wide + j), 4 * (i * self.wide + j + 1))
                     b = right[each * (j - first) :][:each]
-                    sums[tile] = self.builder.run(assembly, *left[i], *b, *sums[tile], *places[i], hint=hint, acts=False)
+                    sums[tile] = self.builder.run(
+                        assembly, *left[i], *b, *sums[tile], *places[i], hint=hint, acts=False
+                    )
         return sums
 
     def _by_groups(self, sums: list[Expr]) -> list[Expr]:
@@ -145,7 +149,9 @@ class _Writer:
         width, most = 8 * self.wide, max(2 * (builder.plan.launch_registers - _OTHER_REGISTERS) // 64, 1) * 64
         starts = range(0, width, min(most, 128) if width > most else width)
         widths = tuple(min(starts.step, width - start) for start in starts)
-        b, b_low = self._descriptor(stmt.b, 0, [(build.mul(step, self.reach), build.add(left, start)) for start in starts for step in steps])
+        b, b_low = self._descriptor(
+            stmt.b, 0, [(build.mul(step, self.reach), build.add(left, start)) for start in starts for step in steps]
+        )
         a, a_low = None, build.FALSE
         if self.product.describes_left:
             a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
@@ -154,7 +160,18 @@ class _Writer:
         places = [x for i in range(self.tall) for step in range(self.deep) for x in self._metadata(i, step)]
         builder.operands[stmt.c.axes[0]] = held + places
         clears = all(is_zero(x) for x in sums)
-        group = hopper.Group(self.kind, self.depth * self.reach, total, widths, self.tall, a, b, clears, stmt.pending is not None, bool(places))
+        group = hopper.Group(
+            self.kind,
+            self.depth * self.reach,
+            total,
+            widths,
+            self.tall,
+            a,
+            b,
+            clears,
+            stmt.pending is not None,
+            bool(places),
+        )
         args = (*sums * (not clears), *(held or [a_low]), *places, b_low)
         return list(builder.run(hopper.wgmma(group), *args, hint=stmt.c.target.buffer.name))
 
@@ -174,13 +191,19 @@ class _Writer:
             place = (builder.formula(x, present) for x in (row, first + 2 * step * self.depth + GROUP * group))
             builder.values.update(zip(self.stmt.a.axes, place, strict=True))
             word, shift = builder.evaluate(word), builder.evaluate(shift)
-            if runs and runs[-1][0] is word and (builder.scope.linear(shift) - builder.scope.linear(runs[-1][1])).constant == runs[-1][2]:
+            if (
+                runs
+                and runs[-1][0] is word
+                and (builder.scope.linear(shift) - builder.scope.linear(runs[-1][1])).constant == runs[-1][2]
+            ):
                 runs[-1] = word, runs[-1][1], runs[-1][2] + 2
             else:
                 runs.append((word, shift, 2))
         register: Expr = build.const(0, UINT32)
         for (word, shift, bits), at in zip(runs, itertools.accumulate((x[2] for x in runs), initial=0), strict=False):
-            part = build.binary("and", build.cast(build.binary("shr", word, shift), UINT32), build.const((1 << bits) - 1, UINT32))
+            part = build.binary(
+                "and", build.cast(build.binary("shr", word, shift), UINT32), build.const((1 << bits) - 1, UINT32)
+            )
             register = build.binary("or", register, build.binary("shl", part, build.const(at, UINT32)))
         return [builder.defined(register, "metadata")]
 

@@ -136,7 +136,9 @@ def _selected(branch: If) -> Stmt | Block:
     is_apart = all(buffer.on_chip for buffer in buffers) and buffers.isdisjoint(visit.read((branch,)))
     if not in_memory or not (len(buffers) == 1 or is_apart):
         return branch
-    return tuple(replace(x, value=build.select(branch.condition, x.value, otherwise[x.target].value)) for x in then.values())
+    return tuple(
+        replace(x, value=build.select(branch.condition, x.value, otherwise[x.target].value)) for x in then.values()
+    )
 
 
 def drop_bounds_tests(kernel: Kernel, context: Context) -> Kernel:
@@ -150,11 +152,19 @@ def drop_bounds_tests(kernel: Kernel, context: Context) -> Kernel:
 
     def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
         match stmt:
-            case Store(_, Op("select", (test, Load() as element, zero))) if _is_checked(element, kernel) and is_zero(zero):
+            case Store(_, Op("select", (test, Load() as element, zero))) if _is_checked(element, kernel) and is_zero(
+                zero
+            ):
                 return replace(stmt, value=build.select(needed(test, element, scope), element, zero))
-            case If(test, (Store(target) | Atomic(target=target, result=None) as write,), ()) if _is_checked(target, kernel):
+            case If(test, (Store(target) | Atomic(target=target, result=None) as write,), ()) if _is_checked(
+                target, kernel
+            ):
                 if all(buffer.space is not Space.POINTER for buffer in visit.read((write,))):
-                    return stmt.body if (test := needed(test, target, scope)) is build.TRUE else replace(stmt, condition=test)
+                    return (
+                        stmt.body
+                        if (test := needed(test, target, scope)) is build.TRUE
+                        else replace(stmt, condition=test)
+                    )
         return stmt
 
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.fills import depends, only_fills
 from tl2triton.backends.gluon.groups import fits_registers
 from tl2triton.backends.gluon.liveness import fragment_words
@@ -58,7 +57,7 @@ def _tried(kernel: Kernel, context: Context, index: Var, rewrite: _Rewrite, deci
 def _hoisted(loop: For, scope: Scope) -> Stmt:
     """Moves each product, with its fills, up past the arithmetic that it does not depend on."""
     body = list(loop.body)
-    for product in [stmt for stmt in body if isinstance(stmt, Gemm) and not flag("nohoist")]:
+    for product in [stmt for stmt in body if isinstance(stmt, Gemm)]:
         end = start = body.index(product)
         while start and only_fills(body[start - 1]):
             start -= 1
@@ -89,12 +88,16 @@ def _steps_of(loop: For, scope: Scope) -> tuple[list[Stmt], list[Gemm]] | None:
     is_plain = all(isinstance(x, Let | Store | If | Parallel | Reduce | Atomic) for x in inner)
     is_ordered = any(isinstance(x, Atomic) and (x.result or x.order != "relaxed") for x in inner)
     has_pointers = any(buffer.space is Space.POINTER for buffer in visit.buffers(loop.body))
-    return (body, products) if is_plain and not (is_ordered or has_pointers or visit.written(body) & visit.read(lets)) else None
+    return (
+        (body, products)
+        if is_plain and not (is_ordered or has_pointers or visit.written(body) & visit.read(lets))
+        else None
+    )
 
 
 def _skewed(loop: For, scope: Scope) -> Stmt | Block:
     """The last product, with what only it needs, runs after the next step's other products have started."""
-    if not (found := _steps_of(loop, scope)) or flag("noskew"):
+    if not (found := _steps_of(loop, scope)):
         return loop
     body, (*_, before, last) = found
     result, operands = last.c.target.buffer, {load.buffer for load in last.b.element.loads}
@@ -113,7 +116,7 @@ def _skewed(loop: For, scope: Scope) -> Stmt | Block:
 
 def _rotated(loop: For, scope: Scope) -> Stmt | Block:
     """What follows a step's last product runs after the next step's first products have started."""
-    if not (found := _steps_of(loop, scope)) or flag("norotate"):
+    if not (found := _steps_of(loop, scope)):
         return loop
     body, products = found
     head = list(itertools.takewhile(lambda stmt: stmt in products[:-1] or only_fills(stmt), body))
@@ -136,7 +139,9 @@ def _interleaved(loop: For, scope: Scope, parts: list[tuple[bool, list[Stmt]]]) 
         own = {stmt for late, stmts in parts if late == is_late for stmt in stmts}
         return visit.clone((*lets, *(stmt for stmt in loop.body if stmt in own)), {loop.var: step})
 
-    each = (visit.clone((*lets, *stmts), {loop.var: build.sub(loop.var, one)}) if late else stmts for late, stmts in parts)
+    each = (
+        visit.clone((*lets, *stmts), {loop.var: build.sub(loop.var, one)}) if late else stmts for late, stmts in parts
+    )
     inner = replace(loop, start=build.add(first, one), stop=end, body=(*lets, *itertools.chain(*each)))
     steps: Block = (*at(first, False), inner, *at(build.sub(end, one), True))
     if not scope.proves(build.binary("lt", loop.start, loop.stop)):

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from functools import partial, update_wrapper
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.barriers import insert_barriers
 from tl2triton.backends.gluon.bulk import stage_results, use_tma
 from tl2triton.backends.gluon.fills import isolate_fills
@@ -14,7 +13,14 @@ from tl2triton.backends.gluon.fragments import assign_layouts
 from tl2triton.backends.gluon.groups import choose_groups
 from tl2triton.backends.gluon.launch import assemble
 from tl2triton.backends.gluon.mbarriers import has_mbarriers, track_copies
-from tl2triton.backends.gluon.normalize import check_expressible, cut_strips, drop_bounds_tests, keep_copies, name_scalars, shape_loops
+from tl2triton.backends.gluon.normalize import (
+    check_expressible,
+    cut_strips,
+    drop_bounds_tests,
+    keep_copies,
+    name_scalars,
+    shape_loops,
+)
 from tl2triton.backends.gluon.overlap import overlap_products
 from tl2triton.backends.gluon.ownership import settle_owners, update_once
 from tl2triton.backends.gluon.prefetch import fetch_in_roles, prefetch_loads
@@ -89,7 +95,7 @@ def lower_kernel(kernel: Kernel, context: Context, frugal: bool = False) -> Lowe
     if context.facts.target.has_wgmma and not frugal:
         notes, has_roles = list(context.notes), has_mbarriers(kernel)
         try:
-            if has_roles or (may_specialize(kernel, context) and not flag("nows")):
+            if has_roles or may_specialize(kernel, context):
                 return _lower(kernel, context, Plan(), concurrent=has_roles, specialized=not has_roles)
         except Inexpressible as refusal:
             context.notes[:] = notes
@@ -108,7 +114,9 @@ def _lower(
 ) -> LoweredKernel:
     def run(runner: Runner, kernel: Kernel, passes: Passes) -> Kernel:
         def bound(step: Callable[..., Kernel]) -> Pass:
-            return update_wrapper(partial(step, plan=plan), step) if "plan" in inspect.signature(step).parameters else step
+            return (
+                update_wrapper(partial(step, plan=plan), step) if "plan" in inspect.signature(step).parameters else step
+            )
 
         return runner.run(kernel, map(bound, passes))
 

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.boxes import panel_bytes
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Team
 from tl2triton.backends.gluon.layouts import Layout
@@ -19,7 +18,7 @@ from tl2triton.backends.gluon.stmts import Plan, Product
 from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, UINT8
-from tl2triton.ir.expr import Buffer, Expr, Load, Space
+from tl2triton.ir.expr import Expr, Load, Space
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Gemm, Stmt, Tile
@@ -65,7 +64,9 @@ def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     for stmt, region in divergence.regions(kernel.body):
         if isinstance(stmt, Gemm):
             _check(stmt, region.team)
-            choose = partial(_choose, region.team, divergence.scope, context, plan, deepest[stmt.c.target.buffer], is_chain)
+            choose = partial(
+                _choose, region.team, divergence.scope, context, plan, deepest[stmt.c.target.buffer], is_chain
+            )
             change[stmt] = _staged(stmt, plan, divergence.scope, "b")
             if not (product := _sparse(change[stmt][-1], choose, divergence.scope)):
                 change[stmt] = *change[stmt][:-1], *_staged(change[stmt][-1], plan, divergence.scope, "a")
@@ -73,11 +74,15 @@ def plan_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             assert isinstance(stmt, Gemm)
             product = plan.products[stmt.c.axes[0]] = product or choose(stmt)
             left = _layouts(held_part(stmt, product), product, kernel.threads)[0]
-            for tile, layout in zip((stmt.a, stmt.b, stmt.c), (left, *_layouts(stmt, product, kernel.threads)[1:]), strict=True):
+            for tile, layout in zip(
+                (stmt.a, stmt.b, stmt.c), (left, *_layouts(stmt, product, kernel.threads)[1:]), strict=True
+            ):
                 plan.layouts[tile.axes[0]] = layout
             if plan.layouts[stmt.c.axes[0]].slots > _MAX_ACCUMULATORS:
                 raise Inexpressible("the result of this product does not fit its threads' registers", stmt.loc)
-            decision = f"{'sparse ' * bool(product.sparsity)}{product.instruction} on {product.rows} x {product.columns} warps"
+            decision = (
+                f"{'sparse ' * bool(product.sparsity)}{product.instruction} on {product.rows} x {product.columns} warps"
+            )
             context.note("loop", stmt.c.target.buffer.name, decision, loc=stmt.loc)
     return divergence.rewritten(change)
 
@@ -93,7 +98,9 @@ def _check(stmt: Gemm, team: Team) -> None:
         raise Inexpressible("this product overwrites its own operand in memory", stmt.loc)
 
 
-def _choose(team: Team, scope: Scope, context: Context, plan: Plan, deepest: int, is_chain: bool, stmt: Gemm) -> Product:
+def _choose(
+    team: Team, scope: Scope, context: Context, plan: Plan, deepest: int, is_chain: bool, stmt: Gemm
+) -> Product:
     wgmma = context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, team, scope, deepest)
     return wgmma or _by_warps(stmt, team, is_chain)
 
@@ -146,7 +153,7 @@ def _by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | 
     groups = team.count // WARP_GROUP
     down = max(size for size in range(1, groups + 1) if groups % size == 0 and m // 64 % size == 0)
     across, along = groups // down, contiguous_axis(stmt.b, scope)
-    if deepest >= _DEEP and n % 64 == 0 and n < across * 64 and contiguous_axis(stmt.a, scope) is not None and not flag("nonarrow"):
+    if deepest >= _DEEP and n % 64 == 0 and n < across * 64 and contiguous_axis(stmt.a, scope) is not None:
         # A narrower instruction takes longer to read its left operand than to multiply.
         across = n // 64
     if along is None or (along == 1 and dtype.bits != 16) or n % (across * (16 if dtype.is_integer else 8)):

@@ -13,6 +13,7 @@ from tl2triton.backends.gluon.assembly import acting, braced, listed, numbered, 
 from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from tl2triton.lir.nodes import Assembly
 
+
 def _address(space: str) -> DType:
     return INT32 if space == "shared" else INT64
 
@@ -65,9 +66,7 @@ INIT_MBARRIER = acting(
     guard=BOOL,
 )
 ARRIVE = acting("mbarrier_arrive", ["mbarrier.arrive.shared::cta.b64 _, [{address}];"], address=INT32)
-TRACK_COPIES = acting(
-    "mbarrier_await_copies", ["cp.async.mbarrier.arrive.shared::cta.b64 [{address}];"], address=INT32
-)
+TRACK_COPIES = acting("mbarrier_await_copies", ["cp.async.mbarrier.arrive.shared::cta.b64 [{address}];"], address=INT32)
 
 
 MEET_BLOCKS = acting(

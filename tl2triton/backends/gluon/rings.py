@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tl2triton.backends.gluon import hopper, ptx, ssa
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.memory import SHARED, Memory
 from tl2triton.backends.gluon.stmts import Acquire, Channel, Fill, Release
@@ -36,7 +35,10 @@ def initialize(builder: Memory) -> None:
 def start(builder: Memory) -> None:
     """Each side stands just before the first slot."""
     for channel, stages in builder.plan.stages.items():
-        builder.registers[channel.slot, 0], builder.registers[channel.phase, 0] = build.const(stages - 1), build.const(1)
+        builder.registers[channel.slot, 0], builder.registers[channel.phase, 0] = (
+            build.const(stages - 1),
+            build.const(1),
+        )
 
 
 def _advance(builder: Memory, channel: Channel) -> tuple[Expr, Expr]:
@@ -46,7 +48,10 @@ def _advance(builder: Memory, channel: Channel) -> tuple[Expr, Expr]:
         slot, phase = build.const(0), build.binary("xor", phase, 1)
     else:
         wraps = build.binary("eq", slot, stages - 1)
-        slot, phase = build.select(wraps, 0, build.add(slot, 1)), build.select(wraps, build.binary("xor", phase, 1), phase)
+        slot, phase = (
+            build.select(wraps, 0, build.add(slot, 1)),
+            build.select(wraps, build.binary("xor", phase, 1), phase),
+        )
     for buffer, value in ((channel.slot, slot), (channel.phase, phase)):
         builder.registers[buffer, 0] = builder.defined(value, buffer.name)
     return builder.register((channel.slot, 0)), builder.register((channel.phase, 0))
@@ -95,12 +100,14 @@ def release(builder: Memory, stmt: Release) -> None:
         return
     slot, stages = builder.register((channel.slot, 0)), builder.plan.stages[channel]
     if stmt.lag:
-        slot = build.select(build.binary("lt", slot, stmt.lag), build.add(slot, stages - stmt.lag), build.sub(slot, stmt.lag))
+        slot = build.select(
+            build.binary("lt", slot, stmt.lag), build.add(slot, stages - stmt.lag), build.sub(slot, stmt.lag)
+        )
     kinds = {box.kind for box in builder.plan.boxes.values() if box.buffer in channel.buffers}
     if kinds - {"load"}:
         builder.run(hopper.DRAIN_STORES)
     if not builder.touched_by_threads.isdisjoint(channel.buffers):
-        if "load" in kinds and not _follows_fence(builder) and not flag("nofence"):
+        if "load" in kinds and not _follows_fence(builder):
             builder.run(ptx.PROXY_FENCE)
         builder.run(ptx.SYNC_WARP, builder.lanes)
     is_first = build.binary("eq", build.binary("and", builder.kernel.thread, WARP - 1), 0)

@@ -286,7 +286,9 @@ class Scalarizer(Memory):
         cost, has_loops = self.unrolling.block_cost(arms), self._has_loops(arms)
         teams = [part.team for part in inner if isinstance(part, Barrier) and part.team]
         uses_lanes = any(isinstance(part, Collective | Combine | Barrier | Sync | Gemm) for part in inner)
-        counts = any(isinstance(part, _UNGUARDED | _UNGUARDED_TOO) or getattr(part, "unit", "") == "tma" for part in inner)
+        counts = any(
+            isinstance(part, _UNGUARDED | _UNGUARDED_TOO) or getattr(part, "unit", "") == "tma" for part in inner
+        )
         if any(cuts & team.cuts for team in teams) or (teams and self.guard):
             if has_loops or counts:
                 raise Inexpressible("all threads must meet inside a branch that only some take", stmt.loc)

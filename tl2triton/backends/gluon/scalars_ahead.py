@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.fills import Foresight
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
@@ -24,9 +23,13 @@ def load_scalars_ahead(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     foresight = Foresight(kernel, context)
 
     def change(loop: Stmt, scope: Scope) -> Stmt | Block:
-        if not isinstance(loop, For) or loop.var is plan.block_loop or not has_product(loop.body) or flag("noahead"):
+        if not isinstance(loop, For) or loop.var is plan.block_loop or not has_product(loop.body):
             return loop
-        if not build.as_int(loop.step) or loop.start.loads or any(isinstance(x, For) and has_product((x,)) for x in loop.body):
+        if (
+            not build.as_int(loop.step)
+            or loop.start.loads
+            or any(isinstance(x, For) and has_product((x,)) for x in loop.body)
+        ):
             return loop
         inner = {var for stmt in visit.walk(loop.body) for var in visit.bound_by(stmt)}
         found: dict[Load, Expr] = {}
@@ -37,7 +40,9 @@ def load_scalars_ahead(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             if is_constant and loop.var in whole.variables and whole.variables.isdisjoint((*inner, kernel.thread)):
                 found[load] = whole
         values = {x: Var(x.loads[-1].buffer.name, x.dtype) for x in list(dict.fromkeys(found.values()))[:_MOST_VALUES]}
-        cells = {x: Load(allocate(f"next_{var.name}", var.dtype, (), Space.LOCAL, loop), ()) for x, var in values.items()}
+        cells = {
+            x: Load(allocate(f"next_{var.name}", var.dtype, (), Space.LOCAL, loop), ()) for x, var in values.items()
+        }
 
         def fetch(step: Expr) -> Block:
             return tuple(Store(cell, visit.substitute(x, {loop.var: step}), loc=loop.loc) for x, cell in cells.items())

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, replace
 
 from tl2triton.backends.emit.grid import map_blocks
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.stages import spare_bytes
 from tl2triton.backends.gluon.stmts import Plan
@@ -42,19 +41,23 @@ def schedule_blocks(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     along, across = (build.as_int(extent) or 4 * _PANEL for extent in kernel.grid[:2])
     if not kernel.swizzle and sum(isinstance(x, Gemm) for x in stmts) == 1 and along > 2 * _PANEL and across > 2:
         kernel = replace(kernel, swizzle=Swizzle(_PANEL))
-        context.note("launch", kernel.name, f"blocks run in panels of {_PANEL}", "they share operands in L2", kernel.loc)
+        context.note(
+            "launch", kernel.name, f"blocks run in panels of {_PANEL}", "they share operands in L2", kernel.loc
+        )
     around = [x for x in stmts if isinstance(x, For | If) and has_product((x,))]
     sizes = [inlined(trip_count(x) if isinstance(x, For) else x.condition, scope) for x in around]
-    causes = {var for size in sizes for var in size.variables} & {var for x in stmts if isinstance(x, Let) for var in visit.bound_by(x)}
+    causes = {var for size in sizes for var in size.variables} & {
+        var for x in stmts if isinstance(x, Let) for var in visit.bound_by(x)
+    }
     causes |= {var for size in sizes for var in size.variables} & set(kernel.blocks)
     is_loaded = any(size.loads for size in sizes) or not causes <= set(kernel.blocks)
     rounds = most_blocks_per_sm(kernel, context)
     has_arrays = any(buffer.space is Space.LOCAL and buffer.count > 1 for buffer in visit.buffers(kernel.body))
     persists = kernel.threads > WARP_GROUP and rounds != 1 and spare_bytes(kernel, context) >= 0 and not has_arrays
-    persists = persists and any(isinstance(x, For) for x in around) and not flag("nopersist") and not is_loaded and not context.facts.small_grid
+    persists = persists and any(isinstance(x, For) for x in around) and not is_loaded and not context.facts.small_grid
     if not causes:
         return _persistent(kernel, context, plan) if persists else kernel
-    if len(causes) > 1 or is_loaded or rounds == 1 or flag("noorder"):
+    if len(causes) > 1 or is_loaded or rounds == 1:
         return kernel
     (block,) = causes
     axis = kernel.blocks.index(block)
@@ -64,7 +67,9 @@ def schedule_blocks(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     trips = [size for size in sizes if size.dtype.is_integer]
     if _work(trips, block, build.const(0), scope) >= _work(trips, block, build.const((count or 64) - 1), scope):
         return kernel
-    context.note("launch", kernel.name, "the longest blocks start first", "the short ones then fill the end", kernel.loc)
+    context.note(
+        "launch", kernel.name, "the longest blocks start first", "the short ones then fill the end", kernel.loc
+    )
     place = Var(block.name, block.dtype)
     blocks = tuple(place if var is block else var for var in kernel.blocks)
     last = build.sub(build.cast(kernel.grid[axis], block.dtype), 1)
@@ -95,7 +100,10 @@ def _persistent(kernel: Kernel, context: Context, plan: Plan, in_pairs: bool = F
     unit = build.add(program, build.mul(build.binary("floordiv", turn, each), resident))
     if in_pairs:
         first, count = kernel.blocks[0], kernel.grid[0]
-        pair, is_second = build.binary("floordiv", bindings[first], 2), build.binary("eq", build.binary("floormod", turn, 2), 1)
+        pair, is_second = (
+            build.binary("floordiv", bindings[first], 2),
+            build.binary("eq", build.binary("floormod", turn, 2), 1),
+        )
         bindings[first] = build.select(is_second, pair, build.sub(build.sub(count, 1), pair))
     head: list[Stmt] = [Let(block, build.mul(unit, each), loc=loc)]
     for var, value in bindings.items():

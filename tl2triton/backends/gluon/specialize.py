@@ -16,12 +16,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.boxes import Box, find_box
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.fills import Foresight
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.liveness import overwritten
 from tl2triton.backends.gluon.prefetch import is_in_words, source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
@@ -30,10 +28,10 @@ from tl2triton.backends.gluon.stmts import Acquire, Channel, Fill, Plan, Release
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, inner_scopes
 from tl2triton.ir.dtypes import INT32, UINT64
-from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Assume, Block, For, Gemm, If, Let, Parallel, Stmt, Store, Sync, While
+from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import allocate, whole_scope
 from tl2triton.passes.analysis.trips import trip_count
@@ -61,10 +59,6 @@ def may_specialize(kernel: Kernel, context: Context) -> bool:
     stmts = list(visit.walk(kernel.body))
     is_scheduled = any(is_event(x) or (isinstance(x, Copy) and not x.awaited) for x in stmts)
     spans_grid = any(isinstance(x, Sync) and x.scope == "grid" for x in stmts)
-    if flag("oldws"):
-        loops = (x for x in stmts if isinstance(x, For | While) and not all(b.on_chip for b in visit.read(x.body)))
-        if not any(isinstance(x, Gemm) and x.c.extents[0] % 64 == 0 for x in visit.walk(loops)):
-            return False
     is_free = context.options.schedule == "auto" and context.facts.target.has_wgmma
     return is_free and has_product(kernel.body) and not (is_scheduled or spans_grid)
 
@@ -147,7 +141,12 @@ class _Finder:
         assert source
         box = find_box(loop, self.kernel, scope, self.context)
         sizes = {axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1}
-        by_threads = (loops or store.target.buffer.nbytes > _SMALL_BYTES and self.is_straight) and sizes and is_in_words(source, sizes, scope) and not self.kernel.safe_value(source.buffer)
+        by_threads = (
+            (loops or store.target.buffer.nbytes > _SMALL_BYTES and self.is_straight)
+            and sizes
+            and is_in_words(source, sizes, scope)
+            and not self.kernel.safe_value(source.buffer)
+        )
         return _Load(loop, store.target.buffer, box, run, loops) if box or by_threads else None
 
 
@@ -163,7 +162,9 @@ def _whole(run: dict[Stmt, _Load]) -> Iterator[tuple[Stmt, _Load]]:
     whole = {x for x, parts in places.items() if np.array_equal(np.sort(np.concatenate(parts)), np.arange(x.count))}
     groups = [list(pairs) for _, pairs in itertools.groupby(run.items(), lambda pair: pair[1].buffer in whole)]
     for group in groups:
-        own = {load.buffer for _, load in group} - {x.buffer for other in groups if other is not group for _, x in other}
+        own = {load.buffer for _, load in group} - {
+            x.buffer for other in groups if other is not group for _, x in other
+        }
         if all(load.buffer in whole & own for _, load in group):
             key = object()
             yield from ((stmt, replace(load, run=key)) for stmt, load in group)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.liveness import fragment_words
 from tl2triton.backends.gluon.prefetch import source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
@@ -40,7 +39,9 @@ def _bytes(kernel: Kernel) -> tuple[int, int]:
     loops = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]
     rings = {x.target.buffer for x in visit.walk(loops) if isinstance(x, Store) and source_of(x.value)}
     end = after_products(kernel.body)
-    first, later = ({x for x in visit.buffers(part) if x.space is Space.SHARED} for part in (kernel.body[:end], kernel.body))
+    first, later = (
+        {x for x in visit.buffers(part) if x.space is Space.SHARED} for part in (kernel.body[:end], kernel.body)
+    )
     stages = _fewest_stages(kernel)
     return sum(x.nbytes * (stages if x in rings else 1) for x in first), sum(x.nbytes for x in later - first)
 
@@ -65,20 +66,20 @@ def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[]
         return blocks * (plan.shared_bytes + RESERVED_BYTES) <= total
 
     grid = max(math.ceil(blocks_per_sm(kernel, context)), 1)
-    blocks = min(most, grid, flag("blocks", 9))
-    plan.stages = {channel: min(channel.steps, _fewest_stages(kernel)) for channel in plan.stages}
-    while blocks > 1 and not fits(blocks):
-        blocks -= 1
+    for blocks in range(min(most, grid), 0, -1):
+        # A second block hides more than a third slot does.
+        plan.stages = {x: min(x.steps, _fewest_stages(kernel) if blocks > 2 else 2) for x in plan.stages}
+        if fits(blocks):
+            break
     plan.stages = {channel: channel.steps for channel in plan.stages}
     is_straight = all(channel.fills == 1 for channel in plan.stages)
     plan.loads_first = all(x.fills <= x.steps for x in plan.stages) and fits(min(grid, 2) if is_straight else blocks)
-    plan.loads_first &= is_straight or not flag("nofirst")
     if is_straight and not plan.loads_first:
         raise Inexpressible("its loads would not fit in shared memory all at once", kernel.loc)
     if not plan.loads_first:
         plan.resident_blocks, plan.stages = blocks, dict.fromkeys(plan.stages, 1)
         step = sum(buffer.nbytes for channel in plan.stages if channel.steps > 1 for buffer in channel.buffers)
-        for stages in range(2, flag("stages", max(_BYTES_IN_FLIGHT // max(step, 1), 4)) + 1):
+        for stages in range(2, max(_BYTES_IN_FLIGHT // max(step, 1), 4) + 1):
             for channel in (x for x in plan.stages if x.steps >= stages and plan.stages[x] == stages - 1):
                 plan.stages[channel] = stages
                 plan.stages[channel] -= not fits(blocks)

@@ -97,8 +97,6 @@ class Finish(Stmt):
     pending: int
     products: frozenset[Var] = frozenset()
     results: tuple[Buffer, ...] = ()
-    is_late: bool = False
-    """Whether arithmetic stands just before it, which must stay there."""
 
 
 @dataclass(frozen=True)

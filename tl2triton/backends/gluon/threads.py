@@ -64,6 +64,4 @@ def _loops(body: Block, runs: int) -> Iterator[tuple[int, int]]:
 
 def _counts_threads(stmt: Stmt, in_loop: bool) -> bool:
     is_stated = isinstance(stmt, Parallel) and bool(stmt.layout or stmt.per_thread)
-    return (
-        is_stated or is_event(stmt) or isinstance(stmt, Collective) or (isinstance(stmt, Atomic) and not in_loop)
-    )
+    return is_stated or is_event(stmt) or isinstance(stmt, Collective) or (isinstance(stmt, Atomic) and not in_loop)

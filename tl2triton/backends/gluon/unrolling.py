@@ -108,7 +108,8 @@ class Unrolling:
         inner = list(visit.walk(loop.body))
         reads = any(buffer.space not in (Space.LOCAL, Space.FRAGMENT) for buffer in visit.read(inner))
         if not reads or any(
-            isinstance(stmt, Gemm | Fill | Acquire) or (isinstance(stmt, For | While) and self.stays(stmt)) for stmt in inner
+            isinstance(stmt, Gemm | Fill | Acquire) or (isinstance(stmt, For | While) and self.stays(stmt))
+            for stmt in inner
         ):
             return 1
         return next((factor for factor in (16, 8, 4, 2) if factor * self.block_cost(loop.body) <= 96), 1)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, field, replace
 
-from tl2triton.backends.gluon._dev import flag
 from tl2triton.backends.gluon.products import WARP_GROUP, accumulator_type
 from tl2triton.backends.gluon.stmts import Acquire, Barrier, Combine, Finish, Plan, Release
 from tl2triton.ir import build, visit
@@ -16,7 +14,6 @@ from tl2triton.ir.stmt import Arrive, Block, For, Gemm, If, Let, Parallel, Stmt,
 from tl2triton.passes.context import Context
 
 _STAGES_TO_LAG = 3
-_MANY_SLOTS = 16
 
 
 @dataclass(eq=False)
@@ -55,7 +52,7 @@ class _Deferrer:
         layout = self.plan.layouts[stmt.c.axes[0]]
         is_held = result.buffer.space is Space.FRAGMENT and result.dtype is accumulator_type(stmt)
         is_whole = layout.present.sum() == product.team.count and layout.valid[layout.present].all()
-        return product.instruction == "wgmma" and is_held and is_whole and not flag("sync")
+        return product.instruction == "wgmma" and is_held and is_whole
 
     def block(self, body: Block, loop: For | While | None) -> Block:
         out: list[Stmt] = []
@@ -67,9 +64,7 @@ class _Deferrer:
                 del running[:count]
                 results = dict.fromkeys(x.result for x in done if all(x.result is not y.result for y in running))
                 products = frozenset(x.product.c.axes[0] for x in done)
-                since = itertools.takewhile(lambda x: not isinstance(x, Gemm | Finish | Acquire | Barrier | If), out[::-1])
-                is_late = any(self._is_long(stmt) for stmt in since) and not flag("early")
-                out.append(Finish(len(running), products, tuple(results), is_late, loc=like.loc))
+                out.append(Finish(len(running), products, tuple(results), loc=like.loc))
                 out.extend(release for x in done for release in x.releases)
 
         for stmt in body:
@@ -102,10 +97,7 @@ class _Deferrer:
 
     def _can_wait(self, release: Release) -> bool:
         """A slot that threads have read needs a fence, which costs least at the end of a step."""
-        return self.plan.stages[release.channel] >= _STAGES_TO_LAG and not release.channel.by_threads and not flag("soon")
-
-    def _is_long(self, stmt: Stmt) -> bool:
-        return isinstance(stmt, Parallel) and self.plan.layouts[stmt.axes[0]].slots >= _MANY_SLOTS
+        return self.plan.stages[release.channel] >= _STAGES_TO_LAG and not release.channel.by_threads
 
     def _needs(self, stmt: Stmt, running: _Running, loop: For | While | None) -> bool:
         """Whether a product must be over before a statement starts."""
@@ -136,7 +128,9 @@ class _Deferrer:
     def _continues(self, stmt: Gemm, earlier: Gemm) -> bool:
         """wgmma keeps the order of sums into the same registers by instructions of one shape."""
         a, b = (self.plan.products[x.c.axes[0]] for x in (stmt, earlier))
-        is_whole = all(x.c.extents == x.c.target.buffer.dims and x.c.target.indices == x.c.axes for x in (stmt, earlier))
+        is_whole = all(
+            x.c.extents == x.c.target.buffer.dims and x.c.target.indices == x.c.axes for x in (stmt, earlier)
+        )
         is_alike = a == b and stmt.a.element.dtype is earlier.a.element.dtype
         return is_whole and is_alike and stmt.clear is build.FALSE and self.can_run_on(stmt)
 
@@ -146,7 +140,9 @@ class _Deferrer:
             return True
         place = self.plan.storage[buffer]
         written = visit.written(loop.body) if loop and self.channels else self.written
-        return bool(self.channels) and not any(x in self.plan.storage and self.plan.storage[x].overlaps(place) for x in written)
+        return bool(self.channels) and not any(
+            x in self.plan.storage and self.plan.storage[x].overlaps(place) for x in written
+        )
 
     def _lagged(self, loop: For) -> Stmt | None:
         """A loop of nothing but products leaves each step's running into the next, and hands its slots back then."""
@@ -154,7 +150,11 @@ class _Deferrer:
         releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
         work = [stmt for stmt in loop.body if not isinstance(stmt, Release)]
         acquired = [stmt.channel for stmt in work if isinstance(stmt, Acquire)]
-        if not (products and releases) or not all(isinstance(x, Gemm | Acquire | Let) for x in work) or not flag("lag", self.is_alone):
+        if (
+            not (products and releases)
+            or not all(isinstance(x, Gemm | Acquire | Let) for x in work)
+            or not self.is_alone
+        ):
             return None
         if build.as_int(loop.step) != 1 or sorted(map(id, acquired)) != sorted(id(x.channel) for x in releases):
             return None
@@ -165,7 +165,9 @@ class _Deferrer:
         # ptxas may reuse the registers of an operand that is still being read in the next step.
         plans = (self.plan.products[x.c.axes[0]] for x in products)
         lets = visit.read(x for x in work if isinstance(x, Let))
-        if any(not x.describes_left or x.sparsity for x in plans) or any(x.space in (Space.FRAGMENT, Space.SHARED) for x in lets):
+        if any(not x.describes_left or x.sparsity for x in plans) or any(
+            x.space in (Space.FRAGMENT, Space.SHARED) for x in lets
+        ):
             return None
         same = ((x, y) for x in products for y in products if x.c.target.buffer.root is y.c.target.buffer.root)
         if not all(self._continues(x, y) for x, y in same) or loop.start.loads or loop.stop.loads:

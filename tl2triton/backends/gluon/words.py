@@ -161,12 +161,16 @@ class Packer:
         if not (isinstance(low, Op) and isinstance(high, Op) and (low.name, low.dtype) == (high.name, high.dtype)):
             return None
         if low.dtype is FLOAT16 and low.name in ("add", "sub", "mul") and max(low.depth, high.depth) < 32:
-            return _apply(ptx.pair_operation(low.name, "f16"), *map(self._packed, zip(low.args, high.args, strict=True)))
+            return _apply(
+                ptx.pair_operation(low.name, "f16"), *map(self._packed, zip(low.args, high.args, strict=True))
+            )
         (low, mask, number), (high, *others) = map(self._masked, (low, high))
         if not mask or others != [mask, number] or mask + number > 0xFFFF:
             return None
         both = self._packed((build.cast(low, UINT16), build.cast(high, UINT16)))
-        return build.add(build.binary("and", both, build.const(mask * 0x10001, UINT32)), build.const(number * 0x10001, UINT32))
+        return build.add(
+            build.binary("and", both, build.const(mask * 0x10001, UINT32)), build.const(number * 0x10001, UINT32)
+        )
 
     def _same_low_half(self, node: Expr) -> Expr:
         node = self.meaning(node)
