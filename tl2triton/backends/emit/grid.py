@@ -14,6 +14,7 @@ from tl2triton.ir.program import Kernel, Swizzle
 from tl2triton.passes.context import Context
 
 MAX_GRID_YZ = 65535
+_PANEL = 8
 PANEL_WIDTH = Var("panel_width")
 """The rows of a block's panel, of which there is at least one."""
 
@@ -38,6 +39,12 @@ class BlockMap:
     programs_per_sm: int | None = None
 
 
+def sweeping(kernel: Kernel) -> Swizzle | None:
+    """The order for the blocks of a lone product, if its grid is wide enough to need one."""
+    along, across = (build.as_int(extent) or _PANEL * 4 for extent in kernel.grid[:2])
+    return Swizzle(_PANEL) if along > 2 * _PANEL and across > 2 else None
+
+
 def map_blocks(kernel: Kernel, context: Context, plan: GridPlan) -> BlockMap:
     grid = tuple(build.cast(extent, INT32) for extent in kernel.grid)
     sizes = [build.as_int(extent) for extent in grid]
@@ -52,7 +59,8 @@ def map_blocks(kernel: Kernel, context: Context, plan: GridPlan) -> BlockMap:
     if swizzle:
         bindings |= _swizzled(in_plane, swizzle, (bx, by), (gx, gy))
         decision = f"blocks run in {swizzle.order} panels of {swizzle.panel}"
-        reason = "as T.use_swizzle asks" if kernel.swizzle else "neighbouring blocks then share operands in L2"
+        is_asked = any(own.loc == kernel.loc and own.swizzle for own in context.program.kernels)
+        reason = "as T.use_swizzle asks" if is_asked else "neighbouring blocks then share operands in L2"
         context.note("launch", kernel.name, decision, reason, kernel.loc)
     else:
         bindings |= (

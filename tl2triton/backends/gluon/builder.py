@@ -220,15 +220,11 @@ class Builder:
                 )
                 sign = 1 if (test.name in ("lt", "le")) != moved else -1
                 sides[moved] = (scope.linear(sides[moved]) + sign * (gap.offset % step)).expr(sides[moved].dtype)
-            low, high = scope.range_of(moving := Linear(gap.terms))
-            if (
-                self.plan.has_wgmma
-                and INT32.lowest <= min(low, -gap.offset)
-                and max(high, -gap.offset) <= INT32.highest
-            ):
+            moving = Linear(gap.terms)
+            fits = all(INT32.lowest <= n <= INT32.highest for n in (*scope.range_of(moving), -gap.offset))
+            if self.plan.has_wgmma and fits and all(atom.dtype is INT32 for atom in gap.terms):
                 # All the slots of a mask then compare one register with constants.
-                if all(atom.dtype is INT32 for atom in gap.terms):
-                    test, sides = Op("ge", test.args, BOOL), [moving.expr(INT32), build.const(-gap.offset)]
+                test, sides = Op("ge", test.args, BOOL), [moving.expr(INT32), build.const(-gap.offset)]
             holds, fails = scope.is_nonnegative(gap), scope.range_of(gap)[1] < 0
             self._formulas[key] = build.const(holds) if holds or fails else build.binary(test.name, *sides)
         return self._formulas[key]

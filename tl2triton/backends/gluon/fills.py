@@ -10,6 +10,7 @@ from dataclasses import replace
 from tl2triton.backends.gluon.liveness import overwritten
 from tl2triton.backends.gluon.prefetch import is_in_words, source_of, whole_stores
 from tl2triton.backends.gluon.sites import extents_of
+from tl2triton.backends.gluon.speculation import is_harmless
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var, post_order
@@ -137,6 +138,8 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         early = spelt_out(load, loop)
         if not isinstance(early, Load) or not foresight.foresees(early, loop) or moving.isdisjoint(early.variables):
             return
+        if not is_harmless(early, scope):
+            return
         sizes = {
             axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1 and axis in early.variables
         }
@@ -151,7 +154,8 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         for stmt in loop.body:
             if isinstance(stmt, Store) and stmt.target.buffer.space is Space.SHARED:
                 target, value = spelt_out_target(stmt.target, loop), spelt_out(stmt.value, loop)
-                if target and value and source_of(value) and users.count(target.buffer) == 1:
+                is_copy = value and source_of(value) and foresight.foresees(value, loop)
+                if target and value and is_copy and users.count(target.buffer) == 1:
                     yield copy(target, value, loop.axes, loop)
                     continue
             staged: dict[Expr, Expr] = {}

@@ -1,4 +1,4 @@
-"""Chooses the warp groups that consume a producer's tiles, and the registers of both sides."""
+"""Sizes the consumers' work: the tiles of their products, and the warp groups that divide them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ from tl2triton.backends.gluon.liveness import fragment_words
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stages import least_bytes
+from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.backends.gluon.threads import shows_threads
 from tl2triton.ir import visit
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Gemm
 from tl2triton.passes.analysis.footprint import blocks_per_sm
 from tl2triton.passes.context import Context
+from tl2triton.passes.optimize.coarsen import fuse_steps, merge_blocks
+from tl2triton.passes.optimize.masks import confine_masks, fold_accumulators
+from tl2triton.passes.optimize.strength import cheapen_conversions
 
 _WORDS = {1: 184, 2: 184, 3: 112}
 """By the number of groups, what each thread's fragments may take of its registers."""
@@ -23,6 +27,16 @@ _SLACK = 16
 
 def fits_registers(words: int, threads: int) -> bool:
     return words <= _WORDS[threads // WARP_GROUP] * threads
+
+
+def reshape_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    """The rewrites of products that the tile back end makes too. They take no account of threads."""
+    if plan.owned:
+        return kernel
+    resizing = () if shows_threads(kernel) else (merge_blocks, fuse_steps)
+    for rewrite in (fold_accumulators, *resizing, confine_masks, cheapen_conversions):
+        kernel = rewrite(kernel, context)
+    return kernel
 
 
 def choose_groups(kernel: Kernel, context: Context) -> Kernel:

@@ -27,7 +27,7 @@ DRAIN_STORES = acting("drain_stores", ["cp.async.bulk.wait_group.read 0;"])
 
 @cache
 def tensor_map(parameter: int) -> Assembly:
-    """The address of a descriptor. Gluon cannot pass one to inline PTX, which therefore names the kernel's parameter."""
+    """The address of a descriptor. Gluon cannot pass one to inline PTX, so this names the kernel's parameter."""
     lines = ["{{ .reg .b64 own;", f"mov.b64 own, {KERNEL_NAME}_param_{parameter};", "cvta.param.u64 $0, own; }}"]
     return pure(f"tensor_map_{parameter}", lines, [INT64])
 

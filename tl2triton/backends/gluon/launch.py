@@ -167,8 +167,9 @@ def _with_producer(builder: Scalarizer, producer: Kernel, warps: int) -> list[ss
         builder.run(ptx.set_registers(plan.role_registers[1], False))
     builder.run(ptx.EXIT, build.binary("ge", warp, first + producer.threads // WARP))
     builder.add(index)
-    leave = ssa.Instruction(ptx.LEAVE, loc=loc)
-    nodes += only(build.binary("ge", warp, first), (*written(), *_finished(helper), leave))
+    nodes += only(
+        build.binary("ge", warp, first), (*written(), *_finished(helper), ssa.Instruction(ptx.LEAVE, loc=loc))
+    )
     if plan.role_registers:
         builder.run(ptx.set_registers(plan.role_registers[0], True))
     return nodes

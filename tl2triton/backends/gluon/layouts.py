@@ -36,11 +36,6 @@ class Layout:
             valid = valid & (column >= 0) & (column < extent)
         return Layout(tuple(extents), np.array(columns, np.int64).reshape(-1, *valid.shape), valid, present)
 
-    @staticmethod
-    def by_any(extents: Sequence[int], present: np.ndarray) -> Layout:
-        """That of a loop which no thread runs itself, and any of them may start."""
-        return Layout.of(extents, [np.zeros((1, 1), np.int64)] * len(extents), present)
-
     @property
     def slots(self) -> int:
         return self.valid.shape[1]

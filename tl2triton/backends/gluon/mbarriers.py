@@ -1,7 +1,7 @@
 """Roles that run side by side meet at the hardware's mbarriers.
 
-A role's TMA loads become cp.async copies by its threads. Each thread then has the barrier await its copies, as it would
-have awaited their bytes.
+A role's TMA loads first become cp.async copies by its threads. Each thread has the barrier await its copies, as it
+would have awaited their bytes. `bulk.py` then gives TMA those that it can make.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _check_tracked(
 def _arrival(stmt: Arrive, region: Region, kernel: Kernel) -> Iterator[Stmt]:
     if stmt.after == "copy":
         yield Expect(stmt.barrier, stmt.index, spelling="cp_async_barrier_noinc", loc=stmt.loc)
-    plain = Arrive(stmt.barrier, stmt.index, loc=stmt.loc)
+    plain = Arrive(stmt.barrier, stmt.index, after=None if stmt.after == "copy" else stmt.after, loc=stmt.loc)
     if stmt.elected and not region.is_converged:
         raise Inexpressible("threads decide at run time which of them arrives here", stmt.loc)
     yield If(build.binary("eq", kernel.thread, region.team.first), (plain,), loc=stmt.loc) if stmt.elected else plain

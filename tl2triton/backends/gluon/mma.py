@@ -152,7 +152,7 @@ class _Writer:
         b, b_low = self._descriptor(
             stmt.b, 0, [(build.mul(step, self.reach), build.add(left, start)) for start in starts for step in steps]
         )
-        a, a_low = None, build.FALSE
+        a, a_low = None, build.as_expr(0)
         if self.product.describes_left:
             a, a_low = self._descriptor(stmt.a, 1, [(row, step) for row in rows for step in steps])
         count, total = self.tall * self.deep, products.accumulator_type(stmt)

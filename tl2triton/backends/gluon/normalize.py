@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from tl2triton.backends.gluon.divergence import Divergence
 from tl2triton.backends.gluon.mbarriers import has_mbarriers
-from tl2triton.backends.gluon.prefetch import inside_copies, is_zero
+from tl2triton.backends.gluon.prefetch import inside_copies
 from tl2triton.backends.gluon.refusal import Inexpressible, serves
 from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, dtypes, visit
-from tl2triton.ir.algebra import Scope, conjuncts, transform_scoped
-from tl2triton.ir.expr import Apply, Expr, Load, Op, Space, Var, post_order
+from tl2triton.ir.expr import Apply, Expr, Load, Space, Var, post_order
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Directive, Expect, SetOccupancy, SetRegisters
-from tl2triton.ir.stmt import Atomic, Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
+from tl2triton.ir.stmt import Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
 from tl2triton.passes.context import Context
+from tl2triton.passes.serialize.skeleton import is_event
 
 _MAX_SLOTS = 64
 """A longer share of a parallel loop becomes a serial loop, unless the loop indexes fragments."""
@@ -46,7 +46,7 @@ def check_expressible(kernel: Kernel, context: Context) -> Kernel:
 def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Of the schedule's statements, there stay cp.async copies with what awaits them, and counts of registers."""
     stmts = list(visit.walk(kernel.body))
-    meets = has_mbarriers(kernel)
+    meets, has_roles = has_mbarriers(kernel), any(map(is_event, stmts))
     awaited = any(isinstance(x, AsyncWait) and x.queue == "copy" for x in stmts)
     awaited |= meets and any(isinstance(stmt, Expect) for stmt in stmts)
 
@@ -57,7 +57,7 @@ def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             return (stmt, Commit("copy", spelling="async_copy", loc=stmt.loc)) if stmt.commits else stmt
         if meets and (isinstance(stmt, Expect) or (isinstance(stmt, SetRegisters) and not stmt.role)):
             return stmt
-        if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma" and meets:
+        if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma" and has_roles:
             return stmt
         if isinstance(stmt, SetOccupancy):
             plan.resident_blocks = max(stmt.blocks, 1)
@@ -139,39 +139,6 @@ def _selected(branch: If) -> Stmt | Block:
     return tuple(
         replace(x, value=build.select(branch.condition, x.value, otherwise[x.target].value)) for x in then.values()
     )
-
-
-def drop_bounds_tests(kernel: Kernel, context: Context) -> Kernel:
-    """An access out of range does nothing or gives zero, so the program's own test for that can go. TMA has none."""
-
-    def needed(condition: Expr, element: Load, scope: Scope) -> Expr:
-        pairs = zip(element.indices, element.buffer.shape, strict=True)
-        inside = (test for x, n in pairs for test in (build.binary("ge", x, 0), build.binary("lt", x, n)))
-        known = scope.assuming(build.all_of(inside))
-        return build.all_of(part for part in conjuncts(condition) if part.loads or not known.proves(part))
-
-    def change(stmt: Stmt, scope: Scope) -> Stmt | Block:
-        match stmt:
-            case Store(_, Op("select", (test, Load() as element, zero))) if _is_checked(element, kernel) and is_zero(
-                zero
-            ):
-                return replace(stmt, value=build.select(needed(test, element, scope), element, zero))
-            case If(test, (Store(target) | Atomic(target=target, result=None) as write,), ()) if _is_checked(
-                target, kernel
-            ):
-                if all(buffer.space is not Space.POINTER for buffer in visit.read((write,))):
-                    return (
-                        stmt.body
-                        if (test := needed(test, target, scope)) is build.TRUE
-                        else replace(stmt, condition=test)
-                    )
-        return stmt
-
-    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
-
-
-def _is_checked(element: Load, kernel: Kernel) -> bool:
-    return element.buffer.space is Space.GLOBAL and len(element.loads) == 1 and not kernel.safe_value(element.buffer)
 
 
 def cut_strips(kernel: Kernel, context: Context, plan: Plan) -> Kernel:

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 
 from tl2triton.backends.gluon.barriers import insert_barriers
-from tl2triton.backends.gluon.bulk import stage_results, use_tma
+from tl2triton.backends.gluon.bulk import use_tma
 from tl2triton.backends.gluon.fills import isolate_fills
 from tl2triton.backends.gluon.fragments import assign_layouts
-from tl2triton.backends.gluon.groups import choose_groups
+from tl2triton.backends.gluon.groups import choose_groups, reshape_products
 from tl2triton.backends.gluon.launch import assemble
+from tl2triton.backends.gluon.masked import drop_bounds_tests
 from tl2triton.backends.gluon.mbarriers import has_mbarriers, track_copies
 from tl2triton.backends.gluon.normalize import (
     check_expressible,
     cut_strips,
-    drop_bounds_tests,
     keep_copies,
     name_scalars,
     shape_loops,
@@ -34,6 +34,7 @@ from tl2triton.backends.gluon.scans import expand_scans
 from tl2triton.backends.gluon.schedule import schedule_blocks
 from tl2triton.backends.gluon.shared import place_shared
 from tl2triton.backends.gluon.specialize import may_specialize, specialize
+from tl2triton.backends.gluon.staging import stage_results
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.backends.gluon.threads import add_threads
 from tl2triton.backends.gluon.unrolling import place_locals
@@ -51,9 +52,7 @@ from tl2triton.passes.canonicalize.subnormals import flush_subnormals
 from tl2triton.passes.canonicalize.views import resolve_views
 from tl2triton.passes.context import Context, Pass
 from tl2triton.passes.legalize import LEGALIZE
-from tl2triton.passes.optimize.coarsen import fuse_steps, merge_blocks
-from tl2triton.passes.optimize.masks import confine_masks, fold_accumulators
-from tl2triton.passes.optimize.strength import cheapen_conversions, share_reciprocals
+from tl2triton.passes.optimize.strength import share_reciprocals
 from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
 from tl2triton.passes.serialize.sequence import sequence_roles
@@ -69,16 +68,13 @@ CONCURRENT: Passes = (arrive_after_copies, side_by_side, track_copies)
 # fmt: off
 PREPARE: Passes = (keep_copies, *LEGALIZE, bound_parallel_loops, name_scalars, simplify)
 # Leave parallel loops of constant extents, products, and per-thread code.
-NORMALIZE: Passes = (
-    settle_owners, find_reductions, shape_loops, update_once, simplify,
-    share_reciprocals, fuse_multiply_adds, flush_subnormals,
-)
-TOGETHER: Passes = (add_threads, *NORMALIZE, prefetch_loads, fetch_in_roles, use_tma)
+NORMALIZE: Passes = (settle_owners, find_reductions, shape_loops, update_once, simplify)
+ARITHMETIC: Passes = (share_reciprocals, fuse_multiply_adds, flush_subnormals)
+TOGETHER: Passes = (add_threads, *NORMALIZE, *ARITHMETIC, prefetch_loads, fetch_in_roles, use_tma)
 """For threads that load their own tiles."""
 SPECIALIZE: Passes = (
-    fold_accumulators, merge_blocks, fuse_steps, confine_masks, cheapen_conversions, choose_groups, *NORMALIZE,
-    drop_bounds_tests, isolate_fills, stage_results, overlap_products, use_tma, schedule_blocks, load_scalars_ahead,
-    specialize,
+    *NORMALIZE, reshape_products, choose_groups, *ARITHMETIC, drop_bounds_tests, isolate_fills, stage_results,
+    overlap_products, use_tma, schedule_blocks, load_scalars_ahead, specialize,
 )
 """For threads that a producer serves."""
 SPLIT: Passes = (cut_strips, simplify, expand_scans, split_reductions)

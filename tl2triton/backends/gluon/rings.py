@@ -65,19 +65,23 @@ def fill(builder: Memory, stmt: Fill, copy: Callable[[Expr], None]) -> None:
     loops = (loop for part in stmt.body if isinstance(part, Copy) for loop in part.body if isinstance(loop, Parallel))
     size = sum(boxes[loop.axes[0]].nbytes for loop in loops if loop.axes[0] in boxes)
 
+    def expect() -> None:
+        builder.run(hopper.expect_bytes(arrives=not channel.by_threads), full, size)
+
     def work() -> None:
         if channel.is_refilled and not builder.plan.loads_first:
             builder.run(ptx.wait_mbarrier(False), _barrier(builder, channel, slot, True), build.binary("xor", phase, 1))
-        if not channel.by_threads:
-            builder.run(hopper.expect_bytes(True), full, size)
-        elif size:
-            builder.in_first_warp(lambda: builder.run(hopper.expect_bytes(False), full, size))
+        if size or not channel.by_threads:
+            builder.in_first_warp(expect)
         copy(full)
         if channel.by_threads:
             builder.run(ptx.TRACK_COPIES, full)
             builder.run(ptx.ARRIVE, full)
 
-    work() if channel.by_threads else builder.in_first_warp(work)
+    if channel.by_threads:
+        work()
+    else:
+        builder.in_first_warp(work)
 
 
 def acquire(builder: Memory, stmt: Acquire) -> None:
@@ -106,9 +110,8 @@ def release(builder: Memory, stmt: Release) -> None:
     kinds = {box.kind for box in builder.plan.boxes.values() if box.buffer in channel.buffers}
     if kinds - {"load"}:
         builder.run(hopper.DRAIN_STORES)
-    if not builder.touched_by_threads.isdisjoint(channel.buffers):
-        if "load" in kinds and not _follows_fence(builder):
-            builder.run(ptx.PROXY_FENCE)
-        builder.run(ptx.SYNC_WARP, builder.lanes)
+    if "load" in kinds and not builder.touched_by_threads.isdisjoint(channel.buffers) and not _follows_fence(builder):
+        builder.run(ptx.PROXY_FENCE)
+    builder.run(ptx.SYNC_WARP, builder.lanes)
     is_first = build.binary("eq", build.binary("and", builder.kernel.thread, WARP - 1), 0)
     builder.run(hopper.ARRIVE_IF, _barrier(builder, channel, slot, True), is_first)

@@ -50,8 +50,9 @@ ARRIVALS = Buffer("arrivals", INT32, (build.const(1),), Space.GLOBAL)
 _BARRIERS = 16
 _GUARDED_COST = 64
 """The most that a thread runs under a guard, where it could have branched round it."""
-_UNGUARDED = Commit | AsyncWait | Sync | Gemm | Arrive | Wait | Expect | SetRegisters | Exit
-_UNGUARDED_TOO = Fill | Acquire | Release | Finish
+_UNGUARDED = (
+    Commit | AsyncWait | Sync | Gemm | Arrive | Wait | Expect | SetRegisters | Exit | Fill | Acquire | Release | Finish
+)
 """What only a real branch can keep from a thread."""
 
 
@@ -148,7 +149,8 @@ class Scalarizer(Memory):
         if self.counting:
             self.in_first_warp(partial(tma.copy, self, loop, self.counting))
         else:
-            tma.copy_in_place(self, loop, stmt.barrier and stmt.index and self._mbarrier(stmt.barrier, stmt.index))
+            barrier = self._mbarrier(stmt.barrier, stmt.index) if stmt.barrier and stmt.index else None
+            tma.copy_in_place(self, loop, barrier)
 
     @statement.register
     def _fill(self, stmt: Fill) -> None:
@@ -286,9 +288,7 @@ class Scalarizer(Memory):
         cost, has_loops = self.unrolling.block_cost(arms), self._has_loops(arms)
         teams = [part.team for part in inner if isinstance(part, Barrier) and part.team]
         uses_lanes = any(isinstance(part, Collective | Combine | Barrier | Sync | Gemm) for part in inner)
-        counts = any(
-            isinstance(part, _UNGUARDED | _UNGUARDED_TOO) or getattr(part, "unit", "") == "tma" for part in inner
-        )
+        counts = any(isinstance(part, _UNGUARDED) or getattr(part, "unit", "") == "tma" for part in inner)
         if any(cuts & team.cuts for team in teams) or (teams and self.guard):
             if has_loops or counts:
                 raise Inexpressible("all threads must meet inside a branch that only some take", stmt.loc)

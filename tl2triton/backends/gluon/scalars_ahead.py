@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tl2triton.backends.gluon.fills import Foresight
+from tl2triton.backends.gluon.speculation import is_harmless
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
@@ -38,7 +39,8 @@ def load_scalars_ahead(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             whole = inlined(load, scope)
             is_constant = all(foresight.is_constant(x.buffer) for x in whole.loads)
             if is_constant and loop.var in whole.variables and whole.variables.isdisjoint((*inner, kernel.thread)):
-                found[load] = whole
+                later = visit.substitute(whole, {loop.var: build.add(loop.var, loop.step)})
+                found |= {load: whole} if is_harmless(whole, scope) and is_harmless(later, scope) else {}
         values = {x: Var(x.loads[-1].buffer.name, x.dtype) for x in list(dict.fromkeys(found.values()))[:_MOST_VALUES]}
         cells = {
             x: Load(allocate(f"next_{var.name}", var.dtype, (), Space.LOCAL, loop), ()) for x, var in values.items()

@@ -2,8 +2,8 @@
 
 The producer is a slice of the program: its copies to shared memory, and the control flow that leads to them. Both sides
 therefore meet the same fills in the same order. A consumer holds a slot only while it may still use it, and so never
-at the next `Acquire` of that channel. Each fill thus finds an empty slot once the consumers have come to it, and no wait
-can last for ever.
+at the next `Acquire` of that channel. Each fill thus finds an empty slot once the consumers have come to it, and no
+wait can last for ever.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ import numpy as np
 from tl2triton.backends.gluon.boxes import Box, find_box
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.fills import Foresight
-from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.prefetch import is_in_words, source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
@@ -75,8 +74,7 @@ def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     threads = WARP_GROUP if any(channel.by_threads for channel in channels) else WARP
     for load in loads.values():
         if load.box:
-            plan.boxes[load.loop.axes[0]] = load.box
-            plan.layouts[load.loop.axes[0]] = Layout.by_any(extents_of(load.loop), np.ones(threads, bool))
+            plan.add_box(load.loop, load.box, np.ones(threads, bool))
 
     def divided(body: Block) -> tuple[Block, Block]:
         ahead: list[Stmt] = []
@@ -85,8 +83,9 @@ def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             copies: dict[Channel, list[Stmt]] = defaultdict(list)
             for stmt in stmts:
                 if run:
-                    unit = "tma" if loads[stmt].box else "cp_async"
-                    copies[channel_of[loads[stmt].buffer]].append(Copy(unit, (loads[stmt].loop,), loc=stmt.loc))
+                    load = loads[stmt]
+                    copy = Copy("tma" if load.box else "cp_async", (load.loop,), loc=stmt.loc)
+                    copies[channel_of[load.buffer]].append(copy)
                     continue
                 if foresight.is_early(stmt) and not isinstance(stmt, Parallel):
                     early = visit.map_expressions(stmt, lambda node: foresight.resolved(node, stmt))  # noqa: B023
@@ -141,12 +140,9 @@ class _Finder:
         assert source
         box = find_box(loop, self.kernel, scope, self.context)
         sizes = {axis: n for axis, n in zip(loop.axes, extents_of(loop), strict=True) if n > 1}
-        by_threads = (
-            (loops or store.target.buffer.nbytes > _SMALL_BYTES and self.is_straight)
-            and sizes
-            and is_in_words(source, sizes, scope)
-            and not self.kernel.safe_value(source.buffer)
-        )
+        is_worth_it = loops or (self.is_straight and store.target.buffer.nbytes > _SMALL_BYTES)
+        by_threads = is_worth_it and sizes and is_in_words(source, sizes, scope)
+        by_threads = by_threads and not self.kernel.safe_value(source.buffer)
         return _Load(loop, store.target.buffer, box, run, loops) if box or by_threads else None
 
 

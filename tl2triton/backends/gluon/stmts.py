@@ -10,11 +10,12 @@ import numpy as np
 from tl2triton.backends.gluon.boxes import Box
 from tl2triton.backends.gluon.divergence import Team
 from tl2triton.backends.gluon.layouts import Layout
+from tl2triton.backends.gluon.sites import extents_of
 from tl2triton.backends.gluon.sparsity import Sparsity
 from tl2triton.errors import Location
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import BufferLayout, Kernel
-from tl2triton.ir.stmt import Block, Stmt
+from tl2triton.ir.stmt import Block, Parallel, Stmt
 from tl2triton.passes.serialize.races import Race
 
 
@@ -187,6 +188,11 @@ class Plan:
     """Those of the consumers and of the producer, where they divide them."""
     block_loop: Var | None = None
     """The index of the loop in which a resident program runs one block after another."""
+
+    def add_box(self, loop: Parallel, box: Box, present: np.ndarray) -> None:
+        """No thread runs the loop itself, and any of those present may start it."""
+        self.boxes[loop.axes[0]] = box
+        self.layouts[loop.axes[0]] = Layout.of(extents_of(loop), [np.zeros((1, 1), np.int64)] * len(loop.axes), present)
 
     @property
     def has_wgmma(self) -> bool:

@@ -17,7 +17,7 @@ from tl2triton.lir.nodes import DescriptorArg, Symbol
 
 
 def tensor_maps(plan: Plan) -> Iterator[tuple[TensorMap, int]]:
-    """Each with the number of its parameter in the PTX. They come first, and Triton adds a shape and strides to each."""
+    """With their numbers among the PTX's parameters. They come first, and Triton adds a shape and strides to each."""
     parameter = 0
     for described in dict.fromkeys(box.map for box in plan.boxes.values()):
         yield described, parameter

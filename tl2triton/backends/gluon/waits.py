@@ -22,7 +22,7 @@ class _Running:
 
     product: Gemm
     is_users: bool
-    """Whether the program itself leaves it running, and so answers for its own barriers."""
+    """Whether the program itself waits for it later, and so answers for its own barriers."""
     releases: list[Release] = field(default_factory=list)
     later: int = 0
     """The products that the program has started since."""
@@ -34,6 +34,10 @@ class _Running:
     @property
     def operands(self) -> set[Buffer]:
         return {load.buffer.root for tile in (self.product.a, self.product.b) for load in tile.element.loads}
+
+
+def _is_users_wait(stmt: Stmt) -> bool:
+    return isinstance(stmt, AsyncWait) and stmt.queue == "wgmma"
 
 
 def defer_waits(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
@@ -67,7 +71,7 @@ class _Deferrer:
                 out.append(Finish(len(running), products, tuple(results), loc=like.loc))
                 out.extend(release for x in done for release in x.releases)
 
-        for stmt in body:
+        for position, stmt in enumerate(body):
             if isinstance(stmt, Release):
                 readers = [x for x in running if not x.operands.isdisjoint(stmt.channel.buffers)]
                 (readers[-1].releases if readers else held if self._can_wait(stmt) else out).append(stmt)  # type: ignore[arg-type]
@@ -76,13 +80,13 @@ class _Deferrer:
                 due = [x for x in held if visit.blocks(stmt) or x.channel is getattr(stmt, "channel", None)]
                 out, held = out + due, [x for x in held if x not in due]
             finish(max((n for n, x in enumerate(running, 1) if self._needs(stmt, x, loop)), default=0), stmt)
-            if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma":
+            if _is_users_wait(stmt):
                 continue
             if isinstance(stmt, Gemm):
                 for other in running:
                     other.later += 1
                 if can_run_on := self.can_run_on(stmt):
-                    running.append(_Running(stmt, stmt.pending is None))
+                    running.append(_Running(stmt, stmt.pending is None and any(map(_is_users_wait, body[position:]))))
                 out.append(replace(stmt, pending=None if can_run_on else 0))
             elif isinstance(stmt, For) and (lagged := self._lagged(stmt)):
                 out.append(lagged)
@@ -115,13 +119,13 @@ class _Deferrer:
         if running.result in touched or not running.operands.isdisjoint(visit.written(inner)):
             return True
         for part in inner:
-            if isinstance(part, Gemm | Release) or (isinstance(part, AsyncWait) and part.queue == "wgmma"):
+            if isinstance(part, Gemm | Release) or _is_users_wait(part):
                 return True
             if isinstance(part, Acquire) and not running.operands.isdisjoint(part.channel.buffers):
                 return True
             if isinstance(part, Barrier) and not all(self._is_stable(x, loop) for x in running.operands):
                 return True
-            if isinstance(part, Arrive | Sync) and not running.is_users:
+            if isinstance(part, Arrive | Sync) and (not running.is_users or getattr(part, "after", None)):
                 return True
         return False
 

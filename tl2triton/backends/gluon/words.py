@@ -189,7 +189,8 @@ class Packer:
                 return node.args[0], (number - (node.name == "floormod")) & 0xFFFF, total & 0xFFFF
             if node.name not in ("add", "sub"):
                 break
-            node, total = self._same_low_half(node.args[0]), total + (number if node.name == "add" else -number)
+            total += number if node.name == "add" else -number
+            node = self._same_low_half(node.args[0])
         low, high = Scope().bounds(node) if node.dtype.is_integer else (-1, 0)
         return node, padded(high + 1) - 1 if low >= 0 else 0, total & 0xFFFF
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tl2triton.ir import build, visit
+from tl2triton.backends.emit.grid import sweeping
+from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Load, Var
 from tl2triton.ir.program import Kernel, Program, Swizzle
@@ -29,7 +30,6 @@ PLAN_STEPS = 3
 _RESERVED_SHARED_BYTES = 1024
 _BYTES_IN_HALF_THE_REGISTERS = 64 << 10
 """The accumulators that leave eight warps enough of half the register file."""
-_PANEL = 8
 _STAGES = 3
 _BYTES_IN_FLIGHT = 96 << 10
 
@@ -123,9 +123,7 @@ class _Planner:
         plan = self.plan
         waits = any(isinstance(s, While | Sync) or (isinstance(s, Atomic) and s.result) for s in self.stmts)
         one_matmul = self.free and len(self.gemms) == 1 and not waits and self.target.backend != "portable"
-        along, across = (build.as_int(extent) or _PANEL * 4 for extent in self.kernel.grid[:2])
-        sweeps = one_matmul and along > 2 * _PANEL and across > 2
-        plan.swizzle = self.kernel.swizzle or (Swizzle(_PANEL) if sweeps else None)
+        plan.swizzle = self.kernel.swizzle or (sweeping(self.kernel) if one_matmul else None)
         wanted = self.options.persistent
         if wanted is None:
             wanted = one_matmul and self.target.has_wgmma and self._gains_by_persisting()
