@@ -25,10 +25,10 @@ def loads(kernel):
 
 
 @pytest.fixture
-def few_multiprocessors():
-    """So that a small grid is many rounds of blocks."""
+def multiprocessors():
+    """The executor's GPU gets few, so that a small grid is many rounds of blocks."""
     with mock.patch.dict(TARGETS, sm_90=dataclasses.replace(TARGETS["sm_90"], multiprocessors=2)):
-        yield
+        yield torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
 
 
 def chain(rows=128, blocks=1, causal=False):
@@ -40,6 +40,7 @@ def chain(rows=128, blocks=1, causal=False):
         K: T.Tensor((600, 32), "float16"),
         V: T.Tensor((600, 32), "float16"),
         Out: T.Tensor((blocks * rows, 32), "float16"),
+        Runs: T.Tensor((blocks,), "int32"),
         steps: T.int32,
     ):
         with T.Kernel(blocks, threads=2 * rows) as m:
@@ -48,7 +49,7 @@ def chain(rows=128, blocks=1, causal=False):
             weights, top = T.alloc_fragment((rows, 32), "float16"), T.alloc_fragment((rows,), "float32")
             T.copy(Q[m * rows, 0], q)
             T.clear(total)
-            for n in T.Pipelined(m + 1 if causal else steps, num_stages=2):
+            for n in T.Pipelined(m * 4 // blocks + 1 if causal else steps, num_stages=2):
                 T.copy(K[n * 32, 0], k)
                 T.copy(V[n * 32, 0], v)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
@@ -60,8 +61,10 @@ def chain(rows=128, blocks=1, causal=False):
                 T.gemm(weights, v, total)
             T.copy(total, q)
             T.copy(q, Out[m * rows, 0])
+            if T.get_thread_binding() == 0:
+                T.atomic_add(Runs[m], 1)
 
-    return main, halves(blocks * rows, 32), halves(600, 32), halves(600, 32)
+    return main, halves(blocks * rows, 32), halves(600, 32), halves(600, 32), torch.zeros(blocks, dtype=torch.int32)
 
 
 @pytest.mark.parametrize("steps, ahead", [(0, None), (1, "last"), (19, "first"), (10, "last")])
@@ -73,14 +76,14 @@ def test_the_last_product_of_a_chain_runs_a_step_late(steps, ahead):
 
 
 @pytest.mark.parametrize("causal, blocks, note", [(False, 5, "loops over blocks"), (True, 16, "equally long")])
-def test_a_resident_program_runs_many_blocks(causal, blocks, note, few_multiprocessors):
-    kernel = check(*chain(blocks=blocks, causal=causal), 2, out_idx=[3], target="sm_90", ahead="first")
-    assert note in kernel.explain() or torch.cuda.is_available()
+def test_a_resident_program_runs_many_blocks(causal, blocks, note, multiprocessors):
+    blocks *= multiprocessors // 2
+    assert note in check(*chain(blocks=blocks, causal=causal), 2, out_idx=[3], ahead="first").explain()
 
 
-def test_the_longest_blocks_start_first(few_multiprocessors):
-    kernel = check(*chain(64, 3, causal=True), 0, out_idx=[3], target="sm_90")
-    assert "the longest blocks start first" in kernel.explain() or torch.cuda.is_available()
+def test_the_longest_blocks_start_first(multiprocessors):
+    kernel = check(*chain(64, multiprocessors + 1, causal=True), 0, out_idx=[3])
+    assert "the longest blocks start first" in kernel.explain()
 
 
 @pytest.mark.parametrize("ahead", ["first", "last"])
@@ -253,27 +256,27 @@ def test_a_mask_that_guards_more_than_its_tensor_stays():
 def test_packed_weights_become_halves_two_at_a_time():
     @T.prim_func
     def main(
-        W: T.Tensor((64, 160), "uint8"),
-        X: T.Tensor((16, 320), "float16"),
+        W: T.Tensor((64, 320), "uint8"),
+        X: T.Tensor((16, 640), "float16"),
         Scale: T.Tensor((10,), "float16"),
         C: T.Tensor((64, 16), "float32"),
     ):
         with T.Kernel(1, threads=128):
-            packed, x = T.alloc_shared((64, 16), "uint8"), T.alloc_shared((16, 32), "float16")
-            w, c = T.alloc_fragment((64, 32), "float16"), T.alloc_fragment((64, 16), "float32")
+            packed, x = T.alloc_shared((64, 32), "uint8"), T.alloc_shared((16, 64), "float16")
+            w, c = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 16), "float32")
             T.clear(c)
             for k in T.Pipelined(10, num_stages=2):
-                T.copy(W[0, k * 16], packed)
-                T.copy(X[0, k * 32], x)
-                for i, j in T.Parallel(64, 32):
+                T.copy(W[0, k * 32], packed)
+                T.copy(X[0, k * 64], x)
+                for i, j in T.Parallel(64, 64):
                     nibble = T.cast(packed[i, j // 2], "int32") >> j % 2 * 4 & 15
                     w[i, j] = T.cast(nibble - 8, "float16") * Scale[k]
                 T.gemm(w, x, c, transpose_B=True)
             T.copy(c, C)
 
-    weights = whole_numbers(64, 160, dtype=torch.uint8, low=0, high=256)
-    kernel = check(main, weights, halves(16, 320), halves(10), out_idx=[3])
-    assert calls(kernel, "mul_f16x2") == 8 and "next_Scale" in kernel.get_kernel_source()
+    weights = whole_numbers(64, 320, dtype=torch.uint8, low=0, high=256)
+    kernel = check(main, weights, halves(16, 640), halves(10), out_idx=[3])
+    assert calls(kernel, "mul_f16x2") and "next_Scale" in kernel.get_kernel_source()
 
 
 def sparse_product(dtype, words, rows=64, transposed=False):

@@ -9,14 +9,14 @@ from dataclasses import replace
 from tl2triton.backends.gluon.boxes import Box, ends_of, find_box
 from tl2triton.backends.gluon.divergence import Divergence, Region
 from tl2triton.backends.gluon.masked import unmasked
-from tl2triton.backends.gluon.prefetch import inside_copies
+from tl2triton.backends.gluon.prefetch import inside_copies, source_of
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
 from tl2triton.ir.expr import Buffer, Load
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy, Expect
-from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Parallel, Stmt, Sync, While
+from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.analysis import effects
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import whole_scope
@@ -99,7 +99,7 @@ def _is_soon_overwritten(store: Stmt, source: Load, region: Region) -> bool:
         if isinstance(stmt, Gemm) or is_event(stmt):
             return False
         if (target := visit.target_of(stmt)) and target.buffer is source.buffer:
-            return True
+            return not (isinstance(stmt, Store) and source_of(stmt.value))
     return False
 
 

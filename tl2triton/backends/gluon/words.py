@@ -122,7 +122,7 @@ class Packer:
             return build.cast(field(pair, place[1] % 2, FLOAT16), FLOAT32)
         return build.cast(node, FLOAT32)
 
-    def _packed(self, values: tuple[Expr, ...]) -> Expr:
+    def _packed(self, values: tuple[Expr, ...], as_they_are: bool = False) -> Expr:
         size, places = values[0].dtype.bits // 8, [self._field(value) for value in values]
         if all(isinstance(self.meaning(value), Const) and is_zero(self.meaning(value)) for value in values):
             return build.const(0, UINT32)
@@ -148,7 +148,7 @@ class Packer:
                 return build.select(choices[0].args[0], self._packed(then), self._packed(otherwise))
         if len(values) > 2:
             return _apply(ptx.PERMUTE, self._packed(values[:2]), self._packed(values[2:]), 0x5410)
-        if size == 2 and self.in_pairs and (both := self._lanewise(*meanings)):
+        if size == 2 and self.in_pairs and not as_they_are and (both := self._lanewise(*meanings)):
             return both
         low, high = map(self._rounded, values)
         if low and high:
@@ -167,7 +167,7 @@ class Packer:
         (low, mask, number), (high, *others) = map(self._masked, (low, high))
         if not mask or others != [mask, number] or mask + number > 0xFFFF:
             return None
-        both = self._packed((build.cast(low, UINT16), build.cast(high, UINT16)))
+        both = self._packed((build.cast(low, UINT16), build.cast(high, UINT16)), as_they_are=True)
         return build.add(
             build.binary("and", both, build.const(mask * 0x10001, UINT32)), build.const(number * 0x10001, UINT32)
         )
