@@ -40,7 +40,9 @@ def test_a_gemm_is_short_and_has_no_masks_on_whole_tiles(kernels, target):
 
 @each_target
 def test_no_variable_or_parameter_is_unread(kernels, target):
-    functions = ast.parse(translate(list(kernels.values()), target)).body
+    functions = ast.parse(
+        translate([kernel.with_options(backend="triton") for kernel in kernels.values()], target)
+    ).body
     for function in (node for node in functions if isinstance(node, ast.FunctionDef) and node.decorator_list):
         names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
         bound = {node.id for node in names} | {arg.arg for arg in function.args.args}

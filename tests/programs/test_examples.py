@@ -20,7 +20,6 @@ from tests.support import DEVICE
 from tl2triton import reference
 from tl2triton.compat.finder import uninstall
 from tl2triton.hardware.target import TARGETS
-from tl2triton.hardware.triton_version import version
 from tl2triton.lir.nodes import ScratchArg
 
 BY_NAME = {row.name: row for row in ROWS}
@@ -44,8 +43,6 @@ RAGGED = {
 }
 BY_EXAMPLE = {case.row.example: case for case in reversed(RAGGED.values())}
 WITHOUT_PRODUCTS = {"gemv", "rmsnorm", "softmax", "quantize_fp8", "topk_gating"}
-KNOWN_SPILLS = {"causal-1-stage": 112, "causal-2-stages": 112, "mla-decode": 96} if version() > (3, 6) else {}
-"""The bytes that a thread spills, as seen with Triton 3.9. With 3.6 no row spills."""
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -106,14 +103,15 @@ def test_it_compiles_for_other_devices(example, arch, product):
 
 
 def is_pipelined(built):
-    """Whether Triton keeps several copies of a tile in shared memory."""
-    return any(re.search(r"local_alloc.*memdesc<[2-9]x\d+x\d+x", binary.asm["ttgir"]) for binary in built)
+    """Whether a producer, or else Triton, keeps several copies of a tile in shared memory."""
+    has_ring = any("into a ring" in note.reason for note in built.variant.lowered.notes)
+    return has_ring or any(re.search(r"local_alloc.*memdesc<[2-9]x\d+x\d+x", binary.asm["ttgir"]) for binary in built)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=BY_NAME)
 def test_the_benchmark_keeps_its_machine_code(row):
     built = cases.build(Case(OURS, row, row.tiles[0])).build("sm_90")
-    assert built.spills <= KNOWN_SPILLS.get(row.name, 0)
+    assert not built.spills
     assert not any(isinstance(arg, ScratchArg) for kernel in built.variant.lowered.kernels for arg in kernel.args)
     if row.example in WITHOUT_PRODUCTS:
         assert re.search(r"ld\.global\S*\.v4\.b32", built.ptx)

@@ -73,6 +73,7 @@ def generate(entries: Sequence[Entry]) -> Module:
         alias = helper_names[name]
         imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
         imports.append(ast.ImportFrom(_HOMES[name], [imported], 0))
+    imports.sort(key=lambda node: getattr(node, "module", ""))
     helpers = [_copy(name, helper_names[name]) for name in HELPERS if name in used]
     header = ast.Expr(ast.Constant("Translated from TileLang by tl2triton."))
     source, origins = to_mapped_source([header, *imports, *device.definitions, *body, *helpers])

@@ -183,6 +183,7 @@ def test_a_build_that_spills_turns_to_the_other_back_end():
                 T.copy(A[step, 0], b)
                 T.gemm(a, b, c, transpose_B=True)
             T.copy(c, C[0, 0])
+            C[255, 128 + T.get_thread_binding()] = 0
 
     kernel = tl2triton.compile(crowded)
     with mock.patch.object(select, "find_cliff", lambda kernel, context: Cliff("a test says so", None)):

@@ -94,7 +94,7 @@ def product(dtype, m, n, k, turn_a=False, turn_b=False, threads=128):
 )
 def test_warp_groups_multiply_by_wgmma(dtype, turn_a, turn_b):
     kernel = check(*product(dtype, 64, 32, 64, turn_a, turn_b), out_idx=[2], ahead="last")
-    assert calls(kernel, r"wgmma\w*") == 1
+    assert calls(kernel, r"wgmma_\w+x\d+") == 1
     assert "wgmma" in kernel.with_options().build("sm_90").instructions
 
 
@@ -134,4 +134,5 @@ def test_a_result_feeds_the_next_product_from_its_registers(arch):
     kernel = check(
         main, whole_numbers(64, 32, dtype=torch.half), whole_numbers(32, 32, dtype=torch.half), out_idx=[2], arch=arch
     )
-    assert "converted" not in kernel.explain() and barriers(kernel) == 1
+    # On sm_90, one more shows the threads the mbarrier of Q's load.
+    assert "converted" not in kernel.explain() and barriers(kernel) == (2 if "sm_90" in kernel.explain() else 1)

@@ -57,7 +57,7 @@ def ring_product(arrival="all", consumers=128, width=64, registers=None):
 @pytest.mark.parametrize("arrival", ["all", "elected", "bytes"])
 def test_a_producer_fills_a_ring_while_consumers_multiply(arrival, ahead):
     kernel = check(*ring_product(arrival), out_idx=[2], ahead=ahead)
-    assert SIDE_BY_SIDE in kernel.explain() and calls(kernel, r"cp_async\w*") and calls(kernel, "mbarrier_wait")
+    assert SIDE_BY_SIDE in kernel.explain() and calls(kernel, "tma_load_2d") and calls(kernel, "mbarrier_wait")
     assert bool(calls(kernel, "barrier_sync")) == (arrival != "all")
 
 
