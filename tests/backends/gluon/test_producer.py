@@ -31,7 +31,7 @@ def multiprocessors():
         yield torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
 
 
-def chain(rows=128, blocks=1, causal=False):
+def chain(rows=128, blocks=1, causal=False, **laid_out):
     """Attention's shape: a product, a row's maximum, a rescaled sum of products."""
 
     @T.prim_func
@@ -49,7 +49,7 @@ def chain(rows=128, blocks=1, causal=False):
             weights, top = T.alloc_fragment((rows, 32), "float16"), T.alloc_fragment((rows,), "float32")
             T.copy(Q[m * rows, 0], q)
             T.clear(total)
-            for n in T.Pipelined(m * 4 // blocks + 1 if causal else steps, num_stages=2):
+            for n in T.Pipelined(m * 4 // blocks + 1 if causal else steps, num_stages=2, **laid_out):
                 T.copy(K[n * 32, 0], k)
                 T.copy(V[n * 32, 0], v)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
@@ -73,6 +73,13 @@ def test_the_last_product_of_a_chain_runs_a_step_late(steps, ahead):
     assert "runs one step late" in kernel.explain() and RING in kernel.explain()
     assert loads(kernel) and calls(kernel, "wgmma_wait_1") and calls(kernel, "tma_store_2d")
     assert calls(kernel, "stmatrix_x4") and calls(kernel, "set_registers_232") == 1
+
+
+@pytest.mark.parametrize("order, is_followed", [([-1, 0, 3, 1, 2], True), ([-1, 0, 1, 2, 3], False)])
+def test_a_stated_order_is_followed_unless_it_would_change_a_value(order, is_followed):
+    """In the second, a step's weights would be overwritten before the late product reads them."""
+    program = chain(64, order=order, stage=[-1, 0, 0, 1, 1], group=[[0, 1], [2], [3, 4], [5], [6]])
+    assert ("the stages that are stated" in check(*program, 5, out_idx=[3]).explain()) == is_followed
 
 
 @pytest.mark.parametrize("causal, blocks, note", [(False, 5, "loops over blocks"), (True, 16, "equally long")])

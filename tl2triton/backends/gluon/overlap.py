@@ -14,7 +14,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, transform_scoped
 from tl2triton.ir.expr import Expr, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
+from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Let, Parallel, Pipeline, Reduce, Stmt, Store
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
@@ -23,12 +23,59 @@ _FEWEST_STEPS = 6
 """A shorter loop gains less than its longer code costs."""
 
 _Rewrite = Callable[[For, Scope], Stmt | Block]
+_Parts = list[tuple[bool, list[Stmt]]]
+"""Runs of a loop's statements, each marked as of the step before or not."""
+
+
+def follow_pipelines(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    """Gives a loop the `order` and `stage` that its author laid out, where they are two stages and change no value."""
+
+    def change(loop: Stmt, scope: Scope) -> Stmt | Block:
+        if not isinstance(loop, For) or not loop.pipeline or context.facts.overlapping:
+            return loop
+        if not (parts := _laid_out(loop, loop.pipeline)):
+            reason = "it needs more buffers than the program has; the back end orders the loop by itself"
+            context.note("annotation", "order and stage", "ignored", reason, loop.loc)
+            return loop
+        plan.laid_out.add(loop.var)
+        context.note("loop", loop.var.name, "runs in the order and the stages that are stated", loc=loop.loc)
+        return _interleaved(loop, scope, parts)
+
+    return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
+
+
+def _laid_out(loop: For, pipeline: Pipeline) -> _Parts | None:
+    """A statement of stage -1 is the producer's, and goes just before the first that needs it."""
+    body = _movable(loop) or []
+    groups = pipeline.group or [(n,) for n in range(len(body))]
+    numbers = sorted(n for group in groups for n in group)
+    if not body or numbers != list(range(len(body))) or not len(groups) == len(pipeline.order) == len(pipeline.stage):
+        return None
+    places = {
+        body[n]: (order, stage)
+        for group, order, stage in zip(groups, pipeline.order, pipeline.stage, strict=True)
+        for n in group
+    }
+    for position, stmt in reversed(list(enumerate(body))):
+        if places[stmt][1] < 0:
+            places[stmt] = next((places[x] for x in body[position + 1 :] if depends(stmt, x)), (0, 0))
+    if {stage for _, stage in places.values()} != {0, 1}:
+        return None
+    order = sorted(body, key=lambda stmt: places[stmt][0])
+    for x, y in (pair for pair in itertools.combinations(body, 2) if depends(*pair)):
+        # One that is a stage later must come before the next step's `x`.
+        lag, is_kept = places[y][1] - places[x][1], order.index(x) < order.index(y)
+        if lag < 0 or is_kept == bool(lag):
+            return None
+    return [(places[stmt][1] == 1, [stmt]) for stmt in order]
 
 
 def overlap_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     if plan.owned or context.facts.overlapping:
         return kernel
     for index in [stmt.var for stmt in visit.walk(kernel.body) if isinstance(stmt, For) and has_product(stmt.body)]:
+        if index in plan.laid_out:
+            continue
         kernel = _tried(kernel, context, index, _hoisted, "a product starts as early as it can") or kernel
         kernel = (
             _tried(kernel, context, index, _skewed, "the last product runs one step late")
@@ -77,22 +124,24 @@ def _is_arithmetic(stmt: Stmt) -> bool:
     return is_plain and all(buffer.space in (Space.FRAGMENT, Space.SHARED) for buffer in visit.written((stmt,)))
 
 
-def _steps_of(loop: For, scope: Scope) -> tuple[list[Stmt], list[Gemm]] | None:
-    """The statements of a loop that is worth cutting, but for its bindings, and the products among them."""
+def _movable(loop: For) -> list[Stmt] | None:
+    """A loop's statements but for its bindings, if nothing but their buffers orders them."""
     lets = [stmt for stmt in loop.body if isinstance(stmt, Let)]
     body = [stmt for stmt in loop.body if not isinstance(stmt, Let)]
-    products = [stmt for stmt in body if isinstance(stmt, Gemm)]
-    if len(products) < 2 or build.as_int(loop.step) != 1 or scope.bounds(trip_count(loop))[1] < _FEWEST_STEPS:
+    inner = list(visit.walk(body))
+    if not all(isinstance(x, Let | Store | If | Parallel | Reduce | Atomic | Gemm) for x in inner):
         return None
-    inner = list(visit.walk(x for x in body if x not in products))
-    is_plain = all(isinstance(x, Let | Store | If | Parallel | Reduce | Atomic) for x in inner)
     is_ordered = any(isinstance(x, Atomic) and (x.result or x.order != "relaxed") for x in inner)
     has_pointers = any(buffer.space is Space.POINTER for buffer in visit.buffers(loop.body))
-    return (
-        (body, products)
-        if is_plain and not (is_ordered or has_pointers or visit.written(body) & visit.read(lets))
-        else None
-    )
+    is_stuck = is_ordered or has_pointers or visit.written(body) & visit.read(lets) or build.as_int(loop.step) != 1
+    return None if is_stuck else body
+
+
+def _steps_of(loop: For, scope: Scope) -> tuple[list[Stmt], list[Gemm]] | None:
+    """The statements of a loop that is worth cutting, and the products among them."""
+    body = _movable(loop) or []
+    products = [stmt for stmt in body if isinstance(stmt, Gemm)]
+    return (body, products) if len(products) > 1 and scope.bounds(trip_count(loop))[1] >= _FEWEST_STEPS else None
 
 
 def _skewed(loop: For, scope: Scope) -> Stmt | Block:
@@ -129,8 +178,8 @@ def _rotated(loop: For, scope: Scope) -> Stmt | Block:
     return _interleaved(loop, scope, [(True, [body[cut]]), (False, head), (True, after), (False, middle)])
 
 
-def _interleaved(loop: For, scope: Scope, parts: list[tuple[bool, list[Stmt]]]) -> Block:
-    """A loop whose body is `parts`, each marked as of the step before or not, between the rest of both end steps."""
+def _interleaved(loop: For, scope: Scope, parts: _Parts) -> Block:
+    """A loop whose body is `parts`, between the rest of both end steps."""
     lets = tuple(stmt for stmt in loop.body if isinstance(stmt, Let))
     first, end = (Var(f"{loop.var.name}_{name}", loop.var.dtype) for name in ("first", "end"))
     one = build.const(1, loop.var.dtype)

@@ -21,7 +21,7 @@ from tl2triton.backends.gluon.normalize import (
     name_scalars,
     shape_loops,
 )
-from tl2triton.backends.gluon.overlap import overlap_products
+from tl2triton.backends.gluon.overlap import follow_pipelines, overlap_products
 from tl2triton.backends.gluon.ownership import settle_owners, update_once
 from tl2triton.backends.gluon.prefetch import fetch_in_roles, prefetch_loads
 from tl2triton.backends.gluon.products import plan_products
@@ -73,8 +73,8 @@ ARITHMETIC: Passes = (share_reciprocals, fuse_multiply_adds, flush_subnormals)
 TOGETHER: Passes = (add_threads, *NORMALIZE, *ARITHMETIC, prefetch_loads, fetch_in_roles, use_tma)
 """For threads that load their own tiles."""
 SPECIALIZE: Passes = (
-    *NORMALIZE, reshape_products, choose_groups, *ARITHMETIC, drop_bounds_tests, isolate_fills, stage_results,
-    overlap_products, use_tma, schedule_blocks, load_scalars_ahead, specialize,
+    follow_pipelines, *NORMALIZE, reshape_products, choose_groups, *ARITHMETIC, drop_bounds_tests, isolate_fills,
+    stage_results, overlap_products, use_tma, schedule_blocks, load_scalars_ahead, specialize,
 )
 """For threads that a producer serves."""
 SPLIT: Passes = (cut_strips, simplify, expand_scans, split_reductions)

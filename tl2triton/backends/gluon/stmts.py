@@ -186,6 +186,8 @@ class Plan:
     stages: dict[Channel, int] = field(default_factory=dict)
     role_registers: tuple[int, int] | None = None
     """Those of the consumers and of the producer, where they divide them."""
+    laid_out: set[Var] = field(default_factory=set)
+    """The loops that keep an order which the program states."""
     block_loop: Var | None = None
     """The index of the loop in which a resident program runs one block after another."""
 
