@@ -41,8 +41,7 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
         head += _with_producer(builder, plan.producer, warps)
     _start_threads(builder)
     builder.block(kernel.body)
-    if any(box.kind != "load" for box in plan.boxes.values()):
-        builder.run(hopper.DRAIN_STORES)
+    tma.drain(builder)
     body = mark_ends(move_instead_of_selecting(ssa.without_dead_code((*head, *_finished(builder)))))
 
     pointer_args: dict[Buffer, Argument] = {buffer: _pointer(buffer) for buffer in builder.starts}

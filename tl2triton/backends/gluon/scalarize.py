@@ -250,6 +250,7 @@ class Scalarizer(Memory):
 
     @statement.register
     def _exit(self, stmt: Exit) -> None:
+        tma.drain(self)
         self.run(ptx.EXIT, build.TRUE)
 
     # Control

@@ -20,6 +20,8 @@ from tl2triton.passes.context import Context
 RESERVED_BYTES = 1 << 10
 """The shared memory that the driver takes for each block."""
 _BYTES_IN_FLIGHT = 128 << 10
+_MOST_SLOTS = 30
+"""Of all the rings together. One thread sets up their barriers before the block can start."""
 _FEW_WORDS = 72 * WARP_GROUP
 """Fragments that leave a third block its registers."""
 
@@ -79,7 +81,8 @@ def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[]
     if not plan.loads_first:
         plan.resident_blocks, plan.stages = blocks, dict.fromkeys(plan.stages, 1)
         step = sum(buffer.nbytes for channel in plan.stages if channel.steps > 1 for buffer in channel.buffers)
-        for stages in range(2, max(_BYTES_IN_FLIGHT // max(step, 1), 4) + 1):
+        deepest = min(max(_BYTES_IN_FLIGHT // max(step, 1), 4), max(_MOST_SLOTS // len(plan.stages), 3))
+        for stages in range(2, deepest + 1):
             for channel in (x for x in plan.stages if x.steps >= stages and plan.stages[x] == stages - 1):
                 plan.stages[channel] = stages
                 plan.stages[channel] -= not fits(blocks)

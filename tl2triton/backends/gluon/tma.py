@@ -51,6 +51,12 @@ def copy(builder: Memory, loop: Parallel, barrier: Expr | None = None) -> None:
         builder.run(hopper.COMMIT_STORES)
 
 
+def drain(builder: Memory) -> None:
+    """Before a thread ends, since the block's shared memory may then go to another."""
+    if any(box.kind != "load" for box in builder.plan.boxes.values()):
+        builder.run(hopper.DRAIN_STORES)
+
+
 def copy_in_place(builder: Memory, loop: Parallel, barrier: Expr | None) -> None:
     """A copy that stands among the work of the program's own threads."""
     box = builder.plan.boxes[loop.axes[0]]
