@@ -21,7 +21,7 @@ def main():
     torch.testing.assert_close(flash(q, k, v), attention.reference(q, k, v, causal=True), rtol=1e-2, atol=1e-2)
 
     print(matmul.get_kernel_source())
-    print(flash.get_kernel_source())
+    print(flash.with_options(backend="triton").get_kernel_source())  # on Hopper it runs as Gluon, which is far longer
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU, in Triton's interpreter"
     print(f"The GEMM and the attention above match PyTorch on {where}.")
 

@@ -88,7 +88,7 @@ def test_what_only_tunes_is_explained_as_ignored():
         for i, j in T.Parallel(16, 16, prefer_async=True):
             X[i, j] = c[i, j]
 
-    kernel = tl2triton.compile(program(body, zeros(16, 16, dtype=torch.float16), threads=32))
+    kernel = tl2triton.compile(program(body, zeros(16, 16, dtype=torch.float16), threads=32), backend="triton")
     assert {note.subject for note in kernel.lowered().notes if note.decision == "ignored"} == {
         *("tl.ws_op_id=loop", "order, stage and group", "coalesced_width=4", "eviction_policy=evict_last"),
         *("a copy without TMA", "policy=full_row", "k_pack=2", "unroll_factor=2", "a product by wgmma", "wg_wait"),

@@ -171,3 +171,14 @@ def test_logs_counters_and_what_is_not_read_cause_no_build():
     for config.step in range(3):
         assert (stored(make(config, 0)), stored(make(config, 1))) == (2, 3)
     assert (log, config.builds) == ([0, 1], 2)
+
+
+def test_the_search_does_not_enter_other_installed_packages():
+    """pytest rewrites the `assert` into calls of its own functions, which lead to every loaded module."""
+
+    @tl2triton.jit
+    def checked(value):
+        assert value in [1, 2]
+        return filling(value)
+
+    assert len(checked.watch({"value": 1}).state) < 10

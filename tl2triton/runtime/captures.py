@@ -17,6 +17,7 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -35,6 +36,7 @@ from tl2triton.errors import CompileError
 from tl2triton.frontend.source import Source
 
 _LIBRARIES = frozenset(("tl2triton", "tilelang", "tvm", "torch", "triton", "numpy", *sys.stdlib_module_names))
+_INSTALLED = frozenset(("site-packages", "dist-packages"))
 _READS_EVERY_ATTRIBUTE = frozenset(("getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"))
 _READS_A_TENSOR = frozenset(("item", "tolist", "numpy"))
 _ABSENT = object()
@@ -146,7 +148,8 @@ class Watcher:
         self._outputs: dict[tuple[int, str, str], _Place] = {}
 
     def watch(self, arguments: Iterable[Any]) -> Watch:
-        search, function = _Search(self._attributes), self._source.function
+        function = self._source.function
+        search = _Search(self._attributes, _installed_package(function))
         own = {*function.__code__.co_varnames, *function.__code__.co_cellvars, *function.__code__.co_freevars}
         search.variables(function, sorted(self._variables - own))
         search.follow(function)
@@ -190,8 +193,15 @@ def _is_users(value: Any) -> bool:
     return str(home).partition(".")[0] not in _LIBRARIES
 
 
+def _installed_package(function: FunctionType) -> str | None:
+    is_installed = not _INSTALLED.isdisjoint(PurePath(function.__code__.co_filename).parts)
+    return str(function.__module__).partition(".")[0] if is_installed else None
+
+
 class _Search:
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], package: str | None) -> None:
+        """The functions of other installed packages are not followed. Through pytest's, an `assert` reaches all."""
+        self._packages = None, package
         self.places: dict[tuple[int, str, str], _Place] = {}
         self._names = set(names)
         self._pending: list[Any] = []
@@ -239,7 +249,7 @@ class _Search:
         if isinstance(value, tuple | frozenset | list | dict | set):
             self._pending += _contents(value)
         if isinstance(value, FunctionType):
-            if _is_users(value):
+            if _is_users(value) and _installed_package(value) in self._packages:
                 self.follow(value)
                 self._pending += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         elif isinstance(value, MethodType):

@@ -55,13 +55,13 @@ from tl2triton.passes.legalize import LEGALIZE
 from tl2triton.passes.optimize.strength import share_reciprocals
 from tl2triton.passes.run import Runner
 from tl2triton.passes.serialize.guards import lift_guards
-from tl2triton.passes.serialize.sequence import sequence_roles
+from tl2triton.passes.serialize.sequence import sequence_roles, switch_unproved
 from tl2triton.passes.serialize.transactions import arrive_after_copies
 from tl2triton.passes.strip_schedule import strip_schedule
 
 Passes = tuple[Pass | Callable[[Kernel, Context, Plan], Kernel], ...]
 
-SERIALIZE: Passes = (arrive_after_copies, strip_schedule, sequence_roles)
+SERIALIZE: Passes = (arrive_after_copies, strip_schedule)
 """For roles that run one after another."""
 CONCURRENT: Passes = (arrive_after_copies, side_by_side, track_copies)
 
@@ -88,16 +88,17 @@ PRODUCER: Passes = (cut_strips, assign_layouts)
 
 def lower_kernel(kernel: Kernel, context: Context, frugal: bool = False) -> LoweredKernel:
     """Raises `Inexpressible` where the back end has no form for the kernel. A `frugal` plan asks less of the device."""
+    bold = Plan()
     if context.facts.target.has_wgmma and not frugal:
         notes, has_roles = list(context.notes), has_mbarriers(kernel)
         try:
             if has_roles or may_specialize(kernel, context):
-                return _lower(kernel, context, Plan(), concurrent=has_roles, specialized=not has_roles)
+                return _lower(kernel, context, bold, concurrent=has_roles, specialized=not has_roles)
         except Inexpressible as refusal:
             context.notes[:] = notes
             decision = ("roles", "do not run side by side") if has_roles else (kernel.name, "has no producer warp")
             context.note("loop", *decision, refusal.message, refusal.loc)
-    return _lower(kernel, context, Plan(frugal))
+    return _lower(kernel, context, Plan(frugal, is_unproved=bold.is_unproved))
 
 
 def lower_specialized(kernel: Kernel, context: Context) -> LoweredKernel:
@@ -122,7 +123,8 @@ def _lower(
         if concurrent:
             kernel = run(runner, kernel, CONCURRENT)
         elif must_take_turns(kernel, context, plan.frugal):
-            kernel = run(runner, kernel, (*SERIALIZE, *LEGALIZE, lift_guards))
+            in_turn = switch_unproved if plan.is_unproved else sequence_roles
+            kernel = run(runner, kernel, (*SERIALIZE, in_turn, *LEGALIZE, lift_guards))
             runner.allow(strip_schedule)
         kernel = run(runner, kernel, (*PREPARE, *(SPECIALIZE if specialized else TOGETHER), *SPLIT))
         runner.allow(resolve_views)

@@ -40,8 +40,10 @@ def side_by_side(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """
     plain = unscheduled_kernel(kernel)
     refuse_parallel_barriers(plain.body)
-    order = None if polling_loops(plain, context) else fixed_order(plain, context)
+    polls = polling_loops(plain, context)
+    order = None if polls else fixed_order(plain, context)
     if not order:
+        plan.is_unproved = not polls
         raise Inexpressible("its waits are not proved to end", kernel.loc)
     if order.is_as_written and not _only_awaits_copies(kernel, context):
         raise Inexpressible("no wait blocks in the order that is written", kernel.loc)

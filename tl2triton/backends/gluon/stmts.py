@@ -174,6 +174,8 @@ class Plan:
     """Whether all the blocks must be resident at once."""
     launch_registers: int = 255
     divides_registers: bool = False
+    is_unproved: bool = False
+    """Whether the search for an order of the roles has failed."""
     may_hang: set[Location | None] = field(default_factory=set)
     """The lines of the waits that some calls never end."""
     races: list[Race] = field(default_factory=list)

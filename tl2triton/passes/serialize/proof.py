@@ -47,6 +47,10 @@ class _Unproved(Exception):
     """The wait may block, or the proof cannot tell."""
 
 
+class TooLong(Exception):
+    """The proof has used up its steps. One of another order would too."""
+
+
 @dataclass
 class _Path:
     facts: tuple[Fact, ...] = ()
@@ -209,7 +213,7 @@ class _Prover:
             path = todo.pop()
             self.steps += 1
             if self.steps > _MOST_STEPS:
-                raise _Unproved
+                raise TooLong
             try:
                 values = {n: Evaluation(self.unknowns, path.facts, partial(self._leaf, path, at, n)) for n in active}
                 answers = {member: ask(value, member) for member, value in values.items()}

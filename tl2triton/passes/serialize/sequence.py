@@ -14,7 +14,7 @@ from tl2triton.ir import visit
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, If, Stmt
 from tl2triton.passes.context import Context
-from tl2triton.passes.serialize.proof import prove_order
+from tl2triton.passes.serialize.proof import TooLong, prove_order
 from tl2triton.passes.serialize.races import Race, find_races
 from tl2triton.passes.serialize.search import Samples, orders
 from tl2triton.passes.serialize.simulate import Need
@@ -46,8 +46,14 @@ def sequence_roles(kernel: Kernel, context: Context) -> Kernel:
     if order := fixed_order(kernel, context):
         _report(order, context, events[0])
         return replace(order.kernel, body=visit.transform(order.kernel.body, _without_barriers))
+    return switch_unproved(kernel, context)
+
+
+def switch_unproved(kernel: Kernel, context: Context) -> Kernel:
+    """For roles that `fixed_order` has failed on."""
+    first = next(stmt for stmt in visit.walk(kernel.body) if is_event(stmt))
     reason = "no fixed order of the roles is proved to suit every call"
-    context.note("loop", "roles", "switched at run time", reason, events[0].loc)
+    context.note("loop", "roles", "switched at run time", reason, first.loc)
     return switch_roles(kernel, context)
 
 
@@ -55,10 +61,15 @@ def fixed_order(kernel: Kernel, context: Context) -> Order | None:
     """Refuses a kernel that always hangs, or whose roles race with no clear winner."""
     kernel = replace(kernel, body=split_named_barriers(kernel.body))
     samples, hanging_waits = Samples(kernel, context), list[Stmt]()
+    is_hopeless = False
 
     def never_blocks(order: Kernel) -> bool:
         """A program that hangs on the samples too is left to report that when it runs."""
-        hanging = prove_order(order, context)
+        nonlocal is_hopeless
+        try:
+            hanging = None if is_hopeless else prove_order(order, context)
+        except TooLong:
+            hanging, is_hopeless = None, True
         if hanging is None or (hanging and not samples.cover_all):
             return False
         hanging_waits.extend(hanging)
@@ -81,7 +92,7 @@ def fixed_order(kernel: Kernel, context: Context) -> Order | None:
         return (race.need for race in races_in(order))
 
     candidates = orders(kernel, context, [run.sample for run in samples.live], needs)
-    found = next((order for order in candidates if never_blocks(order[0])), None)
+    found = None if is_hopeless else next((order for order in candidates if never_blocks(order[0])), None)
     if not found:
         if races:
             raise races[0].refusal()
