@@ -26,7 +26,7 @@ from tl2triton.backends.gluon.ownership import settle_owners, update_once
 from tl2triton.backends.gluon.prefetch import fetch_in_roles, prefetch_loads
 from tl2triton.backends.gluon.products import plan_products
 from tl2triton.backends.gluon.reductions import split_reductions
-from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.refusal import Crowded, Inexpressible
 from tl2triton.backends.gluon.registers import divide_registers, fit_grid
 from tl2triton.backends.gluon.roles import must_take_turns, plain_barriers, side_by_side
 from tl2triton.backends.gluon.scalars_ahead import load_scalars_ahead
@@ -102,8 +102,14 @@ def lower_kernel(kernel: Kernel, context: Context, frugal: bool = False) -> Lowe
 
 
 def lower_specialized(kernel: Kernel, context: Context) -> LoweredKernel:
-    """With a producer, or not at all."""
-    return _lower(kernel, context, Plan(), specialized=True)
+    """With a producer. Without only if registers are too few for one, since whole tiles would then spill."""
+    notes = list(context.notes)
+    try:
+        return _lower(kernel, context, Plan(), specialized=True)
+    except Crowded as refusal:
+        context.notes[:] = notes
+        context.note("loop", kernel.name, "has no producer warp", refusal.message, refusal.loc)
+        return _lower(kernel, context, Plan())
 
 
 def _lower(

@@ -75,7 +75,9 @@ def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[]
             break
     plan.stages = {channel: channel.steps for channel in plan.stages}
     is_straight = all(channel.fills == 1 for channel in plan.stages)
-    plan.loads_first = all(x.fills <= x.steps for x in plan.stages) and fits(min(grid, 2) if is_straight else blocks)
+    # Threads take long to start many copies, and would start their own work late.
+    is_short = all(x.fills <= (min(x.steps, 2) if x.by_threads else x.steps) for x in plan.stages)
+    plan.loads_first = is_short and fits(min(grid, 2) if is_straight else blocks)
     if is_straight and not plan.loads_first:
         raise Inexpressible("its loads would not fit in shared memory all at once", kernel.loc)
     if not plan.loads_first:
