@@ -27,6 +27,7 @@ _PACKED_ADD = re.compile(r"\badd\.[su]16x2\s+(%\w+), (%\w+), (%\w+);")
 _FLOAT_SUMS = re.compile(r"wgmma\.mma_async\S*k\d+\.f32\S* \{([^}]*)\}")
 _MAY_BE_DROPPED = re.compile(r"wgmma\.mma_async(?:\S*k\d+\.f16|[^;]*, b\d+,)")
 """A sum in fp16, or a product of the Gluon back end's inline PTX."""
+_ENTRY = re.compile(r"^\.reqntid .*$", re.MULTILINE)
 _MOVE = re.compile(r"\bmov\.b32\s+(%\w+), (%?[-\w]+);")
 _ADD_BY_HALVES = (
     r"{ .reg .b16 half<4>; mov.b32 {half0, half1}, \2; mov.b32 {half2, half3}, \3; "
@@ -69,7 +70,14 @@ def has_packed_adds(ptx: str) -> bool:
 
 def mended(ptx: str) -> str:
     """The same program, in words that ptxas is known to understand."""
-    return _with_typed_sums(without_packed_adds(ptx))
+    return _kept_rolled(_with_typed_sums(without_packed_adds(ptx)))
+
+
+def _kept_rolled(ptx: str) -> str:
+    """ptxas 13.4 drops some of the products in a loop that it unrolls itself, since their copies read alike."""
+    if not has_products(ptx) or max(_release(_default()), _release(_newer()))[0] < 13:
+        return ptx
+    return _ENTRY.sub(r'\g<0>\n.pragma "nounroll";', ptx)
 
 
 def _with_typed_sums(ptx: str) -> str:

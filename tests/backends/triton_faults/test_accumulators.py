@@ -11,6 +11,7 @@ from tests.support import check
 from tl2triton import UnsupportedError
 from tl2triton.backends.tile import tile_ops
 from tl2triton.backends.tile.triton_workarounds import accumulators
+from tl2triton.toolchain import ptxas, sass
 
 
 def summed_in_halves(steps, stages, shared=False):
@@ -40,6 +41,7 @@ def test_every_step_counts(steps, stages, shared):
     a, b = torch.randint(-2, 3, (64, 32 * steps)).half(), torch.randint(-2, 3, (32 * steps, 32)).half()
     kernel = check(summed_in_halves(steps, stages, shared), a, b, out_idx=[2], rtol=0, access="pointers")
     assert re.search(r"wgmma.mma_async\S*\.f32\.f16", kernel.build("sm_90").ptx)
+    assert not sass.faults(kernel.build("sm_90").sass, products=2)
     assert "out_dtype" not in kernel.get_kernel_source(target="portable")
     assert "out_dtype=tl.float16" in kernel.get_kernel_source(target="sm_80")
 
@@ -47,6 +49,7 @@ def test_every_step_counts(steps, stages, shared):
 def test_the_check_of_the_machine_code_finds_a_dropped_product(monkeypatch):
     for module in (accumulators, tile_ops):
         monkeypatch.setattr(module, "can_sum_halves", lambda target: True)
+    monkeypatch.setattr(ptxas, "_kept_rolled", lambda ptx: ptx)
     kernel = tl2triton.compile(summed_in_halves(8, 2), access="pointers", schedule="literal")
     try:
         reasons = [note.reason for note in kernel.build("sm_90").variant.lowered.notes]
