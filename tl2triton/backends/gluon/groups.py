@@ -35,10 +35,10 @@ def reshape_products(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """The rewrites of products that the tile back end makes too. They take no account of threads."""
     if plan.owned:
         return kernel
-    resizing = () if shows_threads(kernel) else (merge_blocks, fuse_steps)
-    for rewrite in (fold_accumulators, *resizing, confine_masks, cheapen_conversions):
-        kernel = rewrite(kernel, context)
-    return kernel
+    kernel = fold_accumulators(kernel, context)
+    if not shows_threads(kernel):
+        kernel = fuse_steps(merge_blocks(kernel, context, hides_waits=True), context)
+    return cheapen_conversions(confine_masks(kernel, context), context)
 
 
 def choose_groups(kernel: Kernel, context: Context) -> Kernel:

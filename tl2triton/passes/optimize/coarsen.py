@@ -140,8 +140,11 @@ def _reads_unchecked(body: Block) -> bool:
     return any(buffer.space is Space.POINTER for buffer in visit.buffers(body))
 
 
-def merge_blocks(kernel: Kernel, context: Context) -> Kernel:
-    """Merges neighbouring blocks of a kernel with one product, while the grid still fills the device."""
+def merge_blocks(kernel: Kernel, context: Context, hides_waits: bool = False) -> Kernel:
+    """Merges neighbouring blocks of a kernel with one product, while the grid still fills the device.
+
+    With `hides_waits`, one warp group's product runs while the other waits for its own.
+    """
     wanted = context.options.merge_blocks
     gemms = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
     if (
@@ -152,13 +155,13 @@ def merge_blocks(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     best = trial = kernel
     merged = factor = 1
-    least = math.inf if wanted else _cost(kernel, context)
+    least = math.inf if wanted else _cost(kernel, context, hides_waits)
     while factor < (wanted or 8) and (wanted or _area(trial) < _MAX_ACCUMULATOR_WORDS):
         options = [found for axis in range(3) if (found := _doubled(trial, axis, context))]
         if not options:
             break
         trial, factor = min(options, key=_squareness), factor * 2
-        cost = 0.0 if wanted else _cost(trial, context)
+        cost = 0.0 if wanted else _cost(trial, context, hides_waits)
         if cost == math.inf:
             break
         if cost <= 0.97 * least:
@@ -209,7 +212,7 @@ def _squareness(kernel: Kernel) -> list[tuple[int, int]]:
     return [(sum(stmt.c.extents), stmt.c.extents[0]) for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm)]
 
 
-def _cost(kernel: Kernel, context: Context) -> float:
+def _cost(kernel: Kernel, context: Context, hides_waits: bool) -> float:
     """The time of a kernel with one product, in arbitrary units; infinite where it does not fit."""
     use = Footprint(kernel, context)
     (gemm,), target = use.gemms, context.facts.target
@@ -223,7 +226,7 @@ def _cost(kernel: Kernel, context: Context) -> float:
         return math.inf
     loop = use.product_loops[-1]
     # Where each step waits for its product, two small blocks on a multiprocessor do better than one large one.
-    words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if use.waits() else 1)
+    words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if use.waits() and not hides_waits else 1)
     if words > _MAX_ACCUMULATOR_WORDS or use.staged_bytes(loop.body) > target.shared_bytes // 3:
         return math.inf
     rounds = blocks_per_sm(kernel, context)
