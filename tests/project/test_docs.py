@@ -89,7 +89,7 @@ def test_each_public_name_and_each_variable_is_described():
 @pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
 def test_the_headline_figures_are_the_recorded_ones(name):
     def figures(page):
-        return re.findall(r"\| (\d+) \| \**([\d.]+)×\** \| ([\d.]+)×", page.read_text())[:3]
+        return re.findall(r"\| (\d+) \| \**([\d.]+)×\** \|(?: \d+ \|)* ([\d.]+)×", page.read_text())[:3]
 
     recorded = figures(ROOT / "docs/open-suites.md")
     assert len(recorded) == 3 and figures(ROOT / name) == recorded
