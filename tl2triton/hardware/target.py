@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Literal
 
+RESERVED_SHARED_BYTES = 1 << 10
+"""The shared memory that the driver takes for each block."""
+
 
 @dataclass(frozen=True)
 class Target:

@@ -257,6 +257,12 @@ def all_of(conditions: Iterable[Operand]) -> Expr:
     return reduce(lambda a, b: binary("and", a, b), map(as_expr, conditions), as_expr(True))
 
 
+def bounds_tests(element: Load) -> list[Expr]:
+    """The conditions under which each index is inside its buffer."""
+    axes = zip(element.indices, element.buffer.shape, strict=True)
+    return [test for index, extent in axes for test in (binary("ge", index, 0), binary("lt", index, extent))]
+
+
 def identity(combiner: str, dtype: DType) -> Const:
     """The value that leaves others unchanged under one of `ops.COLLECTIVES`."""
     if combiner in ("max", "min"):

@@ -109,6 +109,11 @@ class Atomic(Stmt):
     result: Var | None = None
     order: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed"
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its place among other accesses can show, through its result or its memory order."""
+        return self.result is not None or self.order != "relaxed"
+
 
 @dataclass(frozen=True, eq=False)
 class For(Stmt):

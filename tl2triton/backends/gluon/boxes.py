@@ -18,7 +18,7 @@ from tl2triton.ir.stmt import Atomic, Parallel, Stmt, Store
 from tl2triton.passes.analysis.rewriting import inlined
 from tl2triton.passes.context import Context
 
-SHARED_ALIGNMENT = 128
+_SHARED_ALIGNMENT = 128
 _ALIGNMENT, _MAX_RANK, _MAX_SIDE, _MAX_PIECES = 16, 5, 256, 32
 _FAR = 1 << 30
 """A coordinate has 32 bits. One that is further out of range than this is held here."""
@@ -64,12 +64,7 @@ def ends_of(loop: Stmt) -> tuple[str, Load, Load] | None:
         return None
     value = stmt.value
     if isinstance(stmt, Atomic):
-        if (
-            stmt.op != "add"
-            or stmt.result
-            or stmt.order != "relaxed"
-            or value.dtype not in (FLOAT16, BFLOAT16, FLOAT32)
-        ):
+        if stmt.op != "add" or stmt.is_ordered or value.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
             return None
     elif isinstance(value, Op) and value.name == "reinterpret":
         value = value.args[0]
@@ -157,7 +152,7 @@ def _cut(
     """The largest box whose copies fill runs of a buffer's memory, and the iteration that starts each."""
     size, dims, swizzle = buffer.dtype.bits // 8, list(buffer.dims), panel_bytes(buffer)
     strides = [math.prod(dims[n + 1 :]) for n in range(len(dims))]
-    width, alignment = swizzle // size, max(8 * swizzle, SHARED_ALIGNMENT) // size
+    width, alignment = swizzle // size, max(8 * swizzle, _SHARED_ALIGNMENT) // size
     if swizzle:
         if scope.divisor_of(origin[-1]) % width:
             return None

@@ -406,9 +406,8 @@ class Builder:
         going, here = (Buffer("going", BOOL, (), Space.LOCAL), 0), (Buffer("lanes", UINT32, (), Space.LOCAL), 0)
 
         def ask() -> None:
-            self.registers[going] = self.run(ptx.OPAQUE, build.all_of((*self.guard, test())), hint="going", acts=False)[
-                0
-            ]
+            holds = build.all_of((*self.guard, test()))
+            (self.registers[going],) = self.run(ptx.OPAQUE, holds, hint="going", acts=False)
             self.registers[here] = self.ballot(self.registers[going]) if splits_warps else self.lanes
 
         def step() -> None:

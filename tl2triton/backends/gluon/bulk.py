@@ -116,7 +116,7 @@ def _unordered_writes(kernel: Kernel, context: Context) -> Iterator[Buffer]:
     """The tensors whose writes may land in any order, and at any time before the kernel ends."""
     stmts, scope = list(visit.walk(kernel.body)), whole_scope(kernel, context)
     signals = (x for x in stmts if isinstance(x, Atomic) and not x.target.buffer.on_chip)
-    if any(x.result or x.order != "relaxed" or x.op != "add" for x in signals):
+    if any(x.is_ordered or x.op != "add" for x in signals):
         return
     if any(isinstance(stmt, Sync) and stmt.scope == "grid" for stmt in stmts):
         return

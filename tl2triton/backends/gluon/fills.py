@@ -153,7 +153,7 @@ def isolate_fills(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         kept, users = [], [load.buffer for stmt in visit.walk(loop.body) for load in own_loads(stmt)]
         for stmt in loop.body:
             if isinstance(stmt, Store) and stmt.target.buffer.space is Space.SHARED:
-                target, value = spelt_out_target(stmt.target, loop), spelt_out(stmt.value, loop)
+                target, value = _spelt_out_target(stmt.target, loop), spelt_out(stmt.value, loop)
                 is_copy = value and source_of(value) and foresight.foresees(value, loop)
                 if target and value and is_copy and users.count(target.buffer) == 1:
                     yield copy(target, value, loop.axes, loop)
@@ -203,7 +203,7 @@ def _used_values(stmt: Stmt) -> list[Load]:
     return [x for x in nodes if isinstance(x, Load) and x.buffer.space is Space.GLOBAL and x not in indices]
 
 
-def spelt_out_target(target: Load, loop: Parallel) -> Load | None:
+def _spelt_out_target(target: Load, loop: Parallel) -> Load | None:
     indices = [spelt_out(index, loop) for index in target.indices]
     return None if None in indices else Load(target.buffer, tuple(filter(None, indices)))
 

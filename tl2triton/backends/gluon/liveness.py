@@ -22,13 +22,13 @@ def overwritten(stmt: Stmt) -> set[Buffer]:
 def _before(stmt: Stmt, after: Live) -> Live:
     own = frozenset(load.buffer for load in visit.loads_of(stmt))
     if isinstance(stmt, If):
-        return own.union(*(live_before(arm, after) for arm in visit.blocks(stmt)))
+        return own.union(*(_live_before(arm, after) for arm in visit.blocks(stmt)))
     if isinstance(stmt, For | While):
-        return own | after | live_before(stmt.body, frozenset())
+        return own | after | _live_before(stmt.body, frozenset())
     return after - overwritten(stmt) | visit.read((stmt,))
 
 
-def live_before(body: Block, after: Live) -> Live:
+def _live_before(body: Block, after: Live) -> Live:
     for stmt in reversed(body):
         after = _before(stmt, after)
     return after

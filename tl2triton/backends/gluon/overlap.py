@@ -131,7 +131,7 @@ def _movable(loop: For) -> list[Stmt] | None:
     inner = list(visit.walk(body))
     if not all(isinstance(x, Let | Store | If | Parallel | Reduce | Atomic | Gemm) for x in inner):
         return None
-    is_ordered = any(isinstance(x, Atomic) and (x.result or x.order != "relaxed") for x in inner)
+    is_ordered = any(isinstance(x, Atomic) and x.is_ordered for x in inner)
     has_pointers = any(buffer.space is Space.POINTER for buffer in visit.buffers(loop.body))
     is_stuck = is_ordered or has_pointers or visit.written(body) & visit.read(lets) or build.as_int(loop.step) != 1
     return None if is_stuck else body

@@ -39,7 +39,7 @@ _HELD_BYTES = 32
 def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Inner loops come first. A loop round one that prefetches is left as it is."""
     done: set[Var] = set()
-    while not plan.producer:
+    while True:
         divergence = Divergence(kernel, context)
         loops = [
             (s, r) for s, r in divergence.regions(kernel.body) if isinstance(s, For) and s.stages and s.var not in done
@@ -54,7 +54,6 @@ def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         has_waits = any(isinstance(stmt, Copy | AsyncWait) or is_event(stmt) for stmt in visit.walk(loop.body))
         if is_plain and not has_waits and (build.as_int(loop.step) or 0) > 0 and (steps is None or steps > 1):
             kernel = _Prefetcher(loop, inside, divergence, context, plan).rewritten()
-    return kernel
 
 
 def fetch_in_roles(kernel: Kernel, context: Context) -> Kernel:
@@ -209,7 +208,7 @@ class _Prefetcher:
                 kept.remove(store)
         for position, stmt in enumerate(kept):
             staged: dict[Expr, Expr] = {}
-            for load in certain_loads(stmt):
+            for load in _certain_loads(stmt):
                 if (
                     (early := spelt_out(load))
                     and isinstance(early, Load)
@@ -337,7 +336,7 @@ class _Prefetcher:
         return replace(self.divergence.rewritten({loop: new}), layouts=(*self.kernel.layouts, *layouts))
 
 
-def certain_loads(stmt: Stmt) -> Iterator[Load]:
+def _certain_loads(stmt: Stmt) -> Iterator[Load]:
     """The global values that a statement of a parallel loop is sure to use, other than as indices."""
 
     def certain(node: Expr) -> Iterator[Load]:

@@ -132,7 +132,7 @@ class _Splitter:
         return any(isinstance(part, Parallel) for part in visit.walk((stmt,)))
 
     def _is_update(self, stmt: Stmt) -> bool:
-        if not isinstance(stmt, Atomic) or stmt.result or stmt.op not in ops.COMBINERS or stmt.order != "relaxed":
+        if not isinstance(stmt, Atomic) or stmt.is_ordered or stmt.op not in ops.COMBINERS:
             return False
         buffer = stmt.target.buffer
         return buffer.space in (Space.FRAGMENT, Space.SHARED) and buffer not in self.plan.partials

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
-from tl2triton.backends.gluon.stages import RESERVED_BYTES
 from tl2triton.backends.gluon.stmts import Barrier, Exit, Plan
+from tl2triton.hardware.target import RESERVED_SHARED_BYTES
 from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Space
@@ -52,8 +52,8 @@ def fit_grid(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     if not syncs:
         return kernel
     target, resident = context.facts.target, most_blocks_per_sm(kernel, context) or 0
-    threads, room = resident * WARP * launched_warps(kernel, plan), target.shared_bytes + RESERVED_BYTES
-    if not 0 < threads <= _MOST_THREADS or resident * (plan.shared_bytes + RESERVED_BYTES) > room:
+    threads, room = resident * WARP * launched_warps(kernel, plan), target.shared_bytes + RESERVED_SHARED_BYTES
+    if not 0 < threads <= _MOST_THREADS or resident * (plan.shared_bytes + RESERVED_SHARED_BYTES) > room:
         raise Inexpressible("the blocks that meet here are not known to fit on the device at once", syncs[0].loc)
     plan.cooperative, plan.resident_blocks = True, max(plan.resident_blocks, -(-threads // kernel.threads))
     return kernel

@@ -36,7 +36,7 @@ class Grid:
 def schedule_blocks(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Not where blocks may wait for one another, since those count on the order in which they start."""
     stmts, scope = list(visit.walk(kernel.body)), whole_scope(kernel, context)
-    if any(isinstance(x, While) or (isinstance(x, Atomic) and (x.result or x.order != "relaxed")) for x in stmts):
+    if any(isinstance(x, While) or (isinstance(x, Atomic) and x.is_ordered) for x in stmts):
         return kernel
     if not kernel.swizzle and sum(isinstance(x, Gemm) for x in stmts) == 1:
         kernel = replace(kernel, swizzle=sweeping(kernel))

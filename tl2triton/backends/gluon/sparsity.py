@@ -42,7 +42,8 @@ def sparsity_of(tile: Tile, scope: Scope) -> Sparsity | None:
         return [[scope.linear(scope.simplify(visit.substitute(x, at))) for x in nodes] for at in places]
 
     shared = (*(x for load in loads for x in load.indices), *(x for field in fields for x in field))
-    if any((x - y).constant != 0 for row in forms(shared) for x, y in zip(row, forms(shared)[0], strict=True)):
+    rows = forms(shared)
+    if any((x - y).constant != 0 for row in rows for x, y in zip(row, rows[0], strict=True)):
         return None
     first, second = (forms(load.indices)[0] for load in loads)
     steps = [(y - x).constant for x, y in zip(first, second, strict=True)]

@@ -37,7 +37,7 @@ from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_event
 
-MOST_STAGES = 8
+_MOST_STAGES = 8
 _MOST_CHANNELS = 16
 _SMALL_BYTES = 1 << 10
 
@@ -183,13 +183,13 @@ def _channels(loads: list[_Load], scope: Scope) -> list[Channel]:
         return math.prod(map(trips, load.loops))
 
     def trips(loop: For | While) -> int:
-        return max(scope.bounds(trip_count(loop))[1], 1) if isinstance(loop, For) else MOST_STAGES + 1
+        return max(scope.bounds(trip_count(loop))[1], 1) if isinstance(loop, For) else _MOST_STAGES + 1
 
     channels = []
     for buffers in groups.values():
         fills, name = own[buffers[0]], buffers[0].name
         slot, phase = (allocate(f"{name}_{what}", INT32, (), Space.LOCAL, buffers[0]) for what in ("slot", "phase"))
-        most = min(sum({load.run: steps(load) for load in fills}.values()), MOST_STAGES)
+        most = min(sum({load.run: steps(load) for load in fills}.values()), _MOST_STAGES)
         most = most if any(steps(load) > 1 for load in fills) or not any(load.loops for load in fills) else 1
         barriers = allocate(f"{name}_barriers", UINT64, (2 * most,), Space.BARRIER, buffers[0])
         is_refilled = len({load.run for load in fills}) > 1 or bool(fills[0].loops)

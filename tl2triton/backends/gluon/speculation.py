@@ -8,8 +8,7 @@ from tl2triton.ir.expr import Expr, Load, Op, Space, post_order
 
 
 def is_inside(element: Load) -> Expr:
-    pairs = zip(element.indices, element.buffer.shape, strict=True)
-    return build.all_of(test for x, n in pairs for test in (build.binary("ge", x, 0), build.binary("lt", x, n)))
+    return build.all_of(build.bounds_tests(element))
 
 
 def is_harmless(value: Expr, scope: Scope) -> bool:

@@ -10,6 +10,7 @@ from tl2triton.backends.gluon.prefetch import source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Plan, Storage
+from tl2triton.hardware.target import RESERVED_SHARED_BYTES
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Space
 from tl2triton.ir.program import Kernel
@@ -17,8 +18,6 @@ from tl2triton.ir.stmt import Block, For, Gemm, Store
 from tl2triton.passes.analysis.footprint import blocks_per_sm, has_product
 from tl2triton.passes.context import Context
 
-RESERVED_BYTES = 1 << 10
-"""The shared memory that the driver takes for each block."""
 _BYTES_IN_FLIGHT = 128 << 10
 _MOST_SLOTS = 30
 """Of all the rings together. One thread sets up their barriers before the block can start."""
@@ -50,22 +49,22 @@ def _bytes(kernel: Kernel) -> tuple[int, int]:
 
 def least_bytes(kernel: Kernel) -> int:
     """What a block needs for its rings to hide their loads."""
-    return max(_bytes(kernel)) + RESERVED_BYTES
+    return max(_bytes(kernel)) + RESERVED_SHARED_BYTES
 
 
 def spare_bytes(kernel: Kernel, context: Context) -> int:
     """What one block then leaves of a multiprocessor, if no two of its buffers share a place."""
-    return context.facts.target.shared_bytes - sum(_bytes(kernel)) - RESERVED_BYTES // 2
+    return context.facts.target.shared_bytes - sum(_bytes(kernel)) - RESERVED_SHARED_BYTES // 2
 
 
 def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[], dict[Buffer, Storage]]) -> None:
     """Takes as many blocks as leave each enough slots, and then as many slots as those blocks have room for."""
-    total = context.facts.target.shared_bytes + RESERVED_BYTES
+    total = context.facts.target.shared_bytes + RESERVED_SHARED_BYTES
     most = 1 if kernel.threads > WARP_GROUP else 3 if fragment_words(kernel.body) <= _FEW_WORDS else 2
 
     def fits(blocks: int) -> bool:
         plan.storage = pack()
-        return blocks * (plan.shared_bytes + RESERVED_BYTES) <= total
+        return blocks * (plan.shared_bytes + RESERVED_SHARED_BYTES) <= total
 
     grid = max(math.ceil(blocks_per_sm(kernel, context)), 1)
     for blocks in range(min(most, grid), 0, -1):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tl2triton.backends.emit.grid import sweeping
+from tl2triton.hardware.target import RESERVED_SHARED_BYTES
 from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Load, Var
@@ -27,7 +28,6 @@ from tl2triton.passes.context import Context, Facts, Options
 PLAN_STEPS = 3
 """Each fallback asks less of the device: one stage fewer; two stages without TMA; the basic, unpipelined form."""
 
-_RESERVED_SHARED_BYTES = 1024
 _BYTES_IN_HALF_THE_REGISTERS = 64 << 10
 """The accumulators that leave eight warps enough of half the register file."""
 _STAGES = 3
@@ -142,7 +142,7 @@ class _Planner:
         by_tma = all(x in self.plan.through_tma and not x.loads[:-1] for x in moved)
         plain = by_tma and all(isinstance(s.value, Load) and len(s.value.indices) <= 3 for s in stores)
         needed = _STAGES * self.use.staged_bytes(loops[0].body) + sum(self.use.final_stores().values())
-        fits = needed <= self.target.shared_bytes - _RESERVED_SHARED_BYTES
+        fits = needed <= self.target.shared_bytes - RESERVED_SHARED_BYTES
         return plain and fits and self.plan.num_warps == 8 and blocks_per_sm(self.kernel, self.context) > 1
 
     def choose_stages(self) -> None:
@@ -167,7 +167,7 @@ class _Planner:
         unconditional = tuple(stmt for stmt in loop.body if not isinstance(stmt, If))
         if loop in self.use.product_loops and self.use.staged_bytes(unconditional) * 8 < staged:
             return 1, "its loads stand in a branch, where Triton does not run them ahead"
-        taken = _RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
+        taken = RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
         taken += sum(self.use.final_stores().values()) if self.plan.persistent else 0
         room, paired = ((self.target.shared_bytes // share - taken) // staged for share in (1, 2))
         small = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tl2triton.hardware.device import current_target, target_named
-from tl2triton.hardware.target import Target
+from tl2triton.hardware.target import RESERVED_SHARED_BYTES, Target
 from tl2triton.passes.context import Options
 
 Pipeline = Literal["tma", "cp.async", "basic"]
@@ -149,7 +149,8 @@ class _Matmul:
             if threads > 256 or padded or depth > max(depths[0], self.K):
                 continue
             # One kilobyte is kept for the pipeline's barriers.
-            most = min(MOST_STAGES, (self.target.shared_bytes - 1024) // self.step_bytes(rows, columns, depth))
+            room = self.target.shared_bytes - RESERVED_SHARED_BYTES
+            most = min(MOST_STAGES, room // self.step_bytes(rows, columns, depth))
             for stages in (1,) if basic else sorted({3, max(3, most)}):
                 if stages <= most:
                     yield rows, columns, depth, stages, threads

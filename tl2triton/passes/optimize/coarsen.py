@@ -175,7 +175,7 @@ def merge_blocks(kernel: Kernel, context: Context, hides_waits: bool = False) ->
 def _has_plain_blocks(kernel: Kernel) -> bool:
     """Whether nothing that a block does depends on its threads, or shows how many blocks there are."""
     for stmt in visit.walk(kernel.body):
-        ordered = isinstance(stmt, Atomic) and (stmt.result is not None or stmt.order != "relaxed")
+        ordered = isinstance(stmt, Atomic) and stmt.is_ordered
         if ordered or isinstance(stmt, Collective | Print) or (isinstance(stmt, Sync) and stmt.scope == "grid"):
             return False
     return kernel.thread not in visit.variables(kernel.body) and not _reads_unchecked(kernel.body)

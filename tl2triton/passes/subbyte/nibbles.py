@@ -181,9 +181,7 @@ class Nibbles:
     def _inside(self, element: Load) -> Expr:
         if element.buffer.space is Space.POINTER:
             return build.TRUE
-        axes = zip(element.indices, element.buffer.shape, strict=True)
-        tests = (test for index, extent in axes for test in (binary("ge", index, 0), binary("lt", index, extent)))
-        return build.all_of(map(self.scope.simplify, tests))
+        return build.all_of(map(self.scope.simplify, build.bounds_tests(element)))
 
     def _read(self, node: Expr) -> Expr:
         if isinstance(node, Op) and node.name == "address" and not isinstance(node.args[0], Load):
