@@ -15,16 +15,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bench.conformance import samples
+from bench.conformance import samples, stopwatch
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.runtime.kernel import Kernel
 
-REPEATS = 9
-PATIENCE_US = 60e3
-"""From the second on, a call's repeats end once they have taken this long in all."""
 MOST_CALLS, MOST_BYTES = 12, 6 << 30
 """A test's later calls, and those with larger arguments, run untimed."""
-_FLUSH_BYTES = 128 << 20
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
@@ -59,27 +55,16 @@ class Repeatable:
                 _memory(output).zero_()
         self.result = None
 
-    def microseconds(self) -> float:
-        """The lower quartile of the repeats, each with L2 flushed."""
-        device, times = self.given[0].device, list[float]()
-        flush = torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
-        while len(times) < REPEATS and (len(times) < 2 or sum(times) < PATIENCE_US):
-            self.reset()
-            start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-            flush.zero_()
-            if device.type == "cuda":
-                torch.cuda._sleep(300_000)  # Hides the host's time.
-            start.record()
-            self.result = self.call()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1e3)
-        return sorted(times)[len(times) // 4]
+    def repeat(self) -> None:
+        self.result = self.call()
+
+    def timing(self) -> stopwatch.Timing:
+        return stopwatch.measure(stopwatch.Card(self.given[0].device), self.repeat, self.reset)
 
     def _rows_after_a_run(self) -> list[samples.Rows]:
         for _ in range(2):  # The first may be given memory that sampling has used.
             self.reset()
-            self.result = self.call()
+            self.repeat()
         return [samples.rows_of(x) for x in (*self.given, *_tensors(self.result))]
 
     def samples(self) -> list[samples.Sample]:
@@ -137,7 +122,8 @@ def watch(lock: Path, upstream: bool) -> list[dict[str, Any]]:
         repeatable = Repeatable(call, given)
         with open(lock, "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            record = {"key": key, "us": repeatable.microseconds(), "samples": repeatable.samples()}
+            us, disturbed = repeatable.timing()
+            record = {"key": key, "us": us, "disturbed": disturbed, "samples": repeatable.samples()}
         record["compile_seconds"] = vars(kernel).get("compile_seconds")
         calls.append(record if upstream else record | _described(kernel))
         return repeatable.result

@@ -30,7 +30,7 @@ from bench.conformance import results
 from bench.suites import report
 
 OURS, UPSTREAM, MACHINE = "tl2triton", "upstream", "machine.txt"
-OUR_SHARE = 0.3
+OUR_SHARE = 0.35
 """Of the processes. Upstream takes longer to compile."""
 SETTING = re.compile(r"beside TileLang (?P<upstream>.*), on (?P<card>.*) with torch")
 

@@ -92,7 +92,8 @@ def _suite(name: str, ours: Run, theirs: Run) -> Suite:
         if timed := [call for call in calls if max(call.ours["us"], call.theirs["us"]) >= SHORTEST_US]:
             ratio = statistics.geometric_mean(call.ratio for call in timed)
             worst, other, _ = min(timed, key=lambda call: call.ratio)
-            marks = (mark for mark in ("gluon", "scratch") if any(call.ours.get(mark) for call in calls))
+            marks = [mark for mark in ("gluon", "scratch") if any(call.ours.get(mark) for call in calls)]
+            marks += ["disturbed"] * any(side.get("disturbed") for call in timed for side in call[:2])
             notes = "; ".join(filter(None, (*marks, str(verdict))))
             mine, others = (max(call[side].get("compile_seconds") or 0 for call in calls) for side in (0, 1))
             compiling = mine / others if mine and others else None

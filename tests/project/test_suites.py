@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import suites
-from bench.conformance import samples
+from bench.conformance import samples, stopwatch
 from bench.conformance.results import Result
 from bench.suites import chart, report
 from bench.suites.__main__ import main
@@ -177,6 +177,43 @@ def test_compiling_counts_by_each_sides_longest_time_and_products_count_apart():
     text = report.text("A card.", report.suites(ours, theirs))
     assert "| suite | 2 | 2.00× | 0 | 0 | 1.00×, `a` | 0.25× |\n" in text
     assert "| Those with no product | 1 | 4.00× | 0 | 0 | 4.00×, `b` | - |" in text
+
+
+class BusyCard:
+    """A call takes 10 us, or 500 if the host is late for it; and twice as long while another process has work."""
+
+    def __init__(self, lead_needed=0, shared_rounds=0):
+        self.lead_needed, self.shared_rounds = lead_needed, shared_rounds
+
+    def time(self, call, lead):
+        is_late = lead < self.lead_needed
+        return stopwatch.Timing((500 if is_late else 10) * (2 if self.shared_rounds else 1), is_late)
+
+    def is_shared(self):
+        return self.shared_rounds > 0
+
+    def rest(self):
+        self.shared_rounds -= 1
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        (BusyCard(), (10, False)),
+        (BusyCard(lead_needed=2e6), (10, False)),
+        (BusyCard(lead_needed=math.inf), (500, False)),
+        (BusyCard(shared_rounds=2), (10, False)),
+        (BusyCard(shared_rounds=math.inf), (20, True)),
+    ],
+)
+def test_a_slow_host_or_another_process_is_waited_out(card, expected):
+    assert stopwatch.measure(card, None, lambda: None) == expected
+
+
+def test_a_time_that_stayed_disturbed_is_marked():
+    theirs = run(("a", 20, 1))
+    theirs["suite", "test"].calls[0]["disturbed"] = True
+    assert report.suites(run(("a", 10, 1)), theirs)[0].rows[0].notes == "disturbed"
 
 
 def test_the_summary_counts_slow_kernels():
