@@ -68,22 +68,23 @@ def measure(card: Card, call: Callable[[], object], reset: Callable[[], None]) -
     """The lower quartile of the repeats. Where every round was disturbed, that of the fastest."""
     disturbed = []
     for _ in range(ROUNDS):
-        microseconds = _round(card, call, reset)
-        if not card.is_shared():
-            return Timing(min([microseconds, *disturbed]), False)
+        was_shared = card.is_shared()
+        microseconds, was_late = _round(card, call, reset)
+        if not was_shared and not card.is_shared():
+            return Timing(min([microseconds, *disturbed]), was_late)
         disturbed.append(microseconds)
         card.rest()
     return Timing(min(disturbed), True)
 
 
-def _round(card: Card, call: Callable[[], object], reset: Callable[[], None]) -> float:
+def _round(card: Card, call: Callable[[], object], reset: Callable[[], None]) -> Timing:
     """A call that waits for the card is late whatever its lead, and counts with the longest."""
-    times, leads = list[float](), list(LEADS)
-    while len(times) < REPEATS and (len(times) < 2 or sum(times) < PATIENCE_US):
+    times, leads = list[Timing](), list(LEADS)
+    while len(times) < REPEATS and (len(times) < 2 or sum(x.microseconds for x in times) < PATIENCE_US):
         reset()
         timing = card.time(call, leads[0])
         if timing.is_disturbed and len(leads) > 1:
             del leads[0]
         else:
-            times.append(timing.microseconds)
+            times.append(timing)
     return sorted(times)[len(times) // 4]

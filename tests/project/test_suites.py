@@ -201,7 +201,7 @@ class BusyCard:
     [
         (BusyCard(), (10, False)),
         (BusyCard(lead_needed=2e6), (10, False)),
-        (BusyCard(lead_needed=math.inf), (500, False)),
+        (BusyCard(lead_needed=math.inf), (500, True)),
         (BusyCard(shared_rounds=2), (10, False)),
         (BusyCard(shared_rounds=math.inf), (20, True)),
     ],
