@@ -11,7 +11,7 @@ from tests.runtime_programs import scale
 from tests.support import check
 from tl2triton.hardware import device
 from tl2triton.runtime.kernel import Kernel
-from tl2triton.toolchain import ptxas, sass
+from tl2triton.toolchain import compiler, negations, ptxas, sass
 
 MULTIPLY_ADD = """
 .version 8.0
@@ -104,3 +104,37 @@ def test_a_negated_product_that_starts_from_a_constant_is_computed(backend, star
     a, b = torch.randint(-3, 4, (2, 64, 64)).half()
     built = check(main, a, b, torch.empty(64, 64), backend=backend).build("sm_90")
     assert len(re.findall(r"HGMMA\.64x64x16", built.sass)) == 4
+
+
+def largest_negation(combine):
+    @T.prim_func
+    def main(X: T.Tensor((4, 128), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128):
+                Y[i] = combine(combine(combine(-X[0, i], -X[1, i]), -X[2, i]), -X[3, i])
+
+    return main
+
+
+@pytest.mark.parametrize("backend", ["triton", "gluon"])
+@pytest.mark.parametrize("combine", [T.max, T.min])
+def test_a_chain_of_integer_extremes_keeps_its_negations(combine, backend):
+    x = torch.randint(-99, 99, (4, 128), dtype=torch.int32)
+    built = check(largest_negation(combine), x, torch.empty_like(x[0]), backend=backend).build("sm_90")
+    assert not negations.at_risk(built.ptx)
+    assert len(re.findall(r"LOP3.* 0x33,", built.sass)) == 4
+
+
+def test_plain_triton_is_refused_where_it_may_lose_a_negation():
+    if ptxas._release(ptxas._default()) >= (13, 4):
+        pytest.skip("this ptxas keeps it")
+    (binary,) = Kernel(largest_negation(T.max), options={"backend": "triton"}).build("sm_90")
+    with pytest.raises(ptxas.Miscompiled, match="integer negation"):
+        compiler.compile_plainly(binary.request)
+
+
+def test_only_the_negations_that_reach_a_chain_are_reworded():
+    ptx = """neg.s32 %r1, %r0; neg.s32 %r2, %r0; sub.s32 %r3, 0, %r0; mov.b32 %r4, %r3;
+        max.s32 %r5, %r1, 7; min.s32 %r6, %r5, %r9; max.u32 %r7, %r4, %r9; max.u32 %r8, %r7, 5;"""
+    assert negations.at_risk(ptx) == {"%r3"}
+    assert negations.spelt_out(ptx) == ptx.replace("sub.s32 %r3, 0, %r0;", "not.b32 %r3, %r0; add.s32 %r3, %r3, 1;")

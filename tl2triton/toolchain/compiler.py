@@ -122,8 +122,8 @@ def compile_plainly(request: Request) -> Any:
     """Triton's own compiled kernel. Raises `Miscompiled` if its machine code has a known fault."""
     with LANGUAGE_LOCK:
         compiled = syntax.retried(lambda: triton.compile(request.ast_source, request.gpu, dict(request.options)))
-    if ptxas.has_products(ptx := compiled.asm.get("ptx", "")) or ptxas.has_packed_adds(ptx):
-        ptxas.verified(compiled.asm["cubin"], ptx)
+    if ptx := compiled.asm.get("ptx"):
+        ptxas.check_unmended(compiled.asm["cubin"], ptx)
     return compiled
 
 

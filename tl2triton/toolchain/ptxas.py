@@ -20,7 +20,7 @@ from triton.runtime.errors import PTXASError
 
 from tl2triton.hardware.device import driver_version
 from tl2triton.hardware.target import Target
-from tl2triton.toolchain import sass
+from tl2triton.toolchain import negations, sass
 
 _TOP_BIT_SET = re.compile(r"(?:or\.b64|add\.s64)\s[^;]*, -\d{19};")
 _PACKED_ADD = re.compile(r"\badd\.[su]16x2\s+(%\w+), (%\w+), (%\w+);")
@@ -70,7 +70,7 @@ def has_packed_adds(ptx: str) -> bool:
 
 def mended(ptx: str) -> str:
     """The same program, in words that ptxas is known to understand."""
-    return _kept_rolled(_with_typed_sums(without_packed_adds(ptx)))
+    return _kept_rolled(_with_typed_sums(without_packed_adds(negations.spelt_out(ptx))))
 
 
 def _kept_rolled(ptx: str) -> str:
@@ -104,6 +104,14 @@ def verified(cubin: bytes, ptx: str = "") -> bytes:
     if found := sass.faults(sass.disassemble(cubin), ptx.count("wgmma.mma_async")):
         raise Miscompiled(f"ptxas miscompiles it: {found[0]}")
     return cubin
+
+
+def check_unmended(cubin: bytes, ptx: str) -> None:
+    """For code that Triton has assembled by itself, from PTX that `mended` would have changed."""
+    if has_products(ptx) or has_packed_adds(ptx):
+        verified(cubin, ptx)
+    if negations.at_risk(ptx) and _release(_default()) < (13, 4) and "VIMNMX3" in sass.disassemble(cubin):
+        raise Miscompiled("ptxas may lose an integer negation in a chain of minima or maxima")
 
 
 def assemble(ptx: str, options: Any, by_default: Callable[[], bytes]) -> bytes:
