@@ -5,8 +5,9 @@ import torch
 
 import tl2triton
 import tl2triton.language as T
-from tests.rewrites import Rewritten, whole_numbers
+from tests.rewrites import Rewritten, rewritten, whole_numbers
 from tests.support import check
+from tl2triton.ir import visit
 from tl2triton.ir.stmt import Atomic
 from tl2triton.passes.canonicalize.reductions import find_reductions
 
@@ -94,3 +95,19 @@ def test_an_update_whose_order_shows_is_refused():
 
     with pytest.raises(tl2triton.UnsupportedError, match=r"test_reductions.py:\d+: several iterations"):
         tl2triton.compile(main).get_kernel_source()
+
+
+@pytest.mark.parametrize(("spread", "collides"), [(2, False), (0, True)])
+def test_an_index_that_depends_on_a_short_loop_is_tried_for_each_step(spread, collides):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "float32")):
+        with T.Kernel(1):
+            values = T.alloc_shared((64,), "float32")
+            T.copy(X, values)
+            for stage in T.serial(6):
+                for i in T.Parallel(32):
+                    values[i // (1 << stage) * (1 << stage) * spread + i % (1 << stage)] += 1
+            T.copy(values, X)
+
+    result = rewritten(find_reductions, main, whole_numbers(64))
+    assert any(isinstance(stmt, Atomic) for stmt in visit.walk(result.kernel.body)) == collides

@@ -10,11 +10,13 @@ import numpy as np
 
 from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.expr import Expr, Load, Var
+from tl2triton.ir.linear import Linear
 from tl2triton.passes.analysis.access_maps import Varies
 from tl2triton.passes.analysis.rewriting import inlined
-from tl2triton.passes.analysis.threads import Unknown, evaluate
+from tl2triton.passes.analysis.threads import Unknown, Value, evaluate
 
 _MOST_POINTS = 1 << 20
+_MOST_STAGES = 32
 
 Collisions = Literal["never", "perhaps", "surely"]
 
@@ -29,9 +31,29 @@ def collisions(
         return "never"
     if math.prod(axes.values()) > _MOST_POINTS:
         return "perhaps"
-    points = dict(zip(axes, np.indices(tuple(axes.values())).reshape(len(axes), -1), strict=True))
+    verdict = _tried(moving, axes, conditions, scope, varies, {})
+    others = {var for form in moving for atom in form.terms for var in atom.variables} - axes.keys()
+    if verdict == "perhaps" and len(others) == 1 and not varies(stage := others.pop()):
+        # The stage of a butterfly, for one, has few values.
+        low, high = scope.bounds(stage)
+        if high - low < _MOST_STAGES and all(
+            _tried(moving, axes, conditions, scope, varies, {stage: n}) == "never" for n in range(low, high + 1)
+        ):
+            return "never"
+    return verdict
 
-    def leaf(node: Expr) -> np.ndarray:
+
+def _tried(
+    moving: list[Linear],
+    axes: Mapping[Var, int],
+    conditions: Sequence[Expr],
+    scope: Scope,
+    varies: Varies,
+    given: dict[Var, Value],
+) -> Collisions:
+    points = given | dict(zip(axes, np.indices(tuple(axes.values())).reshape(len(axes), -1), strict=True))
+
+    def leaf(node: Expr) -> Value:
         if not isinstance(node, Var) or node not in points:
             raise Unknown
         return points[node]
