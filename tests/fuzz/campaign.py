@@ -12,19 +12,20 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.fuzz import damage, indices, judge, pipelines, products, programs, reductions, roles
+from tests.fuzz import damage, indices, judge, pipelines, products, programs, reductions, roles, streams
 from tests.fuzz.shrink import shrink
 from tl2triton.passes.context import BACKENDS
 
 GENERATORS = {
     "general": programs.program,
+    "streams": streams.program,
     "products": products.program,
     "indices": indices.program,
     "reductions": reductions.program,
     "roles": roles.program,
     "pipelines": pipelines.program,
 }
-MIX = (*("general", "products", "indices", "general", "reductions", "indices", "reductions", "general") * 3, "roles")
+MIX = (*("general", "products", "indices", "general", "reductions", "indices", "reductions", "streams") * 3, "roles")
 """Seeds take these generators in turn. A program with roles takes ten times as long as the others."""
 
 

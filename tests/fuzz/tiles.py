@@ -58,7 +58,7 @@ class TileWriter(Writer):
         self.grid = self.pick((133, 1), (67, 2)) if self.is_wide else self.pick((1, 1), (2, 1), (2, 1), (3, 1), (1, 2))
         self.threads = self.pick(128, 256)
         self.dtype, self.total = self.pick(*TYPES)
-        self.rows = 64 if self.is_wide else self.pick(64, 64, 128, 128, 192)
+        self.rows = 64 if self.is_wide else self.pick(64, 64, 64, 128, 128, 128, 192, 32)
         self.columns = 16 if self.is_wide else self.pick(*WIDTHS)
         self.depth = 32 if self.is_wide else self.pick(32, 64, *(() if self.dtype == "float32" else (64, 96, 128)))
         self.trips = self.pick(1, 2) if self.is_wide else self.pick(1, 2, 3, 3, 4, 5)

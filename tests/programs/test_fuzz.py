@@ -39,10 +39,10 @@ def test_interpreted_code_gives_the_evaluators_result(family, seed):
     assert judge.judge_valid(GENERATORS[family](Random(seed)), runner="interpreter") == "right"
 
 
-@pytest.mark.parametrize("seed", [5, 8, 9, 10])
-def test_gluon_gives_the_evaluators_result_of_a_pipeline(seed, monkeypatch):
+@pytest.mark.parametrize("family, seed", [*(("pipelines", seed) for seed in (5, 8, 9, 10)), *sample(streams=10)])
+def test_gluon_gives_the_evaluators_result(family, seed, monkeypatch):
     monkeypatch.setenv("TL2TRITON_BACKEND", "gluon")
-    assert judge.judge_valid(GENERATORS["pipelines"](Random(seed))) == "right, in Gluon"
+    assert judge.judge_valid(GENERATORS[family](Random(seed))) == "right, in Gluon"
 
 
 @settings(quick, max_examples=40)

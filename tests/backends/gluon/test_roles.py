@@ -131,3 +131,27 @@ def test_copies_that_all_threads_start_by_hand_run_ahead():
 
     kernel = check(main, whole_numbers(6, 256), out_idx=[1], ahead="last")
     assert calls(kernel, "mbarrier_await_copies") and not calls(kernel, r"wait_copies\w*")
+
+
+@pytest.mark.parametrize("ahead", ["first", "last"])
+def test_the_products_of_a_short_loop_run_until_the_program_waits(ahead):
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), B: T.Tensor((64, 256), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((64, 256), "float16"), T.alloc_shared((64, 256), "float16")
+            c, full = T.alloc_fragment((64, 64), "float32"), T.alloc_barrier([128] * 4)
+            if T.get_thread_binding() < 128:
+                for k in T.unroll(4):
+                    T.barrier_wait(full[k], 0)
+                    left, right = a[:, k * 64 : k * 64 + 64], b[:, k * 64 : k * 64 + 64]
+                    T.wgmma_gemm(left, right, c, transpose_B=True, clear_accum=k == 0)
+                T.wait_wgmma(0)
+                T.copy(c, C)
+            else:
+                for k in T.unroll(4):
+                    T.tma_copy(A[:, k * 64 : k * 64 + 64], a[:, k * 64 : k * 64 + 64], barrier=full[k])
+                    T.tma_copy(B[:, k * 64 : k * 64 + 64], b[:, k * 64 : k * 64 + 64], barrier=full[k])
+                    T.barrier_arrive(full[k])
+
+    kernel = check(main, *whole_numbers(2, 64, 256, dtype=torch.half), out_idx=[2], ahead=ahead)
+    assert SIDE_BY_SIDE in kernel.explain() and calls(kernel, r"wgmma_wait_\d") == 1

@@ -60,7 +60,7 @@ def turned_twice(steps, carries=False):
     return main
 
 
-@pytest.mark.parametrize(("steps", "carries", "size"), [(1, False, 4096), (4, True, 8192)])
+@pytest.mark.parametrize(("steps", "carries", "size"), [(1, False, 4096), (3, True, 8192)])
 def test_buffers_that_are_never_live_together_share_a_place(steps, carries, size):
     kernel = check(turned_twice(steps, carries), whole_numbers(4, 32, 32), torch.zeros(4, 2, 32, 32), ahead="last")
     assert shared_bytes(kernel) == size

@@ -204,11 +204,17 @@ class _Placer:
 
     # Barriers
 
+    def _needs_fence(self, entry: _Pending) -> bool:
+        """Whether it is a thread's write that an asynchronous unit is yet to be shown.
+
+        Whoever waits for a tracked copy fences it, and so has any barrier that all the writers have passed.
+        """
+        footprint = entry.footprint
+        is_shown = footprint.is_bulk or entry.is_tracked or any(x and x.holds(footprint.threads) for x in entry.passed)
+        return footprint.access.writes and footprint.access.load.buffer in self.operands and not is_shown
+
     def barrier(self, team: Team | None, state: _State, like: Stmt, drains: bool = False) -> tuple[Barrier, _State]:
-        writes = (entry.footprint.access for entry in state if entry.footprint.access.writes)
-        fences = any(access.load.buffer in self.operands for access in writes) or (
-            isinstance(like, Barrier) and like.fences
-        )
+        fences = any(map(self._needs_fence, state)) or (isinstance(like, Barrier) and like.fences)
         drains |= isinstance(like, Barrier) and like.drains
         sending = [
             x for x in state if self._is_sending(x) and not (drains and team and team.holds(x.footprint.threads))

@@ -249,7 +249,15 @@ class Builder:
                 return form.expr(result.dtype)
         if self.guard and result.dtype.is_integer and not isinstance(result.args[-1], Const):
             return self._defined(result)
+        if result.dtype.is_float and result.name in ("div", "sqrt") and not self.context.options.fast_math:
+            return self._sparing_idle_lanes(result)
         return result
+
+    def _sparing_idle_lanes(self, node: Op) -> Expr:
+        """The zeros of a lane that has no element would send its whole warp down the slow path."""
+        is_busy = build.all_of(test for test in self.guard if self.static(test) is not None)
+        one = build.const(1, node.dtype)
+        return Op(node.name, tuple(build.select(is_busy, x, one) if x.variables else x for x in node.args), node.dtype)
 
     def _defined(self, node: Op) -> Expr:
         """LLVM takes any division or shift that it sees run as proof that its operand is in range."""

@@ -10,18 +10,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tl2triton.backends.gluon.divergence import Divergence, Region
+from tl2triton.backends.gluon.irregular import has_split_runs, is_block, is_scattered
 from tl2triton.backends.gluon.prefetch import source_of
 from tl2triton.backends.gluon.products import WARP_GROUP
+from tl2triton.backends.gluon.short_blocks import merging_factor
 from tl2triton.backends.gluon.sites import Site, sites_of
 from tl2triton.backends.gluon.specialize import may_specialize
 from tl2triton.errors import Location
 from tl2triton.ir import visit
 from tl2triton.ir.algebra import Scope, padded
-from tl2triton.ir.expr import Load, Op, Space
+from tl2triton.ir.expr import Op, Space
 from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Parallel, Stmt, Store, While
+from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Parallel, Reduce, Stmt, Store, While
 from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
 from tl2triton.passes.analysis.rewriting import inlined
 from tl2triton.passes.analysis.trips import constant_trips
@@ -30,6 +32,8 @@ from tl2triton.passes.serialize.skeleton import is_wait
 
 _MANY_PRODUCTS = 6
 _MOST_PADDING = 1.5
+_LARGE = 128
+"""The fewest iterations of a loop whose accesses matter."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,36 @@ def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
         )
         for cliff in (*_in_any_kernel(stmt, region, sites, divergence), *others):
             return cliff
+    for stmt, region in regions:
+        for site in sites_of(stmt, region):
+            for cliff in _slow_accesses(site, bool(products), divergence):
+                return cliff
+    if not products and merging_factor(kernel, context) > 1:
+        return Cliff("its blocks have too little to load", kernel.loc)
     return None
+
+
+def _slow_accesses(site: Site, has_products: bool, divergence: Divergence) -> Iterator[Cliff]:
+    """Beside products only the stores count, and only those of a step's or a block's worth of elements."""
+    scope = divergence.scope
+    for access in site.accesses:
+        name, loc = access.load.buffer.name, access.stmt.loc
+        if access.load.buffer.on_chip or (has_products and not (access.writes and site.count >= _LARGE)):
+            continue
+        if not site.axes and divergence(access.load):
+            yield Cliff(f"each thread has its own place in {name}", loc)
+        if site.count >= _LARGE and has_split_runs(site, access, scope):
+            yield Cliff(f"a mask would narrow the accesses to {name}", loc)
+        if site.count >= _LARGE and is_scattered(site, access, scope):
+            yield Cliff(f"neighbouring iterations do not touch neighbours in {name}", loc)
+        if site.axes and not has_products and len(access.loops) > len(site.region.loops):
+            yield Cliff(f"each iteration runs a loop of its own over {name}", loc)
+
+
+def _suits_wgmma(product: Gemm) -> bool:
+    """The blocks of a short and wide 8-bit product are merged, or else it is transposed."""
+    rows, columns = product.c.extents
+    return rows % 64 == 0 or (columns % 64 == 0 and product.a.element.dtype.bits == 8)
 
 
 def _product_loops(kernel: Kernel) -> list[Stmt]:
@@ -65,7 +98,7 @@ def _product_loops(kernel: Kernel) -> list[Stmt]:
         loop
         for loop in loops
         if not all(buffer.on_chip for buffer in visit.read(loop.body))
-        and any(isinstance(x, Gemm) and x.c.extents[0] % 64 == 0 for x in visit.walk(loop.body))
+        and any(isinstance(x, Gemm) and _suits_wgmma(x) for x in visit.walk(loop.body))
     ]
 
 
@@ -121,15 +154,8 @@ def _beside_products(stmt: Stmt, region: Region, products: list[Gemm], scope: Sc
         yield Cliff("a product's operand is put together element by element", stmt.loc)
     updates = (x for x in visit.walk((stmt,)) if isinstance(x, Atomic) and not x.target.buffer.on_chip)
     is_step = isinstance(stmt, Parallel) and region.loops and len(products) > 2
-    if is_step and not all(_is_block(update.target, stmt, scope) for update in updates):
+    if is_step and not all(is_block(update.target, stmt, scope) for update in updates):
         yield Cliff("each step of a chain of products ends in scattered atomics", stmt.loc)
-
-
-def _is_block(element: Load, loop: Stmt, scope: Scope) -> bool:
-    """Whether a loop's elements make a rectangle of their tensor."""
-    own = {var for stmt in visit.walk((loop,)) if isinstance(stmt, For | Parallel) for var in visit.bound_by(stmt)}
-    atoms = (atom for index in element.indices for atom in scope.expanded(scope.linear(index)).terms)
-    return all(atom in own or own.isdisjoint(inlined(atom, scope).variables) for atom in atoms)
 
 
 def _without_products(stmt: Stmt, sites: list[Site], divergence: Divergence) -> Iterator[Cliff]:
@@ -141,8 +167,10 @@ def _without_products(stmt: Stmt, sites: list[Site], divergence: Divergence) -> 
         yield Cliff("a pipelined loop's loads feed no product", stmt.loc)
     elif isinstance(stmt, For | While) and any(map(visit.is_tile_operation, visit.walk(stmt.body))):
         yield Cliff("each step of a loop would wait for its own loads and reductions", stmt.loc)
+    if isinstance(stmt, Reduce) and any(n > 1 for n in stmt.source.extents[stmt.axis + 1 :]):
+        yield Cliff("a reduction runs down the columns of a tile", stmt.loc)
     for site in sites:
-        if site.count and math.prod(map(padded, site.extents)) > _MOST_PADDING * site.count and site.count > 1 << 14:
+        if math.prod(map(padded, site.extents)) > _MOST_PADDING * site.count and site.count > 1 << 10:
             yield Cliff("a large tile would be much padded", stmt.loc)
         for access in site.accesses:
             buffer = access.load.buffer

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tl2triton.backends.emit import scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.tensor import Tensor
-from tl2triton.backends.gluon import ptx, ssa
+from tl2triton.backends.gluon import ssa
 from tl2triton.errors import Location
 from tl2triton.ir import build
 from tl2triton.ir.algebra import Scope, is_power_of_two
@@ -22,22 +21,6 @@ from tl2triton.lir.types import VOID, Type
 from tl2triton.passes.context import Context
 
 _MAX_DEPTH = 6
-
-
-def mark_ends(body: ssa.Block) -> ssa.Block:
-    """MLIR merges blocks that differ only in their constants, and LLVM aborts on an immediate that is then none."""
-
-    def marked(block: ssa.Block, part: str) -> ssa.Block:
-        has_immediates = any(isinstance(x, ssa.Instruction) and x.assembly.immediates for x in ssa.walk(block))
-        return (*block, ssa.Instruction(ptx.end_of(part), loc=block[-1].loc)) if has_immediates else block
-
-    def change(node: ssa.Node) -> ssa.Node:
-        node = ssa.map_blocks(node, mark_ends)
-        if isinstance(node, ssa.Branch) and node.body and node.orelse:
-            return replace(node, body=marked(node.body, "if"), orelse=marked(node.orelse, "else"))
-        return replace(node, body=marked(node.body, "loop")) if isinstance(node, ssa.Repeat) else node
-
-    return tuple(map(change, body))
 
 
 class Emitter:

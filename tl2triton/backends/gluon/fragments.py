@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tl2triton.backends.gluon.exchange import across_warps
 from tl2triton.backends.gluon.inference import Inference
 from tl2triton.backends.gluon.layouts import Layout
-from tl2triton.backends.gluon.reductions import across_warps, over
+from tl2triton.backends.gluon.reductions import over
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import Access, Site
 from tl2triton.backends.gluon.stmts import Combine, Plan, Registers
@@ -35,7 +36,10 @@ def assign_layouts(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     plan.layouts = inference.layouts
     kernel = _with_copies(misses, inference, context)
     kernel = replace(
-        kernel, body=visit.transform(kernel.body, lambda s: across_warps(s, plan) if isinstance(s, Combine) else s)
+        kernel,
+        body=visit.transform(
+            kernel.body, lambda s: across_warps(s, kernel.thread, plan) if isinstance(s, Combine) else s
+        ),
     )
     inference = Inference(kernel, context, plan)
     inference.run()

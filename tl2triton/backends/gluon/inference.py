@@ -16,10 +16,12 @@ import numpy as np
 from tl2triton.backends.gluon import layouts
 from tl2triton.backends.gluon.divergence import Divergence, Team
 from tl2triton.backends.gluon.layouts import Layout
+from tl2triton.backends.gluon.prefetch import inside_copies
 from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.sites import Access, Site, points, sites_of, values_at
 from tl2triton.backends.gluon.stmts import Plan, Registers
-from tl2triton.ir import visit
+from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Gemm, Parallel
@@ -39,6 +41,8 @@ class Inference:
 
     def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
         self.kernel, self.plan, self.divergence = kernel, plan, Divergence(kernel, context)
+        self.unaligned = context.facts.unaligned
+        self.copies = inside_copies(kernel)
         self.regions = list(self.divergence.regions(kernel.body))
         self.sites = [site for pair in self.regions for site in sites_of(*pair)]
         self.layouts = dict(plan.layouts)
@@ -134,7 +138,10 @@ class Inference:
     def _seed(self, site: Site) -> None:
         team = site.region.team
         if not self.fragments(site):
-            vector = 128 // max(self._widths(site), default=32)
+            vector = self._vector([site])
+            if site.stmt in self.copies and not self.plan.producer:
+                # cp.async takes no less than a word, and is at its best with 16 bytes.
+                team = Team(team.first, min(team.count, padded(-(-site.count // vector))))
             self.layouts[site.key] = (self._stated(site) or [self._plain(site.extents, team, vector, frozenset())])[0]
             return
         natural = self._natural(site.extents, team)
@@ -236,9 +243,8 @@ class Inference:
 
     def _for_fragments(self, extents: tuple[int, ...], team: Team) -> Layout:
         """The same for all loops of a shape: as many neighbours as make 16 bytes of the widest type in memory."""
-        alike = (site for site in self.sites if _long(site.extents) == _long(extents) and self.fragments(site))
-        vector = 128 // max((bits for site in alike for bits in self._widths(site)), default=32)
-        return self._plain(extents, team, vector, frozenset(self._walked(_long(extents))))
+        alike = [site for site in self.sites if _long(site.extents) == _long(extents) and self.fragments(site)]
+        return self._plain(extents, team, self._vector(alike), frozenset(self._walked(_long(extents))))
 
     def _walked(self, sizes: list[int]) -> Iterator[int]:
         """The dimensions of a shape that some loop reduces along, or indexes a fragment by without running over."""
@@ -251,7 +257,25 @@ class Inference:
                 indices = (variables for variables, n in zip(used, access.load.buffer.dims, strict=True) if n > 1)
                 yield from (n for n, variables in enumerate(indices) if variables.isdisjoint(site.axes))
 
-    def _widths(self, site: Site) -> Iterator[int]:
+    def _vector(self, sites: list[Site]) -> int:
+        """No more than can be stored at once, since narrow stores fill a sector only if its lanes are neighbours."""
+        runs = [run for site in sites for run in self._runs(site)]
+        vector = 128 // max((access.load.dtype.bits for access, _ in runs), default=32)
+        stored = [self._stored_together(*run) for run in runs if run[0].writes and not run[0].load.buffer.on_chip]
+        return min(vector, max(stored, default=vector) or vector)
+
+    def _stored_together(self, access: Access, axis: Var) -> int:
+        """What the alignment of the rows allows; 0 for any number. A mask that is loaded allows only one."""
+        scope, load = self.divergence.scope, access.load
+        masks = (mask for test in access.conditions for mask in inlined(test, scope).loads)
+        if any(axis in mask.variables for mask in masks) or load.buffer.root.name in self.unaligned:
+            return 1
+        offset = scope.expanded(scope.linear(build.flatten(load.indices, build.strides_of(load.buffer))))
+        start = scope.divisor_of(offset.partition(lambda atom: atom is axis)[1])
+        return start & -start
+
+    def _runs(self, site: Site) -> Iterator[tuple[Access, Var]]:
+        """The accesses to memory that a whole loop makes, and that run along its last axis."""
         long = [axis for axis, extent in zip(site.axes, site.extents, strict=True) if extent > 1]
         for access in site.accesses if long and isinstance(site.stmt, Parallel) else ():
             buffer, scope = access.load.buffer, self.divergence.scope
@@ -259,7 +283,7 @@ class Inference:
                 continue
             if scope.expanded(scope.linear(access.load.indices[-1])).terms.get(long[-1]) == 1:
                 spans = set(long) <= inlined(access.load, scope).variables
-                yield from [buffer.dtype.bits] * spans
+                yield from [(access, long[-1])] * spans
 
     def _owners(self, owner: Expr, axes: tuple[Var, ...], extents: tuple[int, ...], team: Team) -> np.ndarray | None:
         found = values_at(owner, dict(zip(axes, np.indices(extents).reshape(len(axes), -1), strict=True)))

@@ -7,7 +7,8 @@ from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.grid import PANEL_WIDTH, BlockMap, map_blocks
 from tl2triton.backends.gluon import hopper, ptx, rings, ssa, tma
 from tl2triton.backends.gluon.divergence import WARP
-from tl2triton.backends.gluon.emit import Emitter, mark_ends
+from tl2triton.backends.gluon.emit import Emitter
+from tl2triton.backends.gluon.llvm_workarounds import keep_loops_whole, mark_ends, pin_updates
 from tl2triton.backends.gluon.mbarriers import mbarriers_of
 from tl2triton.backends.gluon.memory import SHARED
 from tl2triton.backends.gluon.moves import move_instead_of_selecting
@@ -42,7 +43,8 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
     _start_threads(builder)
     builder.block(kernel.body)
     tma.drain(builder)
-    body = mark_ends(move_instead_of_selecting(ssa.without_dead_code((*head, *_finished(builder)))))
+    body = keep_loops_whole(ssa.without_dead_code((*head, *_finished(builder))))
+    body = mark_ends(move_instead_of_selecting(body if plan.has_wgmma else pin_updates(body)))
 
     pointer_args: dict[Buffer, Argument] = {buffer: _pointer(buffer) for buffer in builder.starts}
     if plan.cooperative:
@@ -89,7 +91,12 @@ def _head(builder: Scalarizer, blocks: BlockMap, warps: int) -> list[ssa.Node]:
     if warps * WARP > kernel.threads and not plan.has_spare_warps:
         # Triton launches a power of two of warps.
         leave = ptx.leave_with(FEWEST) if plan.divides_registers else ptx.EXIT
-        head.append(ssa.Instruction(leave, (build.binary("ge", kernel.thread, kernel.threads),), loc=loc))
+        is_spare = build.binary("ge", kernel.thread, kernel.threads)
+        if kernel.threads % WARP == 0:  # ptxas then knows that no warp is parted.
+            warp = Var("warp")
+            head.append(ssa.Instruction(ptx.UNIFORM, (build.binary("shr", kernel.thread, 5),), (warp,), False, loc=loc))
+            is_spare = build.binary("ge", warp, kernel.threads // WARP)
+        head.append(ssa.Instruction(leave, (is_spare,), loc=loc))
     head.append(ssa.Instruction(ptx.SHARED_BASE, (), (SHARED,), acts=False, loc=loc))
     for var, extent in zip(blocks.programs, blocks.grid, strict=True):
         builder.scope.bind_range(var, 0, extent)

@@ -57,7 +57,9 @@ class Memory(Builder):
         self.operands: dict[Var, list[Expr]] = {}
         """The registers that each running product reads."""
         self.channels, self.has_roles = plan.channels, any(map(is_event, visit.walk(kernel.body)))
-        self.asynchronously_read, self.touched_by_threads, self.written_by_threads = proxies(kernel, plan)
+        self.asynchronously_read, self.touched_by_threads, self.written_by_threads, self.handed_over = proxies(
+            kernel, plan
+        )
 
     def slots(
         self, axes: Sequence[Var], layout: Layout, numbers: Iterable[int], independent: bool = False
@@ -285,6 +287,15 @@ class Memory(Builder):
         elif found := self.destination(target):
             value = self.named(build.cast(value, memory_type(buffer)), buffer.name)
             self.add(ssa.Write(*found, value, iteration=self.iteration, loc=self.loc))
+            self._remember(target, value)
+
+    def _remember(self, target: Load, value: Expr) -> None:
+        """A read of what a thread has just written would keep the write from joining its neighbours."""
+        moves = any(may_alias(x.buffer, target.buffer, self.context.facts) for x in target.loads[:-1])
+        if self.writer is build.TRUE and target.buffer.space is Space.GLOBAL and not moves:
+            place, checks = self.place(target)
+            held = build.select(build.all_of(checks), value, build.const(0, value.dtype))
+            self.recent.setdefault(target.buffer, {})[place, checks, self.guard] = held
 
     def destination(self, target: Load) -> tuple[Place, Guard] | None:
         """The place and the whole guard of a write to memory, unless it never happens."""

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial, update_wrapper
 
+from tl2triton.backends.gluon.accumulation import gather_over_loops
 from tl2triton.backends.gluon.barriers import insert_barriers
 from tl2triton.backends.gluon.bulk import use_tma
 from tl2triton.backends.gluon.fills import isolate_fills
@@ -25,20 +26,23 @@ from tl2triton.backends.gluon.overlap import follow_pipelines, overlap_products
 from tl2triton.backends.gluon.ownership import settle_owners, update_once
 from tl2triton.backends.gluon.prefetch import fetch_in_roles, prefetch_loads
 from tl2triton.backends.gluon.products import plan_products
+from tl2triton.backends.gluon.promotion import stage_in_registers
 from tl2triton.backends.gluon.reductions import split_reductions
 from tl2triton.backends.gluon.refusal import Crowded, Inexpressible
 from tl2triton.backends.gluon.registers import divide_registers, fit_grid
 from tl2triton.backends.gluon.roles import must_take_turns, plain_barriers, side_by_side
-from tl2triton.backends.gluon.scalars_ahead import load_scalars_ahead
+from tl2triton.backends.gluon.scalars_ahead import load_scalars_ahead, prefetch_scalars
 from tl2triton.backends.gluon.scans import expand_scans
 from tl2triton.backends.gluon.schedule import schedule_blocks
 from tl2triton.backends.gluon.shared import place_shared
+from tl2triton.backends.gluon.short_blocks import merge_short_blocks
 from tl2triton.backends.gluon.specialize import may_specialize, specialize
 from tl2triton.backends.gluon.staging import stage_results
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.backends.gluon.threads import add_threads
+from tl2triton.backends.gluon.transposition import transpose_products
 from tl2triton.backends.gluon.unrolling import place_locals
-from tl2triton.backends.gluon.waits import defer_waits
+from tl2triton.backends.gluon.waits import defer_waits, unroll_running
 from tl2triton.errors import located
 from tl2triton.ir.program import Kernel
 from tl2triton.lir.nodes import LoweredKernel
@@ -70,11 +74,14 @@ PREPARE: Passes = (keep_copies, *LEGALIZE, bound_parallel_loops, name_scalars, s
 # Leave parallel loops of constant extents, products, and per-thread code.
 NORMALIZE: Passes = (settle_owners, find_reductions, shape_loops, update_once, simplify)
 ARITHMETIC: Passes = (share_reciprocals, fuse_multiply_adds, flush_subnormals)
-TOGETHER: Passes = (add_threads, *NORMALIZE, *ARITHMETIC, prefetch_loads, fetch_in_roles, use_tma)
+TOGETHER: Passes = (
+    add_threads, unroll_running, *NORMALIZE, merge_short_blocks, gather_over_loops, transpose_products, *ARITHMETIC,
+    prefetch_loads, prefetch_scalars, stage_in_registers, fetch_in_roles, use_tma,
+)
 """For threads that load their own tiles."""
 SPECIALIZE: Passes = (
-    follow_pipelines, *NORMALIZE, reshape_products, choose_groups, *ARITHMETIC, drop_bounds_tests, isolate_fills,
-    stage_results, overlap_products, use_tma, schedule_blocks, load_scalars_ahead, specialize,
+    follow_pipelines, *NORMALIZE, reshape_products, transpose_products, choose_groups, *ARITHMETIC, drop_bounds_tests,
+    isolate_fills, stage_results, overlap_products, use_tma, schedule_blocks, load_scalars_ahead, specialize,
 )
 """For threads that a producer serves."""
 SPLIT: Passes = (cut_strips, simplify, expand_scans, split_reductions)

@@ -1,4 +1,4 @@
-"""Runs the loads of a pipelined loop some steps ahead, by cp.async into rings of shared buffers.
+"""Runs the loads of a loop some steps ahead, by cp.async into rings of shared buffers.
 
 A load can run ahead if its tensor never changes, and if its indices and the conditions round it come from such loads
 and from the loop's index. The copies are marked `awaited`, since none outlasts its loop.
@@ -19,7 +19,7 @@ from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy
-from tl2triton.ir.stmt import Block, For, If, Let, Parallel, Stmt, Store, Wait, While
+from tl2triton.ir.stmt import Block, For, If, Let, Parallel, Reduce, Scan, Stmt, Store, Wait, While
 from tl2triton.passes.analysis.effects import may_alias
 from tl2triton.passes.analysis.footprint import has_product, most_blocks_per_sm
 from tl2triton.passes.analysis.rewriting import allocate, covered_by, own_loads
@@ -32,6 +32,14 @@ _SPARE_BYTES = 32 << 10
 _BYTES_PER_THREAD = 160
 """Up to this, shared memory costs a multiprocessor few of its threads."""
 _MOST_STAGES = 8
+_SPELLING = "Pipelined"
+_FEWEST_STEPS = 4
+_RESIDENT_THREADS = 1024
+"""What a multiprocessor usually holds."""
+_BYTES_UNDER_WAY = 48 << 10
+"""What it takes to hide the latency of a multiprocessor's loads."""
+_LONG_STEP_BYTES = 16
+"""A loop whose threads load less in a step is unrolled instead."""
 _HELD_BYTES = 32
 """What each thread of a role may load into registers, on its way to shared memory."""
 
@@ -41,9 +49,9 @@ def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     done: set[Var] = set()
     while True:
         divergence = Divergence(kernel, context)
-        loops = [
-            (s, r) for s, r in divergence.regions(kernel.body) if isinstance(s, For) and s.stages and s.var not in done
-        ]
+        regions = divergence.regions(kernel.body)
+        loops = [(s, r) for s, r in regions if isinstance(s, For) and s.var not in done]
+        loops = [(s, r) for s, r in loops if s.stages or (not plan.frugal and _is_starved(s, divergence, context))]
         if not loops:
             return kernel
         loop, region = loops[-1]
@@ -54,6 +62,34 @@ def prefetch_loads(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         has_waits = any(isinstance(stmt, Copy | AsyncWait) or is_event(stmt) for stmt in visit.walk(loop.body))
         if is_plain and not has_waits and (build.as_int(loop.step) or 0) > 0 and (steps is None or steps > 1):
             kernel = _Prefetcher(loop, inside, divergence, context, plan).rewritten()
+
+
+def _is_starved(loop: For, divergence: Divergence, context: Context) -> bool:
+    """Whether a loop that the program does not pipeline has too few loads under way, and cannot overlap its steps."""
+    kernel, scope = divergence.kernel, divergence.scope
+    if context.options.schedule != "auto" or loop.kind == "unroll" or has_product(kernel.body):
+        return False
+    stmts = list(visit.walk(loop.body))
+    inner = visit.walk(stmt for stmt in stmts if isinstance(stmt, For | While))
+    if scope.bounds(trip_count(loop))[1] < _FEWEST_STEPS or any(map(visit.is_tile_operation, inner)):
+        return False
+    size = 0
+    for tile in (stmt for stmt in stmts if isinstance(stmt, Parallel)):
+        extents = dict(zip(tile.axes, extents_of(tile), strict=True))
+        loads = {x for part in visit.walk(tile.body) for x in visit.loads_of(part) if x.buffer.space is Space.GLOBAL}
+        size += sum(math.prod(extents.get(var, 1) for var in x.variables) * x.dtype.bits // 8 for x in loads)
+    resident = min(most_blocks_per_sm(kernel, context) or _RESIDENT_THREADS, -(-_RESIDENT_THREADS // kernel.threads))
+    return 0 < resident * size < _BYTES_UNDER_WAY and (_meets(loop) or size >= _LONG_STEP_BYTES * kernel.threads)
+
+
+def _meets(loop: For) -> bool:
+    """Whether threads wait for one another in each step."""
+    shares = any(buffer.space is Space.SHARED for buffer in visit.written(loop.body))
+    return shares or any(isinstance(stmt, Reduce | Scan) for stmt in visit.walk(loop.body))
+
+
+def is_prefetched(loop: For) -> bool:
+    return any(isinstance(stmt, AsyncWait) and stmt.spelling == _SPELLING for stmt in loop.body)
 
 
 def fetch_in_roles(kernel: Kernel, context: Context) -> Kernel:
@@ -116,6 +152,8 @@ class _Prefetcher:
     def __init__(self, loop: For, region: Region, divergence: Divergence, context: Context, plan: Plan) -> None:
         self.loop, self.region, self.divergence, self.context, self.plan = loop, region, divergence, context, plan
         self.kernel, self.written = divergence.kernel, visit.written(loop.body)
+        if not loop.stages:  # Another block may be writing what a later step reads.
+            self.written |= {buffer for buffer in visit.written(self.kernel.body) if not buffer.on_chip}
         self.late = {var for stmt in visit.walk(loop.body) for var in visit.bound_by(stmt)}
         """The variables that cannot be known ahead."""
         self.formulas: dict[Buffer, Store] = {}
@@ -203,7 +241,11 @@ class _Prefetcher:
 
         for store in whole_stores(loop):
             buffer, value = store.target.buffer, spelt_out(store.value)
-            if value and source_of(value) and buffer.space is Space.SHARED and self._is_private(store, loop, later):
+            if not value or not (source := source_of(value)) or buffer.space is not Space.SHARED:
+                continue
+            sizes = dict(zip(loop.axes, extents_of(loop), strict=True))
+            is_worthwhile = self.loop.stages or is_in_words(source, sizes, self.divergence.scope)
+            if is_worthwhile and self._is_private(store, loop, later):
                 copy(store.target, value, loop.axes, store)
                 kept.remove(store)
         for position, stmt in enumerate(kept):
@@ -290,17 +332,27 @@ class _Prefetcher:
         if resident := most_blocks_per_sm(self.kernel, self.context):
             room = max(room, (target.shared_bytes - (8 << 10)) // resident - (1 << 10) - others)
         most = 4 if has_product(self.loop.body) else _MOST_STAGES
-        wanted = 2 if self.plan.frugal else max(self.loop.stages, min(room // ring, most))
+        wanted = 2 if self.plan.frugal else max(self.loop.stages or 2, min(room // ring, most))
         fitting = (target.shared_bytes - others) // ring
         return min(
             wanted, fitting, (constant_trips(self.loop) or wanted) + 1, self.context.options.num_stages or wanted
         )
+
+    def _loads_tiles(self, body: Block) -> bool:
+        """Whether some parallel loop still takes new elements of a tensor in each step."""
+        for tile in (stmt for stmt in visit.walk(body) if isinstance(stmt, Parallel)):
+            loads = (x for part in visit.walk(tile.body) for x in visit.loads_of(part) if not x.buffer.on_chip)
+            if any(self.loop.var in x and not x.isdisjoint(tile.axes) for x in map(self._origins, loads)):
+                return True
+        return False
 
     def rewritten(self) -> Kernel:
         loop, loc = self.loop, self.loop.loc
         ahead, rest = self.split(loop.body)
         if not self.buffers or (stages := self._stages()) < 2:
             return self.kernel
+        if not (loop.stages or _meets(loop)) and self._loads_tiles(rest):
+            return self.kernel  # The ring's barriers would keep those loads apart.
         rings = {x: replace(x, shape=(build.const(stages), *x.shape), strides=None) for x in self.buffers}
         first, steps, step = Var("first", loop.var.dtype), Var("steps"), Var(loop.var.name)
 
@@ -317,9 +369,9 @@ class _Prefetcher:
 
         def fetch(number: Expr) -> Block:
             copies = If(build.binary("lt", number, steps), at(visit.clone(ahead), number), loc=loc)
-            return copies, Commit("copy", spelling="Pipelined", loc=loc)
+            return copies, Commit("copy", spelling=_SPELLING, loc=loc)
 
-        wait = AsyncWait("copy", build.const(stages - 2), spelling="Pipelined", loc=loc)
+        wait = AsyncWait("copy", build.const(stages - 2), spelling=_SPELLING, loc=loc)
         body = (wait, Barrier(self.region.team, loc=loc), *fetch(build.add(step, stages - 1)), *at(rest, step))
         early = Var("ahead")
         new = (

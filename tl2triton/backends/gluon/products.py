@@ -101,7 +101,7 @@ def _check(stmt: Gemm, team: Team) -> None:
 def _choose(
     team: Team, scope: Scope, context: Context, plan: Plan, deepest: int, is_chain: bool, stmt: Gemm
 ) -> Product:
-    wgmma = context.facts.target.has_wgmma and not plan.frugal and _by_groups(stmt, team, scope, deepest)
+    wgmma = context.facts.target.has_wgmma and not plan.frugal and by_groups(stmt, team, scope, deepest)
     return wgmma or _by_warps(stmt, team, is_chain)
 
 
@@ -145,7 +145,7 @@ def _is_transposed(tile: Tile) -> bool:
     return any(tile.axes[0] in index.variables for index in last)
 
 
-def _by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | None:
+def by_groups(stmt: Gemm, team: Team, scope: Scope, deepest: int) -> Product | None:
     """`deepest` is the longest sum of any product into the same result, so that they all divide it alike."""
     (m, k), n, dtype = stmt.a.extents, stmt.b.extents[1], stmt.a.element.dtype
     if not team.is_aligned(WARP_GROUP) or m % 64 or k % depth_of(stmt.a):

@@ -49,6 +49,12 @@ PROXY_FENCE = acting("fence_async_shared", ["fence.proxy.async.shared::cta;"])
 
 
 @cache
+def computed(count: int) -> Assembly:
+    """No instruction. The values must have been worked out by here."""
+    return acting(f"computed_{count}", ["/* Computed. */"], **numbered("x", count, FLOAT32))
+
+
+@cache
 def end_of(part: str) -> Assembly:
     return acting(f"end_of_{part}", [f"/* The end of the {part}. */"])
 

@@ -8,13 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
-
-import numpy as np
 
 from tl2triton.backends.emit.scalars import working_type
 from tl2triton.backends.gluon.divergence import Divergence
-from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.stmts import Combine, Partial, Plan
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.dtypes import BOOL
@@ -163,33 +159,3 @@ class _Splitter:
 def _only_updates(stmt: Stmt, like: Atomic) -> bool:
     loads = [load for load in own_loads(stmt) if load.buffer is like.target.buffer]
     return isinstance(stmt, Atomic) and stmt.op == like.op and loads == [stmt.target]
-
-
-def across_warps(stmt: Combine, plan: Plan) -> Block:
-    """The steps of a `Combine`, once its fragment has a layout. The new loops get theirs here."""
-    buffer, how = stmt.buffer, plan.partials[stmt.buffer]
-    layout = plan.layouts[buffer]
-    lanes = layout.shared_lanes()
-    leaders = layout.where((np.arange(len(layout.valid)) & sum(lanes) == 0)[:, None])
-    if not leaders.is_replicated:
-        return (replace(stmt, lanes=tuple(lanes)),)
-    count = int(leaders.holders.max())
-    exchange = allocate(f"{buffer.name}s", buffer.dtype, (*buffer.dims, count), Space.SHARED, stmt)
-    plan.temporaries.add(exchange)
-    steps: list[Stmt] = [replace(stmt, lanes=tuple(lanes))]
-    if (leaders.holders % count).any():
-        clear, place = over(exchange, stmt)
-        steps.append(replace(clear, body=(Store(place, build.identity(how.op, buffer.dtype), loc=stmt.loc),)))
-    post, place = over(exchange, stmt)
-    # A rank is the same in all the lanes that share a total, which keeps its formula short.
-    ranks = leaders.ranks[np.arange(len(layout.valid)) & ~sum(lanes)]
-    plan.layouts[post.axes[0]] = Layout(exchange.dims, np.array([*layout.index, ranks]), leaders.valid, layout.present)
-    steps.append(replace(post, body=(Store(place, Load(buffer, post.axes[:-1]), loc=stmt.loc),)))
-    fetch, total = over(buffer, stmt)
-    plan.layouts[fetch.axes[0]] = layout
-    parts = [build.load(exchange, (*fetch.axes, rank)) for rank in range(count)]
-    stores = [Store(total, parts[0], loc=stmt.loc)]
-    for first in range(1, count, 4):
-        value = reduce(lambda a, b: combined(how.op, a, b, how.propagate_nan), parts[first : first + 4], total)  # type: ignore[arg-type, return-value]
-        stores.append(Store(total, value, loc=stmt.loc))
-    return (*steps, replace(fetch, body=tuple(stores)))

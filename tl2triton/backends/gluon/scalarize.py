@@ -112,7 +112,7 @@ class Scalarizer(Memory):
     @statement.register
     def _gemm(self, stmt: Gemm) -> None:
         operands = (load.buffer for load in described_operands(stmt, self.plan.products[stmt.c.axes[0]]))
-        if self.has_roles and self.fenced is not self.nodes and not self.written_by_threads.isdisjoint(operands):
+        if self.has_roles and self.fenced is not self.nodes and not self.handed_over.isdisjoint(operands):
             self.run(ptx.PROXY_FENCE)
             self.fenced = self.nodes
         mma.multiply(self, stmt)

@@ -1,10 +1,12 @@
-"""Loads the single values that a step of a loop with products needs during the step before."""
+"""Loads the single values that a step of a pipelined loop needs during the step before."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tl2triton.backends.gluon.fills import Foresight
+from tl2triton.backends.gluon.prefetch import is_prefetched
 from tl2triton.backends.gluon.speculation import is_harmless
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
@@ -20,11 +22,21 @@ _MOST_VALUES = 4
 
 
 def load_scalars_ahead(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    """For the loops that a producer serves."""
+    return _load_ahead(kernel, context, plan, lambda loop: has_product(loop.body))
+
+
+def prefetch_scalars(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    """For the loops whose tiles are fetched ahead by the threads themselves."""
+    return _load_ahead(kernel, context, plan, is_prefetched)
+
+
+def _load_ahead(kernel: Kernel, context: Context, plan: Plan, is_pipelined: Callable[[For], bool]) -> Kernel:
     """The load for the step after the last is harmless, since one out of range gives zero."""
     foresight = Foresight(kernel, context)
 
     def change(loop: Stmt, scope: Scope) -> Stmt | Block:
-        if not isinstance(loop, For) or loop.var is plan.block_loop or not has_product(loop.body):
+        if not isinstance(loop, For) or loop.var is plan.block_loop or not is_pipelined(loop):
             return loop
         if (
             not build.as_int(loop.step)

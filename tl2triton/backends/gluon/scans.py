@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,13 +15,16 @@ from tl2triton.backends.gluon.refusal import Inexpressible
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build
 from tl2triton.ir.algebra import is_power_of_two
-from tl2triton.ir.expr import Expr, Load, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, Collective, If, Let, Parallel, Scan, Stmt, Store
+from tl2triton.ir.stmt import Block, Collective, If, Let, Parallel, Scan, Stmt, Store, Tile
 from tl2triton.passes.analysis.rewriting import allocate, copy_tile, whole_tile
 from tl2triton.passes.analysis.trips import counted
 from tl2triton.passes.canonicalize.jumps import variable
 from tl2triton.passes.context import Context
+
+_RUN = 4
+"""The elements of a long row that a lane scans by itself."""
 
 
 def expand_scans(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
@@ -37,59 +40,83 @@ def expand_scans(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 def _scan(stmt: Scan, team: Team, thread: Var, plan: Plan) -> Iterator[Stmt]:
     extents, loc = stmt.source.extents, stmt.loc
     dtype, length = working_type(stmt.target.element.dtype), extents[stmt.axis]
-    buffer = allocate(f"{stmt.target.target.buffer.name}_scan", dtype, extents, Space.SHARED, stmt)
-    plan.temporaries.add(buffer)
+    buffer = stmt.target.target.buffer
+    is_source = _is_all_of(stmt.source, buffer)
+    is_apart = all(load.buffer is not buffer for load in stmt.source.element.loads)
+    in_place = buffer.space is Space.SHARED and buffer.dtype is dtype and _is_all_of(stmt.target, buffer)
+    if not (in_place := in_place and (is_source or is_apart)):
+        buffer = allocate(f"{buffer.name}_scan", dtype, extents, Space.SHARED, stmt)
+        plan.temporaries.add(buffer)
     others = [n for position, n in enumerate(extents) if position != stmt.axis]
     rows, total = math.prod(others), variable("total", dtype)
+    row, step = Var("row"), Var("step")
 
-    def element(row: Expr, step: Expr) -> Load:
+    def element(place: Expr) -> Load:
         indices = list(build.unflatten(row, others))
-        indices.insert(stmt.axis, build.sub(length - 1, step) if stmt.reverse else step)
+        indices.insert(stmt.axis, build.sub(length - 1, place) if stmt.reverse else place)
         return build.load(buffer, indices)
 
     start = Store(total, build.identity(stmt.op, dtype), loc=loc)
-    yield copy_tile(stmt.source, whole_tile(buffer), stmt)
-    row, step = Var("row"), Var("step")
+    if not (in_place and is_source):
+        yield copy_tile(stmt.source, whole_tile(buffer), stmt)
     is_last = math.prod(extents[stmt.axis + 1 :]) == 1
     if not team.is_aligned() or length <= 8 or rows >= (team.count if is_last else WARP):
-        here = element(row, step)
+        here = element(step)
         add = Store(total, combined(stmt.op, total, here), loc=loc), Store(here, total, loc=loc)
         yield Parallel((row,), (build.const(rows),), (start, counted(step, length, add, stmt)), loc=loc)
     else:
-        # A warp takes a row, 32 elements at a time.
         turn, warps = Var("turn"), team.count // WARP
-        lane, warp = (
-            build.binary("floormod", thread, WARP),
-            build.binary("floordiv", build.sub(thread, team.first), WARP),
-        )
-        place = build.add(build.mul(step, WARP), lane)
-        here, inside = element(row, place), build.binary("lt", place, length)
-        value = Var("value", dtype)
-        steps: list[Stmt] = [Let(value, build.select(inside, here, start.value), loc=loc)]
-        for distance in (1 << n for n in range(5) if 1 << n < length):
-            below, more = Var("below", dtype), Var("value", dtype)
-            source = build.binary("floormod", build.add(thread, WARP - distance), WARP)
-            chosen = build.select(build.binary("ge", lane, distance), combined(stmt.op, below, value), value)
-            steps += Collective("shuffle", below, value, lane=source, loc=loc), Let(more, chosen, loc=loc)
-            value = more
-        result, last = Var("value", dtype), Var("total", dtype)
-        steps += (
-            Let(result, combined(stmt.op, total, value), loc=loc),
-            If(inside, (Store(here, result, loc=loc),), loc=loc),
-        )
-        if length > WARP:
-            steps += (
-                Collective("shuffle", last, result, lane=build.const(WARP - 1), loc=loc),
-                Store(total, last, loc=loc),
-            )
-        body = start, counted(step, -(-length // WARP), tuple(steps), stmt)
+        warp = build.binary("floordiv", build.sub(thread, team.first), WARP)
+        run = _RUN if is_last and length % (_RUN * WARP) == 0 else 1
+        steps = tuple(_warp_step(stmt, element, total, step, thread, run))
+        body = start, counted(step, -(-length // (run * WARP)), steps, stmt)
         mine = (
             Let(row, build.add(build.mul(turn, warps), warp), loc=loc),
             If(build.binary("lt", row, rows), body, loc=loc),
         )
         turns = counted(turn, -(-rows // warps), mine, stmt)
         yield If(build.binary("lt", thread, team.stop), (turns,), loc=loc)
-    yield copy_tile(whole_tile(buffer), stmt.target, stmt)
+    if not in_place:
+        yield copy_tile(whole_tile(buffer), stmt.target, stmt)
+
+
+def _is_all_of(tile: Tile, buffer: Buffer) -> bool:
+    return tile.extents == buffer.dims and tile.element is Load(buffer, tile.axes)
+
+
+def _warp_step(
+    stmt: Scan, element: Callable[[Expr], Load], total: Load, step: Var, thread: Var, run: int
+) -> Iterator[Stmt]:
+    """A warp scans the next part of its row, of which each lane takes `run` neighbours."""
+    length, dtype, loc = stmt.source.extents[stmt.axis], total.dtype, stmt.loc
+    lane, identity = build.binary("floormod", thread, WARP), build.identity(stmt.op, dtype)
+    places = [build.add(build.mul(build.add(build.mul(step, WARP), lane), run), n) for n in range(run)]
+    inside, own = build.binary("lt", places[0], length), [Var("value", dtype) for _ in places]
+
+    def from_below(below: Var, value: Expr, distance: int) -> Collective:
+        source = build.binary("floormod", build.add(thread, WARP - distance), WARP)
+        return Collective("shuffle", below, value, lane=source, loc=loc)
+
+    yield Let(own[0], build.select(inside, element(places[0]), identity), loc=loc)
+    for before, value, place in zip(own, own[1:], places[1:], strict=False):
+        yield Let(value, combined(stmt.op, before, element(place)), loc=loc)
+    value = own[-1]
+    for distance in (1 << n for n in range(5) if 1 << n < length):
+        yield from_below(below := Var("below", dtype), value, distance)
+        chosen = build.select(build.binary("ge", lane, distance), combined(stmt.op, below, value), value)
+        yield Let(value := Var("value", dtype), chosen, loc=loc)
+    yield Let(result := Var("value", dtype), combined(stmt.op, total, value), loc=loc)
+    if run > 1:
+        yield from_below(below := Var("below", dtype), result, 1)
+        start = build.select(build.binary("ge", lane, 1), below, total)
+        yield from (
+            Store(element(x), combined(stmt.op, start, y), loc=loc) for x, y in zip(places[:-1], own, strict=False)
+        )
+    last_store = Store(element(places[-1]), result, loc=loc)
+    yield last_store if run > 1 else If(inside, (last_store,), loc=loc)
+    if length > run * WARP:
+        yield Collective("shuffle", last := Var("total", dtype), result, lane=build.const(WARP - 1), loc=loc)
+        yield Store(total, last, loc=loc)
 
 
 def _fits_a_warp(stmt: Collective) -> bool:

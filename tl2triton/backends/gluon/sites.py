@@ -16,7 +16,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import conjuncts
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
 from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Parallel, Stmt, Tile
-from tl2triton.passes.analysis.rewriting import inlined
+from tl2triton.passes.analysis.rewriting import covered_by, inlined
 from tl2triton.passes.analysis.threads import Unknown, Value, evaluate
 
 MAX_POINTS = 1 << 21
@@ -93,6 +93,13 @@ def _inside(body: Block, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -
 
 def extents_of(loop: Parallel) -> tuple[int, ...]:
     return tuple(build.as_int(extent) or 0 for extent in loop.extents)
+
+
+def runs_over(element: Load, axes: tuple[Var, ...], extents: tuple[int, ...]) -> bool:
+    """Whether a loop's iterations are the elements of a buffer, in their order."""
+    long = {axis: extent for axis, extent in zip(axes, extents, strict=True) if extent > 1}
+    indices = [index for index, size in zip(element.indices, element.buffer.dims, strict=True) if size > 1]
+    return indices == list(long) and len(covered_by(element, long)) == len(element.indices)
 
 
 def sites_of(stmt: Stmt, region: Region) -> list[Site]:

@@ -30,6 +30,13 @@ def _fewest_stages(kernel: Kernel) -> int:
     return 3 if sum(isinstance(stmt, Gemm) for stmt in visit.walk(kernel.body)) == 1 else 2
 
 
+def _is_long_and_unpipelined(kernel: Kernel) -> bool:
+    """Whether a step is mostly waits for its own work, and its author chose a second block over a second slot."""
+    stmts = list(visit.walk(kernel.body))
+    is_long = sum(isinstance(stmt, Gemm) for stmt in stmts) > 2
+    return is_long and all(stmt.stages < 2 for stmt in stmts if isinstance(stmt, For))
+
+
 def after_products(body: Block) -> int:
     """The position of the first statement that no product is in or after."""
     return max((n for n, stmt in enumerate(body, 1) if has_product((stmt,))), default=0)
@@ -72,6 +79,10 @@ def deepen_rings(kernel: Kernel, context: Context, plan: Plan, pack: Callable[[]
         plan.stages = {x: min(x.steps, _fewest_stages(kernel) if blocks > 2 else 2) for x in plan.stages}
         if fits(blocks):
             break
+        if blocks == 2 and _is_long_and_unpipelined(kernel):
+            plan.stages = dict.fromkeys(plan.stages, 1)
+            if fits(blocks):
+                break
     plan.stages = {channel: channel.steps for channel in plan.stages}
     is_straight = all(channel.fills == 1 for channel in plan.stages)
     # Threads take long to start many copies, and would start their own work late.

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from tl2triton.backends.gluon.divergence import Divergence
-from tl2triton.backends.gluon.sites import unrollable
+from tl2triton.backends.gluon.sites import unrollable, values_at
 from tl2triton.backends.gluon.stmts import Acquire, Fill, Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, While
 from tl2triton.passes.analysis.rewriting import inlined, own_loads
+from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
 
 _MAX_SELECTED = 16
@@ -26,6 +29,17 @@ UNBOUNDED = 1 << 20
 def _trips(loop: For, divergence: Divergence) -> int:
     low, high = divergence.scope.bounds(loop.var)
     return (high - low) // abs(build.as_int(loop.step) or 1) + 1
+
+
+def _is_short(loop: For, divergence: Divergence) -> bool:
+    """Ranges say little of a bound such as a butterfly's, so it is worked out for each step of a loop round it."""
+    trips = inlined(trip_count(loop), divergence.scope)
+    if _trips(loop, divergence) <= _MAX_INDEXING_TRIPS or len(trips.variables) != 1:
+        return _trips(loop, divergence) <= _MAX_INDEXING_TRIPS
+    (outer,) = trips.variables
+    low, high = divergence.scope.bounds(outer)
+    found = values_at(trips, {outer: np.arange(low, high + 1)}) if high - low < _MAX_INDEXING_TRIPS else None
+    return found is not None and bool(np.max(found) <= _MAX_INDEXING_TRIPS)
 
 
 def _local_accesses(body: Block, loops: tuple[For, ...] = ()) -> list[tuple[Load, tuple[For, ...]]]:
@@ -42,11 +56,7 @@ def place_locals(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Gives each thread a column of a shared buffer for a long array that it indexes at run time."""
     divergence, indexed = Divergence(kernel, context), dict[Buffer, Load]()
     for load, loops in _local_accesses(kernel.body):
-        counters = {
-            var
-            for var, loop in unrollable(loops, divergence).items()
-            if _trips(loop, divergence) <= _MAX_INDEXING_TRIPS
-        }
+        counters = {var for var, loop in unrollable(loops, divergence).items() if _is_short(loop, divergence)}
         is_fixed = len(load.loads) == 1 and inlined(load, divergence.scope).variables <= counters
         if load.buffer.count > (_MAX_REGISTERS if is_fixed else _MAX_SELECTED):
             indexed.setdefault(load.buffer, load)

@@ -6,7 +6,8 @@ start before earlier stores, which the assembler cannot tell apart.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tl2triton.backends.gluon import ptx, ssa, words
@@ -16,12 +17,14 @@ from tl2triton.backends.gluon.products import PTX_TYPES
 from tl2triton.backends.gluon.ssa import Fetch, Guard, Node, Place, Read, Transfer, Write
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, FLOAT32, UINT16
-from tl2triton.ir.expr import Expr, Var
+from tl2triton.ir.expr import Expr, Space, Var
 from tl2triton.lir.nodes import Assembly
 
 _HELD_BYTES = 256
 """How much a thread may have waiting to be written."""
 _LOOK_BACK = 256
+_LONG_RUN = 4
+"""The fewest elements whose joining pays for a branch."""
 
 
 @dataclass(eq=False)
@@ -35,6 +38,10 @@ class _Group:
 
 def _size(node: Transfer) -> int:
     return memory_type(node.place.buffer).bits // 8
+
+
+def _is_atomic(node: Node) -> bool:
+    return isinstance(node, ssa.Instruction) and node.assembly.name.startswith(("atom_", "red_"))
 
 
 class Vectorizer:
@@ -86,19 +93,23 @@ class Vectorizer:
                 continue
             if not isinstance(node, ssa.Define) and not (isinstance(node, ssa.Instruction) and not node.acts):
                 flush(list(writing))
-                reading.clear()
+                reading = {key: x for key, x in reading.items() if _is_atomic(node) and self._is_constant(x)}
             out.append(ssa.map_blocks(node, self.block))
             defined |= dict.fromkeys(
                 (node.var,) if isinstance(node, ssa.Define) else getattr(node, "results", ()), len(out)
             )
         flush(list(writing))
-        return tuple(new for item in out for new in (self._written(item) if isinstance(item, _Group) else (item,)))
+        written = (self._written(x.members.values(), x.width) if isinstance(x, _Group) else (x,) for x in out)
+        return tuple(node for nodes in written for node in nodes)
+
+    def _is_constant(self, group: _Group) -> bool:
+        return next(iter(group.members.values())).place.buffer in self.builder.constant
 
     def _key(self, node: Transfer) -> tuple[object, int]:
         place, width = node.place, node.place.alignment
-        extra: object = node.guard
-        if isinstance(node, Read):
-            extra = node.checks, None if place.buffer in self.builder.constant else node.guard
+        extra: object = self._conditions(node)
+        if self._is_optimistic(node):
+            extra = None
         elif isinstance(node, Fetch):
             shift = node.source.offset - place.offset
             width = min(width, node.source.alignment, shift & -shift or width)
@@ -108,10 +119,22 @@ class Vectorizer:
             width, extra = width if is_wide else min(width, 4), (node.guard, "add")
         return (type(node), replace(place, offset=place.offset // width), extra), width
 
+    def _conditions(self, node: Transfer) -> object:
+        """What the members of one access must have in common."""
+        if isinstance(node, Read):
+            return node.checks, None if node.place.buffer in self.builder.constant else node.guard
+        return node.guard
+
+    def _is_optimistic(self, node: Transfer) -> bool:
+        """Whether it is joined with neighbours under other conditions, for the threads in which they all hold."""
+        is_plain = isinstance(node, Read) or (isinstance(node, Write) and not node.adds)
+        return is_plain and node.place.buffer.space is Space.GLOBAL and not self.builder.plan.products
+
     @staticmethod
     def _may_join(group: _Group, node: Read, defined: dict[Var, int]) -> bool:
         """A guard that differs from the group's must be known where the group stands."""
-        known = all(defined.get(var, 0) < defined[group] for test in node.guard for var in test.variables)  # type: ignore[index]
+        tests = (*node.guard, *node.checks)
+        known = all(defined.get(var, 0) < defined[group] for test in tests for var in test.variables)  # type: ignore[index]
         return known and node.place.offset not in group.members
 
     def _any_clash(self, group: _Group, node: Transfer) -> bool:
@@ -140,29 +163,45 @@ class Vectorizer:
             return a.offset == b.offset
         return self.builder.may_alias(a.buffer, b.buffer)
 
-    def _written(self, group: _Group) -> Iterator[Node]:
-        """The widest aligned runs that the group has all of."""
-        offsets, size = sorted(group.members), _size(next(iter(group.members.values())))
+    def _written(self, members: Iterable[Transfer], widest: int) -> Iterator[Node]:
+        """The widest aligned runs that a group has all of."""
+        places = {node.place.offset: node for node in members}
+        offsets, size = sorted(places), _size(next(iter(places.values())))
         while offsets:
-            width = group.width
+            width = widest
             while width > size and (
                 offsets[0] % width or offsets[: width // size] != list(range(offsets[0], offsets[0] + width, size))
             ):
                 width //= 2
             count = max(width // size, 1)
-            run, offsets = [group.members[offset] for offset in offsets[:count]], offsets[count:]
+            run, offsets = [places[offset] for offset in offsets[:count]], offsets[count:]
             start = (run[0].source if isinstance(run[0], Fetch) else run[0].place).start
-            yield from self._run(run, size) if start is None or count == 1 else self._if_aligned(start, run, size)
+            alike = defaultdict(list)
+            for node in run:
+                alike[self._conditions(node)].append(node)
+            if len(alike) > 1 and count >= _LONG_RUN:
+                yield from self._if_whole(run, size)
+            elif len(alike) > 1:
+                yield from (node for part in alike.values() for node in self._written(part, width))
+            elif start is None or count == 1:
+                yield from self._run(run, size)
+            else:
+                # Only the running kernel knows how an address that it has loaded or computed is aligned.
+                is_aligned = build.binary("eq", build.binary("and", start, size * count - 1), 0)
+                yield from self._either(is_aligned, "is_aligned", run, run, size)
 
-    def _if_aligned(self, start: Expr, run: list[Transfer], size: int) -> Iterator[Node]:
-        """Only the running kernel knows how an address that it has loaded or computed is aligned."""
+    def _if_whole(self, run: list[Transfer], size: int) -> Iterator[Node]:
+        """Few threads are at the edge of a tensor or a mask."""
+        tests = [test for node in run for test in (*node.guard, *getattr(node, "checks", ()))]
+        whole = [replace(x, guard=(), checks=()) if isinstance(x, Read) else replace(x, guard=()) for x in run]
+        return self._either(build.all_of(dict.fromkeys(tests)), "is_whole", whole, run, size)
+
+    def _either(self, holds: Expr, name: str, whole: list[Transfer], run: list[Transfer], size: int) -> Iterator[Node]:
+        """One access to `whole` where a condition holds, and elsewhere one for each element of `run`."""
         first, each = run[0], max(4 // size, 1)
-        is_aligned = build.binary("eq", build.binary("and", start, size * len(run) - 1), 0)
-        yield (
-            test := ssa.Instruction(ptx.OPAQUE, (is_aligned,), (Var("is_aligned", BOOL),), acts=False, loc=first.loc)
-        )
+        yield (test := ssa.Instruction(ptx.OPAQUE, (holds,), (Var(name, BOOL),), acts=False, loc=first.loc))
         parts = [replace(x, result=Var(x.result.name, x.result.dtype)) if isinstance(x, Read) else x for x in run]
-        wide, singly = list(self._run(run, size)), tuple(node for part in parts for node in self._run([part], size))
+        wide, singly = list(self._run(whole, size)), tuple(node for part in parts for node in self._run([part], size))
         if not isinstance(first, Read):
             yield ssa.Branch(test.results[0], tuple(wide), singly, (), loc=first.loc)
             return

@@ -11,9 +11,11 @@ from tl2triton.ir.expr import Buffer, Space
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait
 from tl2triton.ir.stmt import Arrive, Block, For, Gemm, If, Let, Parallel, Stmt, Sync, While
+from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
 
 _STAGES_TO_LAG = 3
+_MOST_UNROLLED = 8
 
 
 @dataclass(eq=False)
@@ -38,6 +40,23 @@ class _Running:
 
 def _is_users_wait(stmt: Stmt) -> bool:
     return isinstance(stmt, AsyncWait) and stmt.queue == "wgmma"
+
+
+def unroll_running(kernel: Kernel, context: Context) -> Kernel:
+    """Writes out a short loop that leaves its products running, since none would run past the end of a step."""
+
+    def change(loop: Stmt) -> Stmt | Block:
+        if not isinstance(loop, For) or not 0 < (trips := constant_trips(loop) or 0) <= _MOST_UNROLLED:
+            return loop
+        products = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
+        if not products or any(x.pending is not None for x in products) or any(map(_is_users_wait, loop.body)):
+            return loop
+        steps = (build.add(loop.start, build.mul(loop.step, trip)) for trip in range(trips))
+        return tuple(x for step in steps for x in visit.clone(loop.body, {loop.var: build.cast(step, loop.var.dtype)}))
+
+    if not any(map(_is_users_wait, visit.walk(kernel.body))):
+        return kernel
+    return replace(kernel, body=visit.transform(kernel.body, change))
 
 
 def defer_waits(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
