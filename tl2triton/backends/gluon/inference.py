@@ -18,9 +18,9 @@ from tl2triton.backends.gluon.divergence import Divergence, Team
 from tl2triton.backends.gluon.layouts import Layout
 from tl2triton.backends.gluon.prefetch import inside_copies
 from tl2triton.backends.gluon.refusal import Inexpressible
-from tl2triton.backends.gluon.sites import Access, Site, points, sites_of, values_at
+from tl2triton.backends.gluon.sites import Access, Site, long_extents, offset_of, points, sites_of, values_at
 from tl2triton.backends.gluon.stmts import Plan, Registers
-from tl2triton.ir import build, visit
+from tl2triton.ir import visit
 from tl2triton.ir.algebra import padded
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel
@@ -243,17 +243,19 @@ class Inference:
 
     def _for_fragments(self, extents: tuple[int, ...], team: Team) -> Layout:
         """The same for all loops of a shape: as many neighbours as make 16 bytes of the widest type in memory."""
-        alike = [site for site in self.sites if _long(site.extents) == _long(extents) and self.fragments(site)]
-        return self._plain(extents, team, self._vector(alike), frozenset(self._walked(_long(extents))))
+        alike = [
+            site for site in self.sites if long_extents(site.extents) == long_extents(extents) and self.fragments(site)
+        ]
+        return self._plain(extents, team, self._vector(alike), frozenset(self._walked(long_extents(extents))))
 
-    def _walked(self, sizes: list[int]) -> Iterator[int]:
+    def _walked(self, sizes: tuple[int, ...]) -> Iterator[int]:
         """The dimensions of a shape that some loop reduces along, or indexes a fragment by without running over."""
         for site, access in (pair for users in self.users.values() for pair in users):
             used = [inlined(index, self.divergence.scope).variables for index in access.load.indices]
-            if self.is_update(access) and _long(site.extents) == sizes:
+            if self.is_update(access) and long_extents(site.extents) == sizes:
                 long = (axis for axis, extent in zip(site.axes, site.extents, strict=True) if extent > 1)
                 yield from (n for n, axis in enumerate(long) if not any(axis in variables for variables in used))
-            elif _long(access.load.buffer.dims) == sizes and site.axes:
+            elif long_extents(access.load.buffer.dims) == sizes and site.axes:
                 indices = (variables for variables, n in zip(used, access.load.buffer.dims, strict=True) if n > 1)
                 yield from (n for n, variables in enumerate(indices) if variables.isdisjoint(site.axes))
 
@@ -270,7 +272,7 @@ class Inference:
         masks = (mask for test in access.conditions for mask in inlined(test, scope).loads)
         if any(axis in mask.variables for mask in masks) or load.buffer.root.name in self.unaligned:
             return 1
-        offset = scope.expanded(scope.linear(build.flatten(load.indices, build.strides_of(load.buffer))))
+        offset = scope.expanded(offset_of(load, scope))
         start = scope.divisor_of(offset.partition(lambda atom: atom is axis)[1])
         return start & -start
 
@@ -361,10 +363,6 @@ class Inference:
             np.unique(elements[chosen], return_counts=True) for elements, chosen in zip(flat, active, strict=True)
         )
         return bool(alike) and all((holders[elements] == count).all() for elements, count in writers)
-
-
-def _long(extents: tuple[int, ...]) -> list[int]:
-    return [extent for extent in extents if extent > 1]
 
 
 def _is_blind(access: Access) -> bool:

@@ -7,7 +7,7 @@ one fills only a part of its sectors.
 from __future__ import annotations
 
 from tl2triton.backends.gluon.shared import CHUNK
-from tl2triton.backends.gluon.sites import Access, Site
+from tl2triton.backends.gluon.sites import Access, Site, long_extents, offset_of
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.expr import Expr, Load, Op, Var
@@ -20,10 +20,6 @@ def _split(form: Linear, axis: Var, scope: Scope) -> tuple[Linear, Linear]:
     return scope.expanded(form).partition(lambda atom: axis in inlined(atom, scope).variables)
 
 
-def _offset(access: Access, scope: Scope) -> Linear:
-    return scope.linear(build.flatten(access.load.indices, build.strides_of(access.load.buffer)))
-
-
 def _moving_axes(site: Site, access: Access, scope: Scope) -> list[Var]:
     used = inlined(access.load, scope).variables
     return [axis for axis, extent in zip(site.axes, site.extents, strict=True) if extent > 1 and axis in used]
@@ -32,7 +28,7 @@ def _moving_axes(site: Site, access: Access, scope: Scope) -> list[Var]:
 def _run_axis(site: Site, access: Access, scope: Scope) -> Var | None:
     """The axis of a loop along which an access goes from one element to the next."""
     axes = reversed(_moving_axes(site, access, scope))
-    return next((x for x in axes if _split(_offset(access, scope), x, scope)[0].terms == {x: 1}), None)
+    return next((x for x in axes if _split(offset_of(access.load, scope), x, scope)[0].terms == {x: 1}), None)
 
 
 def is_block(element: Load, loop: Stmt, scope: Scope) -> bool:
@@ -44,7 +40,7 @@ def is_block(element: Load, loop: Stmt, scope: Scope) -> bool:
 
 def is_scattered(site: Site, access: Access, scope: Scope) -> bool:
     """Whether each iteration of a loop has its own element, and no axis runs over neighbours."""
-    spans = len(_moving_axes(site, access, scope)) == sum(extent > 1 for extent in site.extents)
+    spans = len(_moving_axes(site, access, scope)) == len(long_extents(site.extents))
     return spans and site.count > 1 and _run_axis(site, access, scope) is None
 
 
@@ -53,7 +49,7 @@ def has_split_runs(site: Site, access: Access, scope: Scope) -> bool:
     if (axis := _run_axis(site, access, scope)) is None:
         return False
     run = CHUNK * 8 // max(access.load.dtype.bits, 8)
-    if scope.divisor_of(_split(_offset(access, scope), axis, scope)[1]) % run:
+    if scope.divisor_of(_split(offset_of(access.load, scope), axis, scope)[1]) % run:
         return False
     tests = (*access.conditions, *(test for test in build.bounds_tests(access.load) if not scope.proves(test)))
     return not all(_holds_for_runs(inlined(test, scope), axis, run, scope) for test in tests)

@@ -291,8 +291,9 @@ class Memory(Builder):
 
     def _remember(self, target: Load, value: Expr) -> None:
         """A read of what a thread has just written would keep the write from joining its neighbours."""
-        moves = any(may_alias(x.buffer, target.buffer, self.context.facts) for x in target.loads[:-1])
-        if self.writer is build.TRUE and target.buffer.space is Space.GLOBAL and not moves:
+        if self.writer is not build.TRUE or target.buffer.space is not Space.GLOBAL:
+            return
+        if not any(may_alias(x.buffer, target.buffer, self.context.facts) for x in target.loads[:-1]):
             place, checks = self.place(target)
             held = build.select(build.all_of(checks), value, build.const(0, value.dtype))
             self.recent.setdefault(target.buffer, {})[place, checks, self.guard] = held

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tl2triton.backends.gluon.divergence import Divergence, Region
-from tl2triton.backends.gluon.sites import extents_of
+from tl2triton.backends.gluon.sites import extents_of, offset_of
 from tl2triton.backends.gluon.stmts import Barrier, Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
@@ -129,7 +129,7 @@ def source_of(value: Expr) -> Load | None:
 def is_in_words(load: Load, sizes: dict[Var, int], scope: Scope) -> bool:
     """Whether a loop with these axes reads whole words, the least that cp.async copies."""
     (*_, axis), size = sizes, load.dtype.bits // 8
-    offset = scope.linear(build.flatten(load.indices, build.strides_of(load.buffer)))
+    offset = offset_of(load, scope)
     own, others = offset.partition(lambda atom: atom is axis)
     return size >= 4 or (own.terms == {axis: 1} and math.gcd(scope.divisor_of(others), sizes[axis]) * size % 4 == 0)
 

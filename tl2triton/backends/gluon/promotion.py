@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tl2triton.backends.gluon.prefetch import inside_copies
-from tl2triton.backends.gluon.sites import extents_of, runs_over
+from tl2triton.backends.gluon.sites import extents_of, long_extents, runs_over
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Load, Space
 from tl2triton.ir.program import Kernel
@@ -18,10 +18,6 @@ from tl2triton.passes.serialize.skeleton import is_event
 
 _STAGED_BYTES = 256
 """The most that a thread takes over from shared memory, or a quarter of its registers if that is less."""
-
-
-def _shape(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(size for size in buffer.dims if size > 1)
 
 
 def _staging_buffers(kernel: Kernel) -> list[Buffer]:
@@ -46,9 +42,9 @@ def _staging_buffers(kernel: Kernel) -> list[Buffer]:
                 is_plain[load.buffer] &= runs_over(load, loop.axes, extents_of(loop))
             else:
                 is_plain[load.buffer] = False
-    irregular = {_shape(buffer) for buffer, plain in is_plain.items() if not plain and buffer.space is Space.FRAGMENT}
+    irregular = {long_extents(x.dims) for x, plain in is_plain.items() if not plain and x.space is Space.FRAGMENT}
     shared = (buffer for buffer, plain in is_plain.items() if plain and buffer.space is Space.SHARED)
-    return [buffer for buffer in shared if buffer.count >= kernel.threads and _shape(buffer) not in irregular]
+    return [x for x in shared if x.count >= kernel.threads and long_extents(x.dims) not in irregular]
 
 
 def stage_in_registers(kernel: Kernel, context: Context) -> Kernel:

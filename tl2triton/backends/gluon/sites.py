@@ -13,8 +13,9 @@ import numpy as np
 from tl2triton.backends.gluon.divergence import Divergence, Region
 from tl2triton.backends.gluon.layouts import Layout, each_thread, row_major
 from tl2triton.ir import build, visit
-from tl2triton.ir.algebra import conjuncts
+from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
+from tl2triton.ir.linear import Linear
 from tl2triton.ir.stmt import Atomic, Block, For, Gemm, If, Parallel, Stmt, Tile
 from tl2triton.passes.analysis.rewriting import covered_by, inlined
 from tl2triton.passes.analysis.threads import Unknown, Value, evaluate
@@ -93,6 +94,15 @@ def _inside(body: Block, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -
 
 def extents_of(loop: Parallel) -> tuple[int, ...]:
     return tuple(build.as_int(extent) or 0 for extent in loop.extents)
+
+
+def long_extents(extents: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(extent for extent in extents if extent > 1)
+
+
+def offset_of(element: Load, scope: Scope) -> Linear:
+    """In elements, from the start of its buffer."""
+    return scope.linear(build.flatten(element.indices, build.strides_of(element.buffer)))
 
 
 def runs_over(element: Load, axes: tuple[Var, ...], extents: tuple[int, ...]) -> bool:

@@ -33,9 +33,11 @@ def _trips(loop: For, divergence: Divergence) -> int:
 
 def _is_short(loop: For, divergence: Divergence) -> bool:
     """Ranges say little of a bound such as a butterfly's, so it is worked out for each step of a loop round it."""
+    if _trips(loop, divergence) <= _MAX_INDEXING_TRIPS:
+        return True
     trips = inlined(trip_count(loop), divergence.scope)
-    if _trips(loop, divergence) <= _MAX_INDEXING_TRIPS or len(trips.variables) != 1:
-        return _trips(loop, divergence) <= _MAX_INDEXING_TRIPS
+    if len(trips.variables) != 1:
+        return False
     (outer,) = trips.variables
     low, high = divergence.scope.bounds(outer)
     found = values_at(trips, {outer: np.arange(low, high + 1)}) if high - low < _MAX_INDEXING_TRIPS else None
