@@ -21,5 +21,11 @@ MAX_TILE_ELEMENTS = 1 << 20
 MAX_SCRATCH_BYTES = 8 << 20
 """Global scratch for one program."""
 
+MAX_C_ELEMENTS = 2048
+"""Elements of a local array that a call into C can reach."""
+
+MAX_CLUSTER = 16
+"""Blocks in a cluster, as in CUDA."""
+
 MAX_THREADS = 1024
 """Threads in a block, as in CUDA."""

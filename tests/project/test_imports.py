@@ -23,7 +23,8 @@ MAY_IMPORT = {
     "reference": {"ir"},
     "lir": {"ir"},
     "passes": {"hardware", "ir"},
-    "backends": {"hardware", "ir", "lir", "passes"},
+    "cuda_c": {"ir"},
+    "backends": {"hardware", "ir", "lir", "passes", "cuda_c"},
     "codegen": {"hardware", "ir", "lir", "passes"},
     "cache": {"hardware", "ir", "codegen"},
     "interpreter": {"hardware", "ir"},
@@ -47,7 +48,7 @@ MAY_IMPORT = {
 """In order. Beside these, a package may import the modules of `BASE`."""
 DEPENDENCIES = {"tl2triton", "triton", "torch", "astor", "numpy", "ml_dtypes", "tqdm"}
 LATER_STDLIB = {"annotationlib"}
-OPTIONAL = {"compat": {"pytest"}}
+OPTIONAL = {"compat": {"pytest"}, "cuda_c": {"cuda"}}
 
 
 def module_name(path):

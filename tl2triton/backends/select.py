@@ -19,6 +19,7 @@ from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.ir.schedule import without_schedule
 from tl2triton.lir.nodes import LoweredKernel, LoweredProgram
 from tl2triton.passes.analysis.footprint import has_product
+from tl2triton.passes.canonicalize.intrinsics import needs_threads
 from tl2triton.passes.context import BACKENDS, Context, Facts, Options
 from tl2triton.passes.serialize.skeleton import has_events
 
@@ -52,7 +53,15 @@ def tile_candidates(options: Options) -> list[Candidate]:
     return [Candidate(pipeline.lower, replace(options, step_down=step)) for step in steps]
 
 
-def candidates(options: Options, facts: Facts) -> list[Candidate]:
+def _needs_gluon(program: Program | None, options: Options, facts: Facts) -> bool:
+    """Whether only that back end can serve a program, and the caller has not ruled it out."""
+    has_need = program is not None and any(map(needs_threads, program.kernels))
+    return has_need and options.backend != "triton" and serves(facts.target)
+
+
+def candidates(options: Options, facts: Facts, program: Program | None = None) -> list[Candidate]:
+    if _needs_gluon(program, options, facts):
+        return [Candidate(_chosen, options), Candidate(_frugal, options)]
     tiles = tile_candidates(options)
     if options.backend != "gluon" and (requested(options) == "triton" or options.step_down or not serves(facts.target)):
         return tiles
@@ -68,6 +77,7 @@ def rival(candidate: Candidate, lowered: LoweredProgram) -> Candidate | None:
         return Candidate(_spared, options)
     body = tuple(stmt for kernel in lowered.source.kernels for stmt in kernel.body)
     is_plain = has_product(body) and not any(map(has_events, body))
+    is_plain = is_plain and not any(map(needs_threads, lowered.source.kernels))
     return tile_candidates(options)[0] if is_plain else None
 
 
@@ -77,7 +87,7 @@ def _has_tile_options(options: Options) -> bool:
 
 def worth_timing(program: Program, facts: Facts, options: Options) -> list[Options]:
     """The options that `tune=True` measures, the planner's own first. Each has its own list of candidates."""
-    if requested(options) == "gluon":
+    if requested(options) == "gluon" or _needs_gluon(program, options, facts):
         return [options]
     both = [replace(options, backend=name) for name in ("triton", "gluon")] if requested(options) == "auto" else []
     return [*plan.candidates(program, facts, options), *both * serves(facts.target)]
@@ -118,9 +128,9 @@ def _with_producer(kernel: Kernel, context: Context, gain: Cliff | None, notes: 
 
 def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff | None) -> LoweredKernel:
     options, notes = context.options, list(context.notes)
-    tiles = None
-    if requested(options) == "gluon":
-        cliff = Cliff("as asked", kernel.loc)
+    tiles, need = None, needs_threads(kernel)
+    if need or requested(options) == "gluon":
+        cliff = Cliff("it calls CUDA C, or joins the blocks of a cluster" if need else "as asked", (need or kernel).loc)
     elif _has_tile_options(options):
         context.note("backend", kernel.name, "triton", "the options are those of its plan", kernel.loc)
         return pipeline.lower_kernel(kernel, context)
@@ -150,11 +160,11 @@ def _lower_kernel(kernel: Kernel, context: Context, frugal: bool, cliff: Cliff |
             refusal = error
             if not isinstance(error, Inexpressible):
                 break
-    if options.backend == "gluon":
+    if need or options.backend == "gluon":
         if not isinstance(refusal, Inexpressible):
             raise refusal
         message = f"the Gluon back end cannot serve {kernel.name}: {refusal.message}"
-        raise UnsupportedError(message, refusal.loc, 'use backend="auto"') from None
+        raise UnsupportedError(message, refusal.loc, None if need else 'use backend="auto"') from None
     pass_over(refusal, f"{kernel.name} falls back to the tile back end")
     context.notes[:] = [*notes, *tile_notes]
     reason = f"the Gluon back end declined, since {getattr(refusal, 'message', refusal)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from collections.abc import Iterable
 
@@ -12,16 +13,23 @@ from tl2triton.lir.nodes import Assembly
 _ONLY_IN_TRITON = ("tl.philox", "tl.debug_barrier")
 """Gluon lacks the first, and its releases disagree on the name of the second. Both work in it."""
 
-RESERVE_SHARED = '''@gluon.jit
-def {name}(rows: gl.constexpr, width: gl.constexpr):
+_RESERVE_SHARED = '''@gluon.jit
+def {name}(rows: gl.constexpr, width: gl.constexpr{param}):
     """The kernel's one allocation, which therefore starts at `global_smem`.
 
     Triton declares that name only if its own code uses it, so here is a store that the assembler drops.
     """
-    arena = gl.allocate_shared_memory(gl.int8, [rows, width], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    arena = gl.allocate_shared_memory(gl.int8, [rows, width], gl.SwizzledSharedLayout(1, 1, 1, [0]{copies}))
     if gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1) != 0:
-        arena.index(0).store(gl.full([width], 0, gl.int8, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+        arena.index(0).store(gl.full([width], 0, gl.int8, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]{copies})))
 '''
+
+
+def reserving_function(op: str, name: str) -> str:
+    """In a cluster, the layouts say that each block has a copy: one basis of zeros for each bit of its rank."""
+    if op == "reserve_shared":
+        return _RESERVE_SHARED.format(name=name, param="", copies="")
+    return _RESERVE_SHARED.format(name=name, param=", bits: gl.constexpr", copies=", [[0]] * bits")
 
 
 def in_gluon(spelling: str) -> str:
@@ -45,7 +53,7 @@ def _string(lines: Iterable[str]) -> str:
     """Adjacent literals, each on a line."""
     pieces = [piece for line in lines for piece in textwrap.wrap(f"{line} ", WIDTH - 12, drop_whitespace=False)]
     pieces[-1] = pieces[-1].rstrip()
-    return "\n".join(f'{INDENT * 2}"{piece}"' for piece in pieces)
+    return "\n".join(f"{INDENT * 2}{json.dumps(piece)}" for piece in pieces)
 
 
 def assembly_function(assembly: Assembly, name: str) -> str:

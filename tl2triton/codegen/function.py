@@ -81,14 +81,15 @@ class DeviceCode(Carrier):
     def __init__(self, names: Names) -> None:
         super().__init__(names)
         self._stood_in: set[str] = set()
-        self._inline: dict[Assembly | None, str] = {}
+        self._inline: dict[Assembly | str, str] = {}
 
-    def inline(self, assembly: Assembly | None) -> str:
-        """The name of the function that holds some PTX or, with None, that reserves shared memory."""
+    def inline(self, assembly: Assembly | str) -> str:
+        """The name of the function that holds some PTX or, given its name, that reserves shared memory."""
         if assembly not in self._inline:
-            name = self._inline[assembly] = self.names.fresh(assembly.name if assembly else "reserve_shared", jit=True)
-            text = dialect.assembly_function(assembly, name) if assembly else dialect.RESERVE_SHARED.format(name=name)
-            self.definitions.append(verbatim(text))
+            is_named = isinstance(assembly, str)
+            name = self._inline[assembly] = self.names.fresh(getattr(assembly, "name", str(assembly)), jit=True)
+            write: Any = dialect.reserving_function if is_named else dialect.assembly_function
+            self.definitions.append(verbatim(write(assembly, name)))
         return self._inline[assembly]
 
     def resolve(self, path: str) -> str:
@@ -97,7 +98,7 @@ class DeviceCode(Carrier):
         if module == "helpers":
             return self.refer(getattr(helpers, name))
         if module == "dialect":
-            return self.inline(None)
+            return self.inline(name)
         if path in _STAND_INS and path not in self._stood_in:
             self._stood_in.add(path)
             text = "if triton.knobs.runtime.interpret:  # Triton's interpreter has no libdevice\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import DType
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
+from tl2triton.ir.intrinsics import CSource
 from tl2triton.ir.program import Kernel, Note
 from tl2triton.ir.stmt import Assert, Block, For, If, Jump, Let, Stmt
 
@@ -65,6 +67,14 @@ class Launch:
         changed: dict[str, Any] = {name: {**getattr(self.kernel, name), buffer: value}}
         self.kernel = replace(self.kernel, **changed)
 
+    def join_blocks(self) -> None:
+        """Until a kernel does, the blocks of its clusters run apart."""
+        size = math.prod(self.cluster)
+        if size > limits.MAX_CLUSTER or size & size - 1:
+            message = f"a cluster whose blocks meet needs a power of two of them up to {limits.MAX_CLUSTER}, got {size}"
+            raise UnsupportedError(message)
+        self.kernel = replace(self.kernel, cluster=self.cluster)
+
     def finished(self, body: Block) -> Kernel:
         """The kernel, with its annotations applied. A tensor's safe value holds for its views too."""
         for reducer, start in self.reducing.items():
@@ -97,6 +107,8 @@ class Builder:
         self.kernels: list[Kernel] = []
         self.checks: list[Assert] = []
         self.assumptions: list[Expr] = []
+        self.c_sources: dict[str, CSource] = {}
+        """The CUDA C that has been imported, by its text."""
         self.notes: list[Note] = []
         self.pass_configs: dict[str, Any] = {}
         self.attrs: dict[str, Any] = {}
@@ -143,6 +155,9 @@ class Builder:
         note = Note("annotation", subject, decision, reason, self.here())
         if note not in self.notes:
             self.notes.append(note)
+
+    def import_c(self, text: str) -> None:
+        self.c_sources.setdefault(text, CSource(text, self.here()))
 
     # Names
 

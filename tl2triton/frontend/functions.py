@@ -188,6 +188,7 @@ def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
         builder.pass_configs,
         tuple(builder.notes),
         loc,
+        tuple(builder.c_sources.values()) if any(visit.c_calls(kernel.body) for kernel in builder.kernels) else (),
     )
     return PrimFunc(program, {"global_symbol": builder.name, **builder.attrs})
 

@@ -9,7 +9,7 @@ from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Block, Collective, For, Parallel, Stmt, Store
+from tl2triton.ir.stmt import Atomic, Block, Collective, For, Intrinsic, Parallel, Stmt, Store
 
 
 class _Survey:
@@ -27,7 +27,7 @@ class _Survey:
 
     def block(self, body: Block, diverged: bool) -> None:
         for stmt in (stmt for stmt in body if not visit.is_tile_operation(stmt)):
-            differs = isinstance(stmt, Atomic | Collective) or self.differs(*visit.expressions(stmt))
+            differs = isinstance(stmt, Atomic | Collective | Intrinsic) or self.differs(*visit.expressions(stmt))
             self.differing.update(visit.bound_by(stmt) if differs else ())
             if isinstance(stmt, Store) and (differs or diverged):
                 self.store(stmt, not diverged)

@@ -12,7 +12,7 @@ from tl2triton.ir import visit
 from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Var
 from tl2triton.ir.program import Kernel, Program
-from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Parallel, Stmt, Store, Tile, While
+from tl2triton.ir.stmt import BINDING, Block, For, If, Let, Parallel, Stmt, Store, Tile, While
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "floormod": "%", "shl": "<<", "shr": ">>"},
@@ -115,8 +115,9 @@ class _Printer:
             return f"{'per_thread' if stmt.per_thread else 'parallel'} {self.ranges(stmt.axes, stmt.extents)}{rest}:"
         if isinstance(stmt, If | While):
             return f"{type(stmt).__name__.lower()} {self.text(stmt.condition)}{self.attributes(stmt, 'condition')}:"
-        result = f"let {self.declared(stmt.result)} = " if isinstance(stmt, Atomic | Collective) and stmt.result else ""
-        call = f"{type(stmt).__name__.lower()}({', '.join(self.fields(stmt, 'result'))})"
+        bound = visit.bound_by(stmt) if isinstance(stmt, BINDING) else ()
+        result = f"let {', '.join(map(self.declared, bound))} = " if bound else ""
+        call = f"{type(stmt).__name__.lower()}({', '.join(self.fields(stmt, 'result', 'outputs'))})"
         return result + call + ":" * bool(visit.blocks(stmt))
 
     def lines(self, body: Block, depth: int) -> Iterator[str]:
@@ -210,7 +211,7 @@ class _Listing(_Printer):
     def statement(self, stmt: Stmt, depth: int) -> Iterator[str]:
         self.enter(visit.bound_by(stmt))
         yield from super().statement(stmt, depth)
-        if not isinstance(stmt, Let | Atomic | Collective):
+        if not isinstance(stmt, BINDING):
             self.leave(visit.bound_by(stmt))
 
     def own_lines(self, stmt: Stmt) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tl2triton.errors import Location
 from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Expr, Var, intern_fields
+from tl2triton.ir.intrinsics import CSource
 from tl2triton.ir.stmt import Assert, Block, Layout, scheduling
 
 
@@ -74,6 +75,8 @@ class Kernel:
     """For on-chip buffers whose annotated layout is a permutation: their dimensions, fastest first."""
     loc: Location | None = None
     layouts: tuple[BufferLayout, ...] = scheduling(())
+    cluster: tuple[int, ...] = (1, 1, 1)
+    """The extents of a cluster, where the body joins its blocks."""
 
     def safe_value(self, buffer: Buffer) -> Expr | None:
         """A view has that of its tensor, unless it has its own."""
@@ -102,6 +105,9 @@ class Program:
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     loc: Location | None = None
+    c_sources: tuple[CSource, ...] = ()
+    c_flags: tuple[str, ...] = ()
+    """For the C compiler. Both are empty unless a kernel calls into C."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

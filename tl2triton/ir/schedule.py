@@ -82,6 +82,14 @@ class Expect(Directive):
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetch(Directive):
+    """Brings the line of global memory at an address into a cache. `level` is as in PTX's `prefetch`."""
+
+    address: Expr
+    level: str
+
+
+@dataclass(frozen=True, eq=False)
 class Copy(Stmt):
     """Says what carries out the copy in `body`, which is a loop like any other and binds nothing for later use.
 

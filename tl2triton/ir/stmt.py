@@ -108,6 +108,8 @@ class Atomic(Stmt):
     value: Expr
     result: Var | None = None
     order: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed"
+    block: Expr | None = None
+    """For a store to shared memory, the rank in the cluster of the block that has the target."""
 
     @property
     def is_ordered(self) -> bool:
@@ -246,6 +248,25 @@ class Collective(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Intrinsic(Stmt):
+    """Binds `outputs` in each thread, by an operation of `ir.intrinsics` on `args`.
+
+    An operation that is given addresses may touch any element of their buffers. `reads` and `writes` have one such
+    element for each, whose indices no analysis can tell, and which is never evaluated.
+    """
+
+    op: Any
+    outputs: tuple[Var, ...]
+    args: tuple[Expr, ...]
+    reads: tuple[Expr, ...] = ()
+    writes: tuple[Expr, ...] = ()
+
+
+BINDING = (Let, Atomic, Collective, Intrinsic)
+"""The statements that bind variables for the rest of their block."""
+
+
+@dataclass(frozen=True, eq=False)
 class Sync(Stmt):
     """A barrier. With `name`, it is that named barrier for `count` threads; without `wait`, threads only arrive."""
 
@@ -255,6 +276,15 @@ class Sync(Stmt):
     wait: bool = True
     mask: Expr | None = scheduling(None)
     """The lanes that meet at a warp's barrier, where it is not all of them."""
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterSync(Stmt):
+    """The barrier of all the threads of a cluster, or one half of it. A `relaxed` arrival orders no memory."""
+
+    arrives: bool = True
+    waits: bool = True
+    relaxed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,6 +298,8 @@ class Arrive(Stmt):
     """The bytes of TMA copies that the phase also awaits, for each arrival."""
     after: Literal["copy", "tcgen05"] | None = scheduling(None)
     """The arrival is made once the thread's earlier asynchronous operations of this kind are complete."""
+    block: Expr | None = None
+    """The rank in the cluster of the block that has the barrier, if that may be another."""
 
 
 @dataclass(frozen=True, eq=False)

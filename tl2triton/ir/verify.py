@@ -12,6 +12,7 @@ from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.ir.schedule import Expect
 from tl2triton.ir.stmt import (
+    BINDING,
     Arrive,
     Assert,
     Assume,
@@ -69,7 +70,7 @@ class _Checker:
                 raise InvalidIR(f"{problem}, in `{brief(stmt)}`" + (f" from {stmt.loc}" if stmt.loc else ""))
             for inner in visit.blocks(stmt):
                 self.block(inner)
-            if not isinstance(stmt, Let | Atomic | Collective):
+            if not isinstance(stmt, BINDING):
                 self.visible.difference_update(visit.bound_by(stmt))
         self.visible.difference_update(*map(visit.bound_by, body))
 

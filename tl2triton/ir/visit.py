@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 
 from tl2triton.ir import build
 from tl2triton.ir.expr import Buffer, Expr, Load, Var, post_order
+from tl2triton.ir.intrinsics import CFunction
 from tl2triton.ir.stmt import (
     Atomic,
     Block,
     Collective,
     For,
     Gemm,
+    Intrinsic,
     Let,
     Parallel,
     Reduce,
@@ -31,7 +33,7 @@ Answer = TypeVar("Answer")
 Rewrite = Callable[[Expr], Expr]
 
 _BLOCK_FIELDS = ("body", "orelse")
-_BINDING_FIELDS = ("var", "result", "axes")
+_BINDING_FIELDS = ("var", "result", "axes", "outputs")
 _NOT_EXPRESSIONS = frozenset((*_BLOCK_FIELDS, *_BINDING_FIELDS, "loc", "former"))
 
 
@@ -154,6 +156,8 @@ def bound_by(stmt: Stmt) -> tuple[Var, ...]:
         return (stmt.var,)
     if isinstance(stmt, Atomic | Collective):
         return (stmt.result,) if stmt.result else ()
+    if isinstance(stmt, Intrinsic):
+        return stmt.outputs
     return stmt.axes if isinstance(stmt, Parallel) else tuple(axis for tile in tiles(stmt) for axis in tile.axes)
 
 
@@ -168,7 +172,7 @@ def clone(body: Block, values: Mapping[Var, Expr] | None = None) -> Block:
 
     def copy(stmt: Stmt) -> Stmt:
         held = {name: getattr(stmt, name) for name in _BINDING_FIELDS if getattr(stmt, name, None)}
-        new: Any = {n: tuple(fresh[v] for v in old) if n == "axes" else fresh[old] for n, old in held.items()}
+        new: Any = {n: fresh[x] if isinstance(x, Var) else tuple(map(fresh.get, x)) for n, x in held.items()}
         return replace(map_expressions(stmt, rewrite, copy_tile), **new)
 
     return transform(body, copy)
@@ -182,6 +186,14 @@ def target_of(stmt: Stmt) -> Load | None:
     if isinstance(stmt, Gemm):
         return stmt.c.target
     return stmt.target.target if isinstance(stmt, Reduce | Scan | TileCall) else None
+
+
+@_remembered
+def targets_of(stmt: Stmt) -> tuple[Load, ...]:
+    """Its target, or an element of each buffer that an intrinsic may write."""
+    if isinstance(stmt, Intrinsic):
+        return tuple(node.loads[-1] for node in stmt.writes)
+    return (target,) if (target := target_of(stmt)) else ()
 
 
 @_remembered
@@ -202,7 +214,7 @@ def loads_of(stmt: Stmt) -> tuple[Load, ...]:
 
 def written(body: Iterable[Stmt]) -> set[Buffer]:
     """The root buffers that a block may write."""
-    return {target.buffer.root for stmt in walk(body) if (target := target_of(stmt))}
+    return {target.buffer.root for stmt in walk(body) for target in targets_of(stmt)}
 
 
 def read(body: Iterable[Stmt]) -> set[Buffer]:
@@ -219,6 +231,15 @@ def buffers(body: Iterable[Stmt]) -> list[Buffer]:
 def variables(body: Iterable[Stmt]) -> set[Var]:
     """Every variable that a block's expressions use."""
     return {var for stmt in walk(body) for node in expressions(stmt) for var in node.variables}
+
+
+def c_calls(body: Iterable[Stmt]) -> list[Intrinsic]:
+    return [stmt for stmt in walk(body) if isinstance(stmt, Intrinsic) and isinstance(stmt.op, CFunction)]
+
+
+def is_collective(stmt: Stmt) -> bool:
+    """Whether the threads that reach a statement exchange values in it."""
+    return isinstance(stmt, Collective) or (isinstance(stmt, Intrinsic) and stmt.op.is_collective)
 
 
 def is_tile_operation(stmt: Stmt) -> bool:

@@ -11,15 +11,19 @@ from tl2triton.language.async_copies import *
 from tl2triton.language.atomics import *
 from tl2triton.language.barriers import *
 from tl2triton.language.checks import *
+from tl2triton.language.clusters import *
 from tl2triton.language.copies import *
+from tl2triton.language.cuda_c import *
 from tl2triton.language.directives import *
 from tl2triton.language.elements import *
+from tl2triton.language.emitters import *
 from tl2triton.language.externs import *
 from tl2triton.language.launch import *
 from tl2triton.language.layout import *
 from tl2triton.language.loops import *
 from tl2triton.language.maths import *
 from tl2triton.language.memory import *
+from tl2triton.language.prefetches import *
 from tl2triton.language.products import *
 from tl2triton.language.randoms import *
 from tl2triton.language.reducers import *
@@ -27,6 +31,7 @@ from tl2triton.language.reductions import *
 from tl2triton.language.scalars import *
 from tl2triton.language.schedulers import *
 from tl2triton.language.statements import *
+from tl2triton.language.tensor_cores import *
 from tl2triton.language.threads import *
 from tl2triton.language.vectors import *
 

@@ -46,9 +46,8 @@ _IGNORED = {
     """,
 }
 _REFUSED = {
-    ("joins the blocks of a cluster, which Triton runs apart", "exchange data through a tensor and T.sync_grid"): """
-        cluster_mask dst_block use_2cta
-    """,
+    ("needs the paired multiprocessors of sm_100", "leave it out"): "use_2cta",
+    ("joins the blocks of a cluster", "use T.copy_cluster"): "cluster_mask dst_block",
     ("makes a copy gather or scatter rows", "use T.tma_gather4 or T.tma_scatter4"): """
         gather4_col gather4_rows is_gather4 is_scatter4
     """,
@@ -73,7 +72,7 @@ def annotated(what: str, given: Any, obeys: Collection[str] = (), **keywords: An
         raise CompileError(f"the annotations of {what} must be a dict, got {values.describe(given)}")
     merged = {**{key: value for key, value in keywords.items() if _is_on(key, value)}, **(given or {})}
     for key, value in merged.items():
-        if key in REFUSED and _is_on(key, value):
+        if key in REFUSED and key not in obeys and _is_on(key, value):
             raise UnsupportedError(f"{what} with {key} {REFUSED[key][0]}", hint=REFUSED[key][1])
         if key not in obeys and key not in REFUSED:
             _ignore(what, key, value)

@@ -13,6 +13,7 @@ from tl2triton.ir import build
 from tl2triton.language import copies
 from tl2triton.language.annotating import annotated
 from tl2triton.language.barriers import arrive, barrier_slot
+from tl2triton.language.multicast import multicast
 
 __all__ = ["ptx_cp_async", "tma_copy", "tma_gather4", "tma_gather4_bytes", "tma_scatter4"]
 
@@ -42,12 +43,13 @@ def tma_copy(
 ) -> None:
     """T.copy, for a program that arrives at `barrier` and waits on it by itself."""
     keywords = {"barrier": barrier, "cluster_mask": cluster_mask, "leader_scope_threads": leader_scope_threads}
-    obeys = ("barrier", "emit_arrive", "leader_scope_threads")
+    obeys = ("barrier", "cluster_mask", "emit_arrive", "leader_scope_threads")
     given = annotated("T.tma_copy", annotations, obeys, eviction_policy=eviction_policy, **keywords)
     leaders = given.get("leader_scope_threads")
     group = None if leaders is None else values.static(leaders, "leader_scope_threads")
     if group is not None and (group < 1 or group % 32):
         raise CompileError(f"leader_scope_threads must be a positive multiple of 32, got {group}")
+    src = multicast(src, given.get("cluster_mask"))
     with _by_tma(given.get("barrier")):
         copies.transfer(src, dst, "T.tma_copy", group=group)
     _copied(given)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
-from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.errors import CompileError
 from tl2triton.frontend import values
 from tl2triton.frontend.arrays import Array, Barrier
 from tl2triton.frontend.builder import current
@@ -16,6 +17,7 @@ from tl2triton.frontend.values import Value
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, UINT32, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Space
+from tl2triton.ir.printer import show
 from tl2triton.ir.stmt import Arrive, Sync, Wait
 from tl2triton.language.annotating import also_named
 
@@ -121,16 +123,22 @@ def arrive(barrier: Any, elected: bool = False, **schedule: Any) -> None:
     current().emit(Arrive(*barrier_slot(barrier), elected, **schedule))
 
 
-def _check_own_block(cta_id: Any) -> None:
-    if cta_id is not None:
-        raise UnsupportedError("Triton cannot reach a barrier of another block in a cluster")
+def rank_of(cta_id: Any) -> Expr | None:
+    """The block of the cluster that a statement reaches into, unless that is sure to be its own."""
+    if cta_id is None:
+        return None
+    launch, rank = current().launched("a block of a cluster"), build.cast(values.integer(cta_id, "a rank"), INT32)
+    size, (low, high) = math.prod(launch.cluster), current().scope.bounds(rank)
+    if high < 0 or low >= size:
+        raise CompileError(f"the cluster has {size} block(s), so none has the rank {show(rank)}")
+    launch.join_blocks()
+    return current().settled(rank) if size > 1 else None
 
 
 @also_named(barrier_id="mbarrier")
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
-    """Each thread that runs this arrives at the barrier."""
-    _check_own_block(cta_id)
-    arrive(mbarrier)
+    """Each thread that runs this arrives at the barrier: its own block's, or that of the rank `cta_id`."""
+    arrive(mbarrier, block=rank_of(cta_id))
 
 
 @also_named(barrier_id="mbarrier", byte_count="tx")
@@ -142,8 +150,7 @@ def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
 @also_named(barrier="mbarrier")
 def cp_async_barrier_noinc(mbarrier: Any, cta_id: Any = None) -> None:
     """Each thread arrives at the barrier once its earlier asynchronous copies are complete."""
-    _check_own_block(cta_id)
-    arrive(mbarrier, after="copy")
+    arrive(mbarrier, after="copy", block=rank_of(cta_id))
 
 
 barrier_arrive = ptx_arrive_barrier = mbarrier_arrive

@@ -1,4 +1,4 @@
-"""Calls out of the language: to a user's Triton function, and to the well-known functions of CUDA C."""
+"""Calls out of the language: to a user's Triton function, and to CUDA C."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tl2triton.ir import ops
 from tl2triton.ir.dtypes import promote
 from tl2triton.ir.expr import Apply, Space
 from tl2triton.ir.stmt import Tile, TileCall
-from tl2triton.language import atomics, barriers, maths, memory, scalars, threads, vectors
+from tl2triton.language import atomics, barriers, cuda_c, maths, memory, prefetches, scalars, threads, vectors
 from tl2triton.language.annotating import annotated
 from tl2triton.language.products import tile_of
 
@@ -163,11 +163,11 @@ KNOWN: dict[str, Callable[..., Any]] = {
     **{f"atomic{op.title()}": partial(_atomic, op) for op in ops.COMBINERS},
     "atomicExch": partial(_atomic, "exchange"),
 }
-"""The CUDA C functions that `T.call_extern` can call."""
+"""The functions of CUDA C that need no C compiler."""
 
 
 def call_extern(*args: Any, dtype: Any = None, span: Any = None, annotations: Any = None) -> Any:
-    """`T.call_extern(dtype, name, *operands)`: one of CUDA's well-known maths, bit, warp or atomic functions."""
+    """`T.call_extern(dtype, name, *operands)`: a function of CUDA C. The well-known ones run on any device."""
     annotated("T.call_extern", annotations)
     if dtype is None and args:
         dtype, args = args[0], args[1:]
@@ -175,11 +175,20 @@ def call_extern(*args: Any, dtype: Any = None, span: Any = None, annotations: An
         raise CompileError("T.call_extern needs a dtype and the name of a function")
     name, *operands = args
     function = KNOWN.get(name.removeprefix("tir.").removeprefix("tirx.")) if isinstance(name, str) else None
+    if function is None or cuda_c.defines(name):
+        function = prefetches.written_in_c(name, operands)
     if function is None:
-        hint = "write it as a @T.macro, or as a @triton.jit function for T.call_triton"
-        raise UnsupportedError(f"T.call_extern of {name}: Triton cannot call C, CUDA or PTX code", hint=hint)
+        return cuda_c.call(dtype, name, operands)
     result = function(*operands)
     return None if result is None or dtype in ("handle", "void", "") else values.cast(result, dtype)
 
 
-call_pure_extern = call_intrin = call_extern
+def call_intrin(*args: Any, dtype: Any = None, **rest: Any) -> Any:
+    """`T.call_extern` by one of TVM's names, such as "tir.exp"."""
+    name = args[dtype is None] if len(args) > (dtype is None) else ""
+    if isinstance(name, str) and "." in name and name.partition(".")[2] not in KNOWN:
+        raise UnsupportedError(f"T.call_intrin of {name} needs TVM", hint="use the T function that stands for it")
+    return call_extern(*args, dtype=dtype, **rest)
+
+
+call_pure_extern = call_extern

@@ -61,9 +61,7 @@ REASONS = {
         annotate_ws_schedule ws_op
     """,
     "a kernel starts only when the one before it has ended": "pdl_sync pdl_trigger",
-    "Triton has no prefetch": "prefetch_l1 prefetch_l2 prefetchu_l1",
     "each call checks for overlapping arguments": "annotate_restrict_buffers",
-    "Triton compiles no C; a call into it is refused": "import_source",
     "it describes the program to TVM": """
         block block_attr end_profile_intrinsic func_name reads sblock sblock_attr start_profile_intrinsic writes
     """,

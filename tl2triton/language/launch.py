@@ -11,11 +11,11 @@ from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
 from tl2triton.frontend.builder import Builder, Launch, current
 from tl2triton.frontend.values import Index, Value, plain
-from tl2triton.ir import build, program
+from tl2triton.ir import build, program, visit
 from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Expr
 from tl2triton.ir.printer import show
-from tl2triton.ir.stmt import Assume
+from tl2triton.ir.stmt import Assume, Block, ClusterSync
 
 __all__ = [
     "ClusterKernel",
@@ -170,9 +170,7 @@ class Kernel:
         for condition in builder.assumptions:
             builder.emit(Assume(condition))
         if self._prelude:
-            builder.note("prelude", "ignored", "Triton compiles no C; a call into it is refused")
-        if math.prod(launch.cluster) > 1:
-            builder.note("cluster_dims", "blocks run unclustered", "the kernel uses nothing that joins them")
+            builder.import_c(self._prelude)
         indices = [Value(var) for var in kernel.blocks[: len(self._blocks)]]
         return Index(kernel.blocks[0]) if len(indices) == 1 else indices
 
@@ -193,7 +191,12 @@ class Kernel:
             return
         builder = current()
         launch = builder.launched()
-        builder.kernels.append(launch.finished(builder.take(self._frame)))
+        body = builder.take(self._frame)
+        if launch.kernel.cluster != (1, 1, 1):
+            body = _joined(builder, launch.kernel, body)
+        elif math.prod(launch.cluster) > 1:
+            builder.note("cluster_dims", "blocks run unclustered", "the kernel uses nothing that joins them")
+        builder.kernels.append(launch.finished(body))
         builder.launch = None
 
     @classmethod
@@ -215,6 +218,21 @@ class Kernel:
 
 
 ClusterKernel = KernelLaunchFrame = Kernel
+
+
+def _joined(builder: Builder, kernel: program.Kernel, body: Block) -> Block:
+    """A block must have started, and have set up its barriers, before another reaches into it."""
+    for blocks, size in zip(kernel.grid, kernel.cluster, strict=True):
+        is_whole, message = (
+            build.binary("eq", build.binary("floormod", blocks, size), 0),
+            "the grid has part of a cluster",
+        )
+        if is_whole is build.FALSE:
+            raise CompileError(f"{message}: {show(blocks)} blocks along an axis of clusters of {size}", kernel.loc)
+        if is_whole is not build.TRUE:
+            builder.require(is_whole, message)
+    reaches = any(getattr(stmt, "block", None) is not None for stmt in visit.walk(body))
+    return (ClusterSync(loc=kernel.loc), *body) if reaches else body
 
 
 def _at_launch(builder: Builder, node: Expr) -> Expr:

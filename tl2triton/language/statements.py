@@ -14,7 +14,7 @@ from tl2triton.frontend.functions import Macro
 from tl2triton.ir import build, stmt
 from tl2triton.ir.expr import Var
 from tl2triton.ir.schedule import unscheduled
-from tl2triton.language import scalars
+from tl2triton.language import cuda_c, scalars
 
 __all__ = [
     *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE"),
@@ -127,7 +127,9 @@ class attr:
     def __init__(self, node: Any, attr_key: str = "", value: Any = None) -> None:
         if attr_key in ("thread_extent", "virtual_thread"):
             raise UnsupportedError(f"T.attr cannot launch threads with {attr_key!r}", hint="use T.Kernel")
-        if attr_key not in ("reduce_scope", "if"):
+        if attr_key == "pragma_import_c":
+            cuda_c.import_source(value)
+        elif attr_key not in ("reduce_scope", "if"):
             current().note(f"T.attr {attr_key or node}", "ignored", "it advises TileLang's own compiler")
         self._entry = {attr_key: node}
 

@@ -284,6 +284,8 @@ class LoweredKernel:
     """Also the language that the function is written in."""
     shared_bytes: int | None = None
     """Where the function addresses shared memory itself: all that it may have."""
+    cluster: int = 1
+    """The blocks that each program of the grid stands for."""
 
     @property
     def params(self) -> tuple[Symbol, ...]:

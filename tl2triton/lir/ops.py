@@ -177,6 +177,7 @@ OPS: dict[str, Op] = {
     "ptx": Op("", rules.assembly, NONE, form=Form.INDIRECT),
     "acting_ptx": Op("", rules.assembly, ACTS, form=Form.INDIRECT),
     "reserve_shared": Op("dialect.reserve_shared", rules.fixed(VOID), ACTS),
+    "reserve_in_cluster": Op("dialect.reserve_in_cluster", rules.fixed(VOID), ACTS),
     # The user's own code and checks. A function is given no pointers, but may read through an address.
     "user_function": Op("", None, READS, Trait.MATHS | Trait.LOOPS, Form.INDIRECT),
     "print": Op("tl.device_print", rules.printing, ACTS),

@@ -11,6 +11,7 @@ from tl2triton.ir.schedule import (
     Commit,
     Copy,
     Directive,
+    Prefetch,
     ProxyFence,
     SetOccupancy,
     SetRegisters,
@@ -68,6 +69,8 @@ def _of_statement(stmt: Stmt) -> Iterator[Dropped]:
 def _reason(directive: Directive) -> str:
     if isinstance(directive, SetRegisters | SetOccupancy):
         return _REGISTERS
+    if isinstance(directive, Prefetch):
+        return "Triton has no prefetch"
     if isinstance(directive, ProxyFence):
         return _PRODUCTS if directive.writes == "registers" else _COPIES
     return _PRODUCTS if isinstance(directive, Commit | AsyncWait) and directive.queue == "wgmma" else _COPIES

@@ -14,7 +14,7 @@ import numpy as np
 from tl2triton.errors import SanitizerError, located
 from tl2triton.ir import visit
 from tl2triton.ir.schedule import Copy, Expect, effective
-from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Parallel, Stmt, Store, Sync, Wait, While
+from tl2triton.ir.stmt import Arrive, Block, ClusterSync, For, If, Jump, Parallel, Stmt, Store, Sync, Wait, While
 from tl2triton.reference import waits
 from tl2triton.reference.coroutines import Steps
 from tl2triton.reference.lanes import AGENT, Lanes, Task, turns
@@ -173,6 +173,7 @@ _CONTROL: dict[type, Callable[[Machine, Any, Lanes], Steps]] = {
     Jump: _jump,
     Copy: _copy,
     Sync: waits.sync,
+    ClusterSync: waits.sync_cluster,
     Expect: waits.expect,
     Arrive: waits.arrive,
     Wait: waits.wait,

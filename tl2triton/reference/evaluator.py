@@ -71,12 +71,13 @@ def _launch(kernel: Kernel, call: Call) -> None:
     def advance(block: tuple[int, ...]) -> bool:
         moved = waiting[block].advance()
         if not waiting[block].running:
-            del waiting[block]
+            del waiting[block], launch.machines[block]
             call.monitor.block_ended(block)
         return moved
 
     for z, y, x in itertools.product(*map(range, reversed(grid))):
-        machine, task = Machine(launch), Task((x, y, z), everyone)
+        machine, task = Machine(launch, (x, y, z)), Task((x, y, z), everyone)
+        launch.machines[task.block] = machine
         ids = {var: scalars.constant(n, var.dtype) for var, n in zip(kernel.blocks, task.block, strict=True)}
         machine.scheduler.start(task, control.run(machine, kernel.body, Lanes(kernel.threads, task, shared | ids)))
         waiting[task.block] = machine.scheduler

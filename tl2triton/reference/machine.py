@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from tl2triton.errors import UnsupportedError
+from tl2triton.errors import SanitizerError, UnsupportedError
 from tl2triton.ir import build, sizes
 from tl2triton.ir.dtypes import BOOL, INT64, DType
 from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
+from tl2triton.ir.stmt import Stmt
 from tl2triton.reference import memory, scalars
 from tl2triton.reference.barriers import Barrier
 from tl2triton.reference.coroutines import Scheduler
 from tl2triton.reference.lanes import THREAD, Lanes
 from tl2triton.reference.memory import Elements
-from tl2triton.reference.monitor import Monitor
+from tl2triton.reference.monitor import Monitor, cite
 from tl2triton.reference.scalars import Array
 from tl2triton.reference.survey import Survey
 
@@ -65,6 +67,9 @@ class Launch:
     kernel: Kernel
     blocks: int
     grid_arrivals: int = 0
+    machines: dict[tuple[int, ...], Machine] = field(default_factory=dict)
+    """The blocks that have started and not ended."""
+    cluster_barriers: dict[tuple[int, ...], Barrier] = field(default_factory=dict)
 
     @cached_property
     def survey(self) -> Survey:
@@ -74,8 +79,10 @@ class Launch:
 class Machine:
     """One block: its on-chip memory, its barriers and its tasks."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    def __init__(self, launch: Launch, block: tuple[int, ...]) -> None:
+        self.launch, self.block = launch, block
+        self.cluster_phases = np.zeros(launch.kernel.threads, np.int64)
+        """How often each thread has arrived at its cluster's barrier."""
         self.call = launch.call
         self.monitor = launch.call.monitor
         self.scheduler = Scheduler(self.monitor)
@@ -93,13 +100,29 @@ class Machine:
     def integer(self, node: Expr, lanes: Lanes) -> Array:
         return self.value(node, lanes).astype(np.int64)
 
-    def locate(self, element: Load, lanes: Lanes) -> tuple[Elements, Array]:
+    def member(self, rank: int) -> tuple[int, ...]:
+        """The index of a block of this one's cluster."""
+        sizes = self.launch.kernel.cluster
+        places = zip(self.block, sizes, np.unravel_index(rank, sizes, "F"), strict=True)
+        return tuple(index - index % size + int(place) for index, size, place in places)
+
+    def neighbours(self, stmt: Stmt, rank: Expr, lanes: Lanes) -> Iterator[tuple[Machine, Lanes]]:
+        """Each block of the cluster that a statement reaches into, and the lanes that do."""
+        ranks = lanes.each(self.integer(rank, lanes))
+        for number in np.unique(ranks).tolist():
+            if not 0 <= number < math.prod(self.launch.kernel.cluster):
+                raise SanitizerError(f"{cite(stmt.loc)}\n  no block of the cluster has the rank {number}")
+            if (block := self.member(number)) not in self.launch.machines:
+                raise SanitizerError(f"{cite(stmt.loc)}\n  block {block} may have ended; end with T.cluster_sync")
+            yield self.launch.machines[block], lanes.where(ranks == number)
+
+    def locate(self, element: Load, lanes: Lanes, home: Machine | None = None) -> tuple[Elements, Array]:
         """Where `element` is for each lane, and whether it is inside its buffer."""
         buffer = element.buffer
         indices = [self.integer(index, lanes) for index in element.indices]
         if buffer.space is Space.POINTER:
             return memory.pointed_to(buffer, *indices), np.ones(1, bool)
-        data = self._bytes_of(buffer.root)
+        data = (home or self)._bytes_of(buffer.root)
         length = len(data) * 8 // buffer.dtype.bits
         offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
         for index, extent, stride in zip(indices, *self.call.geometry(buffer), strict=True):
@@ -108,11 +131,11 @@ class Machine:
             offsets = offsets + lanes[THREAD].astype(np.int64) * (length // self.launch.kernel.threads)
         if buffer.base:
             inside = inside & (offsets < length)
-        return Elements(buffer, indices, data, offsets), inside
+        return Elements(buffer, indices, data, offsets, (home or self).block if buffer.on_chip else None), inside
 
-    def reach(self, element: Load, lanes: Lanes) -> tuple[Elements, Array, Lanes]:
+    def reach(self, element: Load, lanes: Lanes, home: Machine | None = None) -> tuple[Elements, Array, Lanes]:
         """The elements that are inside their buffer, which lanes have one, and those lanes."""
-        elements, inside = self.locate(element, lanes)
+        elements, inside = self.locate(element, lanes, home)
         if inside.all():
             return elements, inside, lanes
         self.monitor.out_of_range(elements, inside, lanes)

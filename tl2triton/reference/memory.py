@@ -38,11 +38,13 @@ class Elements:
     indices: Sequence[Array]
     memory: Array
     offsets: Array
+    block: tuple[int, ...] | None = None
+    """The block whose memory it is, if it is on the chip."""
 
     def __getitem__(self, chosen: Array) -> Elements:
         """The elements of some lanes."""
         *indices, offsets = (x[chosen] if len(x) > 1 else x for x in (*self.indices, self.offsets))
-        return Elements(self.buffer, indices, self.memory, offsets)
+        return Elements(self.buffer, indices, self.memory, offsets, self.block)
 
     def describe(self, lane: int) -> str:
         indices = ", ".join(str(index[lane if len(index) > 1 else 0]) for index in self.indices)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tl2triton.errors import SanitizerError
 from tl2triton.ir.dtypes import UINT32
-from tl2triton.ir.expr import Var
+from tl2triton.ir.expr import Expr, Var
 from tl2triton.ir.stmt import (
     Assert,
     Assume,
@@ -18,6 +18,7 @@ from tl2triton.ir.stmt import (
     Collective,
     Fence,
     Gemm,
+    Intrinsic,
     Let,
     Print,
     Reduce,
@@ -27,6 +28,7 @@ from tl2triton.ir.stmt import (
     TileCall,
 )
 from tl2triton.reference import scalars
+from tl2triton.reference.intrinsics import intrinsic
 from tl2triton.reference.lanes import Lanes, turns
 from tl2triton.reference.machine import Machine
 from tl2triton.reference.monitor import cite
@@ -64,7 +66,16 @@ def _store(machine: Machine, stmt: Store, lanes: Lanes) -> None:
         held.write(machine.value(stmt.value, lanes.take(turn), {stmt.target: held.read()}))
 
 
+def _send(machine: Machine, stmt: Atomic, rank: Expr, lanes: Lanes) -> None:
+    for other, senders in machine.neighbours(stmt, rank, lanes):
+        elements, _, senders = machine.reach(stmt.target, senders, other)
+        if senders.count:
+            machine.store(elements, machine.value(stmt.value, senders), senders)
+
+
 def _atomic(machine: Machine, stmt: Atomic, lanes: Lanes) -> None:
+    if stmt.block is not None:
+        return _send(machine, stmt, stmt.block, lanes)
     dtype = stmt.target.dtype
     elements, inside, active = machine.reach(stmt.target, lanes)
     previous = np.zeros(active.count, dtype.numpy)
@@ -180,6 +191,7 @@ OPERATIONS: dict[type, Callable[[Machine, Any, Lanes], None]] = {
     Scan: _scan,
     TileCall: _tile_call,
     Collective: _collective,
+    Intrinsic: intrinsic,
     Assert: _assert,
     Assume: _assume,
     Print: _nothing,

@@ -25,7 +25,7 @@ from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Space
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Program
-from tl2triton.ir.stmt import Arrive, Assume, Collective, Fence, Stmt, Sync, Wait
+from tl2triton.ir.stmt import Arrive, Assume, ClusterSync, Fence, Stmt, Sync, Wait
 from tl2triton.reference import evaluator
 from tl2triton.reference.lanes import AGENT, Lanes
 from tl2triton.reference.machine import Call, TritonCaller
@@ -153,7 +153,7 @@ class Sanitizer(Monitor):
         starts_unwritten = root in self.outputs or (root.on_chip and not (root.space is Space.LOCAL and not root.shape))
         if root.space is Space.POINTER or not (starts_unwritten or root in self.changed):
             return
-        shadow = self._shadow(root, elements.memory, lanes.task.block)
+        shadow = self._shadow(root, elements.memory, elements.block)
         width = elements.buffer.dtype.bits // self.unit_bits[root]
         units = lanes.each(elements.offsets)[:, None] * width + np.arange(width)
         if root.space is not Space.LOCAL:
@@ -169,7 +169,7 @@ class Sanitizer(Monitor):
         clock.update({actor: time for actor, time in times.items() if time > clock.get(actor, 0)})
 
     def _shadow(self, root: Buffer, memory: Array, block: Hashable) -> Shadow:
-        shadows = self.shadows[block if root.on_chip else None]
+        shadows = self.shadows[block]
         if root not in shadows:
             shadows[root] = Shadow(np.zeros(len(memory) * 8 // self.unit_bits[root], bool))
         return shadows[root]
@@ -280,7 +280,8 @@ def _simultaneous(then: Event, now: Event, buffer: Buffer) -> bool:
 
 def _may_hold_barrier(stmt: Stmt) -> bool:
     shares = any(load.buffer.space is Space.SHARED for node in visit.expressions(stmt) for load in node.loads)
-    return shares or visit.is_tile_operation(stmt) or isinstance(stmt, Sync | Wait | Arrive | Collective | Fence)
+    meets = isinstance(stmt, Sync | ClusterSync | Wait | Arrive | Fence) or visit.is_collective(stmt)
+    return shares or meets or visit.is_tile_operation(stmt)
 
 
 def _who(event: Event, agent: int) -> str:

@@ -11,7 +11,7 @@ from tl2triton.ir.stmt import (
     Arrive,
     Assume,
     Block,
-    Collective,
+    ClusterSync,
     For,
     If,
     Jump,
@@ -92,12 +92,12 @@ def _folds(node: Expr, target: Load, combiner: str) -> bool:
 def _takes_turns(loop: Parallel) -> bool:
     """Whether iterations use their thread's own state, so that each thread must run them one at a time."""
     writes_locals = any(buffer.space is Space.LOCAL for buffer in visit.written(loop.body))
-    return writes_locals or any(isinstance(stmt, Collective) for stmt in visit.walk(loop.body))
+    return writes_locals or any(map(visit.is_collective, visit.walk(loop.body)))
 
 
 def _synchronises(branch: If) -> bool:
-    inside = visit.walk((branch,))
-    return any(isinstance(stmt, Wait | Arrive) or (isinstance(stmt, Sync) and stmt.name is not None) for stmt in inside)
+    inside, waits = visit.walk((branch,)), Wait | Arrive | ClusterSync
+    return any(isinstance(stmt, waits) or (isinstance(stmt, Sync) and stmt.name is not None) for stmt in inside)
 
 
 def _escapes(stmt: Stmt) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tl2triton.errors import SanitizerError
 from tl2triton.ir.schedule import Copy, Expect
-from tl2triton.ir.stmt import Arrive, Sync, Wait
+from tl2triton.ir.stmt import Arrive, ClusterSync, Sync, Wait
 from tl2triton.reference.barriers import Barrier
 from tl2triton.reference.coroutines import Steps
 from tl2triton.reference.lanes import Lanes
@@ -52,7 +53,25 @@ def _sync_grid(machine: Machine, stmt: Sync, lanes: Lanes) -> Steps:
         yield stmt
 
 
-def mbarriers(machine: Machine, stmt: Arrive | Wait | Expect | Copy, lanes: Lanes) -> Iterator[tuple[Barrier, Lanes]]:
+def sync_cluster(machine: Machine, stmt: ClusterSync, lanes: Lanes) -> Steps:
+    launch, threads = machine.launch, np.unique(lanes.threads)
+    fresh = Barrier("the cluster's barrier", math.prod(launch.kernel.cluster) * launch.kernel.threads)
+    barrier = launch.cluster_barriers.setdefault(machine.member(0), fresh)
+    if stmt.arrives:
+        if not stmt.relaxed:
+            machine.monitor.release(lanes.task.actor, (barrier, barrier.phases))
+        machine.cluster_phases[threads] = barrier.phases + 1
+        barrier.arrive(len(threads), stmt)
+    if stmt.waits:
+        goal, lanes.task.awaits = int(machine.cluster_phases[threads].max()), barrier.state
+        while barrier.phases < goal:
+            yield stmt
+        machine.monitor.acquire(lanes.task.actor, (barrier, goal - 1))
+
+
+def mbarriers(
+    machine: Machine, stmt: Arrive | Wait | Expect | Copy, lanes: Lanes, home: Machine | None = None
+) -> Iterator[tuple[Barrier, Lanes]]:
     """Each mbarrier that the statement names, and the lanes that name it."""
     assert stmt.barrier is not None and stmt.index is not None
     slots, counts, name = lanes.each(machine.integer(stmt.index, lanes)), stmt.barrier.arrive_counts, stmt.barrier.name
@@ -60,7 +79,7 @@ def mbarriers(machine: Machine, stmt: Arrive | Wait | Expect | Copy, lanes: Lane
         raise SanitizerError(f"{cite(stmt.loc)}\n  the index is out of range: {name} has {len(counts)} barriers")
     for slot in np.unique(slots).tolist():
         fresh = Barrier(f"{name}[{slot}]", counts[slot])
-        yield machine.barriers.setdefault((stmt.barrier, slot), fresh), lanes.where(slots == slot)
+        yield (home or machine).barriers.setdefault((stmt.barrier, slot), fresh), lanes.where(slots == slot)
 
 
 def expect(machine: Machine, stmt: Expect, lanes: Lanes) -> Steps:
@@ -76,10 +95,12 @@ def _state_bytes(machine: Machine, stmt: Arrive | Expect, barrier: Barrier, lane
 
 def arrive(machine: Machine, stmt: Arrive, lanes: Lanes) -> Steps:
     yield from ()
-    for barrier, members in mbarriers(machine, stmt, lanes.take(np.arange(1)) if stmt.elected else lanes):
-        _state_bytes(machine, stmt, barrier, members)
-        barrier.arrive(members.count, stmt)
-        machine.monitor.release(lanes.task.actor, barrier)
+    lanes = lanes.take(np.arange(1)) if stmt.elected else lanes
+    for home, arriving in [(machine, lanes)] if stmt.block is None else machine.neighbours(stmt, stmt.block, lanes):
+        for barrier, members in mbarriers(machine, stmt, arriving, home):
+            _state_bytes(machine, stmt, barrier, members)
+            barrier.arrive(members.count, stmt)
+            machine.monitor.release(lanes.task.actor, barrier)
 
 
 def wait(machine: Machine, stmt: Wait, lanes: Lanes) -> Steps:

@@ -43,6 +43,7 @@ _KEPT_MAPS = 1024
 _PREFER_SHARED = 1
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
 _PROMOTE_128_BYTES = 2
+_LARGE_CLUSTERS_ALLOWED, _PORTABLE_CLUSTER = 14, 8
 _COOPERATIVE = (c_int * 18)(2, 0, 1)
 _COOPERATIVE_LAUNCH_TOO_LARGE = 720
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -174,7 +175,9 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
     pack = struct.Struct(layout).pack_into
     function = _function(binary.asm["cubin"], binary.name, binary.metadata.shared, index)
     threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
-    attributes, count = ctypes.addressof(_COOPERATIVE), int(kernel.cooperative)
+    attributes, count, cluster = ctypes.addressof(_COOPERATIVE), int(kernel.cooperative), kernel.cluster
+    if cluster > _PORTABLE_CLUSTER:
+        _call("cuFuncSetAttribute", function, _LARGE_CLUSTERS_ALLOWED, 1)
     start = hardware.cuda_driver().cuLaunchKernelEx
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
@@ -191,7 +194,7 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
 
     def launch(x: int, y: int, z: int, /, *args: Any) -> None:
         buffer, submit = frames.frame
-        pack(buffer, 0, x, y, z, threads, 1, 1, shared, current_stream(index), attributes, count, *args, 0, 0)
+        pack(buffer, 0, x * cluster, y, z, threads, 1, 1, shared, current_stream(index), attributes, count, *args, 0, 0)
         if current_device() != index or submit():
             # The thread is in another device's context, or the launch has a fault and fails again.
             with _on_device(index):

@@ -240,7 +240,7 @@ class Kernel(TileLangMembers):
 
     def variants(self, facts: Facts, options: Options) -> Iterator[Variant]:
         """One for each candidate, best first. Each is lowered when it is reached."""
-        return (self._variant(facts, candidate) for candidate in select.candidates(options, facts))
+        return (self._variant(facts, candidate) for candidate in select.candidates(options, facts, self.program))
 
     def _variant(self, facts: Facts, candidate: select.Candidate) -> Variant:
         if (facts, candidate) not in self._variants:

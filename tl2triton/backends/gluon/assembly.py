@@ -19,7 +19,9 @@ def acting(name: str, lines: Sequence[str], results: Sequence[DType] = (), /, **
     places = {param: f"${max(len(results), 1) + n}" for n, param in enumerate(params)}
     places |= {param: f"{places[param]}+{places[f'{param}_offset']}" for param in params if param in _ADDRESSES}
     text = tuple(line.format(**places) for line in lines)
-    return Assembly(name.replace(".", "_"), text, tuple(params.items()), tuple(results), immediates=len(offsets))
+    return Assembly(
+        name.replace(".", "_").replace("::", "_"), text, tuple(params.items()), tuple(results), immediates=len(offsets)
+    )
 
 
 def pure(name: str, lines: Sequence[str], results: Sequence[DType], /, **params: DType) -> Assembly:

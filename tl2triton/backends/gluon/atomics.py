@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from tl2triton.backends.gluon import ptx, ssa
-from tl2triton.backends.gluon.memory import Memory, memory_type
+from dataclasses import replace
+
+from tl2triton.backends.gluon import clusters, ptx, ssa
+from tl2triton.backends.gluon.memory import SHARED, Memory, memory_type
 from tl2triton.backends.gluon.reductions import combined
 from tl2triton.backends.gluon.words import from_bits, to_bits
 from tl2triton.ir import build
@@ -21,6 +23,11 @@ def atomic(builder: Memory, stmt: Atomic) -> Expr:
     if found is None:
         return build.const(0, buffer.dtype)
     (place, guard), value = found, builder.named(build.cast(value, dtype), "value")
+    if stmt.block is not None:
+        (start,) = builder.run(clusters.IN_BLOCK, SHARED, builder.evaluate(stmt.block), hint="theirs", acts=False)
+        start = builder.known.setdefault((SHARED, builder.evaluate(stmt.block)), start)
+        builder.add(ssa.Write(replace(place, start=start), guard, value, iteration=builder.iteration, loc=builder.loc))
+        return value
     hopper, space = builder.context.facts.target.capability >= 90, "shared" if buffer.on_chip else "global"
     adds_floats = stmt.op == "add" and (dtype in (FLOAT32, FLOAT16) or (dtype is BFLOAT16 and hopper))
     if adds_floats and not stmt.result and stmt.order == "relaxed":

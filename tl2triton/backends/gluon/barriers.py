@@ -20,7 +20,7 @@ from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Copy, Expect
-from tl2triton.ir.stmt import Arrive, Atomic, Block, Collective, For, Gemm, If, Let, Parallel, Stmt, Sync, While
+from tl2triton.ir.stmt import Arrive, Atomic, Block, For, Gemm, If, Intrinsic, Let, Parallel, Stmt, Sync, While
 from tl2triton.passes.analysis import effects
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.analysis.uniformity import Uniformity
@@ -63,6 +63,11 @@ def insert_barriers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 
 def _blocks(stmt: Stmt) -> bool:
     return any(is_event(inner) and not isinstance(inner, Arrive) for inner in visit.walk((stmt,)))
+
+
+def _is_by_c(footprint: Footprint) -> bool:
+    stmt = footprint.access.stmt
+    return isinstance(stmt, Intrinsic) and bool(stmt.reads)
 
 
 def _are_apart(a: Footprint, b: Footprint) -> bool:
@@ -196,7 +201,9 @@ class _Placer:
                     self._hazards[key] = self._between(*key)
                 if (hazard := self._hazards[key]) and not (in_role and entry.in_role and _are_apart(a, b)):
                     covering = (team.holds(hazard.threads) if team else hazard.within_warps for team in entry.passed)
-                    yield from () if any(covering) else (replace(hazard, drains=self._is_sending(entry)),)
+                    is_guessed = _is_by_c(a) or _is_by_c(b)
+                    hazard = replace(hazard, drains=self._is_sending(entry), is_guessed=is_guessed)
+                    yield from () if any(covering) else (hazard,)
 
     def _is_sending(self, entry: _Pending) -> bool:
         """Among roles, a TMA store is waited for at once."""
@@ -234,7 +241,7 @@ class _Placer:
                 stmt, state = self._stated(stmt, place, state)
                 out.append(stmt)
                 continue
-            if isinstance(stmt, Collective) or any(
+            if visit.is_collective(stmt) or any(
                 x.site.axes or x.access.load.buffer.on_chip for x in self.own(stmt, place.region)
             ):
                 state = _union(
@@ -243,7 +250,8 @@ class _Placer:
             is_role = (
                 isinstance(stmt, If) and has_events(stmt) and bool(self.divergence(stmt.condition) & place.team.cuts)
             )
-            if found := [*self._entering(stmt, place, state, is_role), *self._signalling(stmt, place, state)]:
+            found = [*self._entering(stmt, place, state, is_role), *self._signalling(stmt, place, state)]
+            if found := [hazard for hazard in found if not (hazard.is_guessed and place.in_divergent_loop)]:
                 within_warps = all(hazard.within_warps for hazard in found)
                 if place.in_divergent_loop and not within_warps:
                     raise Inexpressible("threads must meet inside a loop that they leave at different times", stmt.loc)

@@ -21,9 +21,10 @@ from tl2triton.ir import build, ops, visit
 from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
+from tl2triton.ir.intrinsics import Mma
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Gemm
+from tl2triton.ir.stmt import Gemm, Intrinsic
 from tl2triton.lir.nodes import Assembly
 from tl2triton.passes.context import Context
 
@@ -75,6 +76,8 @@ class Builder:
         self._formulas: dict[object, Expr] = {}
         products = (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Gemm))
         self.left_operands = {load.buffer.root for stmt in products for load in stmt.a.element.loads}
+        raw = (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Intrinsic) and isinstance(stmt.op, Mma))
+        self.left_operands |= visit.read(raw)
         self._budget, self._depth = _MAX_NODES, 0
 
     # Values

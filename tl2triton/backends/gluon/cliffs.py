@@ -23,7 +23,7 @@ from tl2triton.ir.expr import Op, Space
 from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Parallel, Reduce, Stmt, Store, While
+from tl2triton.ir.stmt import Atomic, Collective, For, Gemm, If, Intrinsic, Parallel, Reduce, Stmt, Store, While
 from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
 from tl2triton.passes.analysis.rewriting import inlined
 from tl2triton.passes.analysis.trips import constant_trips
@@ -45,6 +45,8 @@ class Cliff:
 def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
     divergence = Divergence(kernel, context)
     regions = list(divergence.regions(kernel.body))
+    for stmt in (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Intrinsic)):
+        return Cliff("its threads name their own instructions", stmt.loc)
     products = [stmt for stmt, _ in regions if isinstance(stmt, Gemm)]
     if products and kernel.threads < WARP_GROUP:
         return Cliff("its products are for fewer warps than Triton would use", products[0].loc)

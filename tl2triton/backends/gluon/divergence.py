@@ -11,7 +11,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import conjuncts
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Let, Parallel, Stmt, While
+from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Intrinsic, Let, Parallel, Stmt, While
 from tl2triton.passes.analysis.rewriting import whole_scope
 from tl2triton.passes.analysis.threads import Threads
 from tl2triton.passes.context import Context
@@ -153,8 +153,8 @@ class Divergence:
                 self._hold(stmt.var, self(stmt.start) | self(stmt.step))
             elif isinstance(stmt, Collective):
                 self._hold(stmt.result, self._of_collective(stmt))
-            elif isinstance(stmt, Atomic | Parallel):
-                own = EVERYWHERE
+            elif isinstance(stmt, Atomic | Parallel | Intrinsic):
+                own = own if isinstance(stmt, Intrinsic) and not stmt.op.varies else EVERYWHERE
                 for var in visit.bound_by(stmt):
                     self._hold(var, own)
             if (target := visit.target_of(stmt)) and target.buffer.space is Space.LOCAL:

@@ -28,6 +28,8 @@ class Hazard:
     """Whether each element concerns the lanes of one warp only."""
     drains: bool = False
     """Whether the earlier one is a TMA store, which a barrier does not wait for unless it is told to."""
+    is_guessed: bool = False
+    """Whether one is by C code, which may touch any element."""
 
 
 @dataclass(frozen=True, eq=False)

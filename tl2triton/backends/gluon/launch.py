@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from tl2triton.backends.emit import pointers
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.grid import PANEL_WIDTH, BlockMap, map_blocks
-from tl2triton.backends.gluon import hopper, ptx, rings, ssa, tma
+from tl2triton.backends.gluon import clusters, hopper, ptx, rings, ssa, tma
 from tl2triton.backends.gluon.divergence import WARP
 from tl2triton.backends.gluon.emit import Emitter
 from tl2triton.backends.gluon.llvm_workarounds import keep_loops_whole, mark_ends, pin_updates
@@ -36,8 +38,15 @@ _ARENA_ROW = 128
 
 def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
     builder, loc = Scalarizer(kernel, context, plan, context.scope(kernel)), kernel.loc
-    blocks, warps = map_blocks(kernel, context, Grid(kernel.swizzle)), launched_warps(kernel, plan)
+    launched, cluster = clusters.of_clusters(kernel), math.prod(kernel.cluster)
+    blocks, warps = map_blocks(launched, context, Grid(kernel.swizzle)), launched_warps(kernel, plan)
     head = _head(builder, blocks, warps)
+    if cluster > 1:
+        head.append(ssa.Instruction(clusters.RANK, (), (rank := Var("rank"),), acts=False, loc=loc))
+        for var, value in clusters.block_indices(kernel, launched, rank).items():
+            head.append(ssa.Define(var, visit.substitute(value, builder.values), loc=loc))
+    if plan.declarations:
+        head.insert(0, ssa.Instruction(plan.declarations, loc=loc))
     if plan.producer:
         head += _with_producer(builder, plan.producer, warps)
     _start_threads(builder)
@@ -58,7 +67,8 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
             emitter.values[var] = emitter.assign(Symbol(var.name, tensor.type), tensor)
     stmts = emitter.block(body)
     if rows := -(-plan.shared_bytes // _ARENA_ROW):
-        stmts.insert(0, lir.Do(call("reserve_shared", types.VOID, rows, _ARENA_ROW), loc=loc))
+        name, copies = ("reserve_shared", ()) if cluster == 1 else ("reserve_in_cluster", (cluster.bit_length() - 1,))
+        stmts.insert(0, lir.Do(call(name, types.VOID, rows, _ARENA_ROW, *copies), loc=loc))
     args: dict[object, Argument] = {**pointer_args, **emitter.scalars}  # type: ignore[dict-item]
     order: dict[object, int] = {param: n for n, param in enumerate(context.program.params)}
     descriptors = (tma.argument(described) for described, _ in tma.tensor_maps(plan))
@@ -77,6 +87,7 @@ def assemble(kernel: Kernel, context: Context, plan: Plan) -> LoweredKernel:
         max_registers=plan.launch_registers,
         backend="gluon",
         shared_bytes=rows * _ARENA_ROW,
+        cluster=cluster,
     )
 
 

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from tl2triton.backends.gluon.divergence import WARP, Divergence, Region
 from tl2triton.backends.gluon.refusal import Inexpressible
+from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import UINT64
 from tl2triton.ir.expr import Buffer, Space
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.schedule import Copy, Expect
+from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Expect
 from tl2triton.ir.stmt import Arrive, Block, If, Stmt, Wait
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.races import Race
@@ -26,15 +27,19 @@ def has_mbarriers(kernel: Kernel) -> bool:
 
 
 def mbarriers_of(kernel: Kernel) -> list[Buffer]:
-    return list(dict.fromkeys(x.barrier for x in visit.walk(kernel.body) if isinstance(x, Arrive | Wait | Expect)))
+    named = (stmt.barrier for stmt in visit.walk(kernel.body) if isinstance(stmt, Arrive | Wait | Expect))
+    return list(dict.fromkeys((*named, *(x for x in visit.buffers(kernel.body) if x.space is Space.BARRIER))))
 
 
-def track_copies(kernel: Kernel, context: Context) -> Kernel:
+def track_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Afterwards an `Expect` is a thread's own copies, and an `Arrive` is by each thread that reaches it."""
     divergence, change = Divergence(kernel, context), dict[Stmt, Block]()
     regions = list(divergence.regions(kernel.body))
     for position, (stmt, region) in enumerate(regions):
         if isinstance(stmt, Copy) and stmt.barrier and stmt.index:
+            is_shared = region.team.count >= WARP and any(map(visit.is_tile_operation, visit.walk(stmt.body)))
+            if not (is_shared or plan.is_as_written):
+                raise Inexpressible("single threads would have to make this TMA copy", stmt.loc)
             _check_tracked(stmt, region, regions[:position], regions[position:])
             copy = replace(stmt, unit="cp_async", commits=False)
             change[stmt] = copy, Expect(stmt.barrier, stmt.index, spelling="tma_copy", loc=stmt.loc)
@@ -53,17 +58,17 @@ def _check_tracked(
     def arrivals(pairs: list[tuple[Stmt, Region]]) -> list[tuple[Arrive, Region]]:
         return [(stmt, inner) for stmt, inner in pairs if isinstance(stmt, Arrive) and stmt.barrier is copy.barrier]
 
-    if region.team.count < WARP or not any(map(visit.is_tile_operation, visit.walk(copy.body))):
-        raise Inexpressible("single threads would have to make this TMA copy", copy.loc)
     counts_bytes = any(stmt.bytes is not None for stmt, _ in arrivals(before + after))
     if not any(region.span.holds(inner.span) for _, inner in arrivals(after if counts_bytes else before + after)):
         raise Inexpressible("the threads of this copy do not arrive at its barrier", copy.loc)
 
 
 def _arrival(stmt: Arrive, region: Region, kernel: Kernel) -> Iterator[Stmt]:
-    if stmt.after == "copy":
+    if stmt.after == "copy" and stmt.block is not None:
+        yield from (Commit("copy", spelling="copy", loc=stmt.loc), AsyncWait("copy", build.const(0), spelling="copy"))
+    elif stmt.after == "copy":
         yield Expect(stmt.barrier, stmt.index, spelling="cp_async_barrier_noinc", loc=stmt.loc)
-    plain = Arrive(stmt.barrier, stmt.index, after=None if stmt.after == "copy" else stmt.after, loc=stmt.loc)
+    plain = replace(stmt, elected=False, bytes=None, after=None if stmt.after == "copy" else stmt.after)
     if stmt.elected and not region.is_converged:
         raise Inexpressible("threads decide at run time which of them arrives here", stmt.loc)
     yield If(build.binary("eq", kernel.thread, region.team.first), (plain,), loc=stmt.loc) if stmt.elected else plain

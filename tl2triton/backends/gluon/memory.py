@@ -95,7 +95,7 @@ class Memory(Builder):
         assert isinstance(node, Op)
         if node.name == "address":
             assert isinstance(node.args[0], Load)
-            return self.address(self.place(node.args[0], done)[0])
+            return build.cast(self.address(self.place(node.args[0], done)[0]), node.dtype)
         first = self.evaluate(node.args[0], done)
         if node.name == "select":
             arms = zip(node.args[1:], (first, build.unary("not", first)), strict=True)
@@ -126,7 +126,7 @@ class Memory(Builder):
     def place(self, load: Load, done: dict[Expr, Expr] | None = None) -> tuple[Place, Guard]:
         """Where an element is, and the tests of its indices that cannot be decided here."""
         buffer, scope, size = load.buffer, self.scope, memory_type(load.buffer).bits // 8
-        if buffer.space is Space.SHARED:
+        if buffer.space in (Space.SHARED, Space.BARRIER):
             offset = build.cast(element_offset(load, self.plan.storage[buffer]), INT32)
             return self._place(buffer, scope.linear(self.evaluate(offset, done)) + self._slot(buffer), INT32, CHUNK), ()
         values = (self.evaluate(index, done) for index in load.indices)
@@ -162,7 +162,9 @@ class Memory(Builder):
 
     def unswizzled(self, place: Place) -> Expr:
         """The address that the asynchronous units take for a place in shared memory. They swizzle it themselves."""
-        start = build.add(SHARED, build.mul(build.cast(place.base, INT32), memory_type(place.buffer).bits // 8))
+        start = build.add(
+            place.start or SHARED, build.mul(build.cast(place.base, INT32), memory_type(place.buffer).bits // 8)
+        )
         return build.add(start, self.plan.storage[place.buffer].offset + place.offset)
 
     def _expression(self, form: Linear, dtype: DType) -> Expr:
@@ -200,7 +202,8 @@ class Memory(Builder):
         else:
             low = _swizzled(build.add(low, part), mask)
         return build.add(
-            build.add(build.add(SHARED, low), self._expression(Linear(whole.terms) * period, INT32)), fixed
+            build.add(build.add(place.start or SHARED, low), self._expression(Linear(whole.terms) * period, INT32)),
+            fixed,
         )
 
     # Registers

@@ -15,8 +15,19 @@ from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.expr import Apply, Expr, Load, Space, Var, post_order
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Directive, Expect, SetOccupancy, SetRegisters
+from tl2triton.ir.schedule import (
+    AsyncWait,
+    Commit,
+    Copy,
+    Directive,
+    Expect,
+    Prefetch,
+    SetOccupancy,
+    SetRegisters,
+    unscheduled,
+)
 from tl2triton.ir.stmt import Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
 from tl2triton.passes.context import Context
@@ -48,6 +59,7 @@ def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     stmts = list(visit.walk(kernel.body))
     meets, has_roles = has_mbarriers(kernel), any(map(is_event, stmts))
     awaited = any(isinstance(x, AsyncWait) and x.queue == "copy" for x in stmts)
+    fetched = set() if has_product(kernel.body) else visit.read(unscheduled(kernel.body))
     awaited |= meets and any(isinstance(stmt, Expect) for stmt in stmts)
 
     def change(stmt: Stmt) -> Stmt | Block:
@@ -58,6 +70,8 @@ def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         if meets and (isinstance(stmt, Expect) or (isinstance(stmt, SetRegisters) and not stmt.role)):
             return stmt
         if isinstance(stmt, AsyncWait) and stmt.queue == "wgmma" and has_roles:
+            return stmt
+        if isinstance(stmt, Prefetch) and stmt.address.loads[-1].buffer.root in fetched:
             return stmt
         if isinstance(stmt, SetOccupancy):
             plan.resident_blocks = max(stmt.blocks, 1)

@@ -10,7 +10,7 @@ from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, Collective, If, Let, Parallel, Stmt, Store, Sync
+from tl2triton.ir.stmt import Block, If, Let, Parallel, Stmt, Store, Sync
 from tl2triton.passes.canonicalize import threads
 from tl2triton.passes.context import OWN_BARRIERS, Context
 
@@ -35,7 +35,7 @@ def settle_owners(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
             if threads.stated_owner(stmt, kernel) is None:
                 change[stmt] = (threads.distributed(stmt, kernel, active, why),)
                 continue
-            if any(isinstance(part, Collective) for part in inner):
+            if any(map(visit.is_collective, inner)):
                 raise Inexpressible("threads exchange values inside a parallel loop with a stated layout", stmt.loc)
         if why or _reads_threads(stmt, divergence, team.cuts):
             if not isinstance(stmt, Parallel):

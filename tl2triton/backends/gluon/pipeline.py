@@ -9,6 +9,7 @@ from functools import partial, update_wrapper
 from tl2triton.backends.gluon.accumulation import gather_over_loops
 from tl2triton.backends.gluon.barriers import insert_barriers
 from tl2triton.backends.gluon.bulk import use_tma
+from tl2triton.backends.gluon.externs import compile_externs
 from tl2triton.backends.gluon.fills import isolate_fills
 from tl2triton.backends.gluon.fragments import assign_layouts
 from tl2triton.backends.gluon.groups import choose_groups, reshape_products
@@ -30,7 +31,13 @@ from tl2triton.backends.gluon.promotion import stage_in_registers
 from tl2triton.backends.gluon.reductions import split_reductions
 from tl2triton.backends.gluon.refusal import Crowded, Inexpressible
 from tl2triton.backends.gluon.registers import divide_registers, fit_grid
-from tl2triton.backends.gluon.roles import must_take_turns, plain_barriers, side_by_side
+from tl2triton.backends.gluon.roles import (
+    as_written,
+    must_run_as_written,
+    must_take_turns,
+    plain_barriers,
+    side_by_side,
+)
 from tl2triton.backends.gluon.scalars_ahead import load_scalars_ahead, prefetch_scalars
 from tl2triton.backends.gluon.scans import expand_scans
 from tl2triton.backends.gluon.schedule import schedule_blocks
@@ -69,6 +76,7 @@ SERIALIZE: Passes = (arrive_after_copies, strip_schedule)
 """For roles that run one after another."""
 CONCURRENT: Passes = (arrive_after_copies, side_by_side, track_copies)
 
+AS_WRITTEN: Passes = (arrive_after_copies, as_written, track_copies)
 # fmt: off
 PREPARE: Passes = (keep_copies, *LEGALIZE, bound_parallel_loops, name_scalars, simplify)
 # Leave parallel loops of constant extents, products, and per-thread code.
@@ -96,6 +104,8 @@ PRODUCER: Passes = (cut_strips, assign_layouts)
 def lower_kernel(kernel: Kernel, context: Context, frugal: bool = False) -> LoweredKernel:
     """Raises `Inexpressible` where the back end has no form for the kernel. A `frugal` plan asks less of the device."""
     bold = Plan()
+    if must_run_as_written(kernel, context):
+        return _lower(kernel, context, Plan(frugal, is_as_written=True))
     if context.facts.target.has_wgmma and not frugal:
         notes, has_roles = list(context.notes), has_mbarriers(kernel)
         try:
@@ -132,8 +142,10 @@ def _lower(
 
     with located(kernel.loc):
         runner = Runner(kernel, context)
-        kernel = run(runner, kernel, (check_expressible, plain_barriers))
-        if concurrent:
+        kernel = run(runner, kernel, (check_expressible, compile_externs, plain_barriers))
+        if plan.is_as_written:
+            kernel = run(runner, kernel, AS_WRITTEN)
+        elif concurrent:
             kernel = run(runner, kernel, CONCURRENT)
         elif must_take_turns(kernel, context, plan.frugal):
             in_turn = switch_unproved if plan.is_unproved else sequence_roles

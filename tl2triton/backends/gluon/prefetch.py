@@ -204,7 +204,7 @@ class _Prefetcher:
     def _learn(self, stmt: Stmt) -> None:
         written = visit.written((stmt,))
         own = stmt.axes if isinstance(stmt, Parallel) else ()
-        targets = [target.buffer for part in visit.walk((stmt,)) if (target := visit.target_of(part))]
+        targets = [target.buffer for part in visit.walk((stmt,)) for target in visit.targets_of(part)]
         once = (
             x
             for x in whole_stores(stmt)

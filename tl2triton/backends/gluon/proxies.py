@@ -31,9 +31,9 @@ def proxies(kernel: Kernel, plan: Plan) -> Proxies:
         described = described_operands(stmt, plan.products[stmt.c.axes[0]]) if isinstance(stmt, Gemm) else []
         found.asynchronously_read.update(load.buffer for load in described)
         found.touched_by_threads.update(load.buffer for load in own_loads(stmt) if load not in described)
-        found.written_by_threads.update(target.buffer for target in [visit.target_of(stmt)] if target)
+        found.written_by_threads.update(target.buffer for target in visit.targets_of(stmt))
     found.handed_over.update(
-        x.buffer for stmt in _signalled(kernel.body, False) if stmt not in by_tma and (x := visit.target_of(stmt))
+        x.buffer for stmt in _signalled(kernel.body, False) if stmt not in by_tma for x in visit.targets_of(stmt)
     )
     return found
 

@@ -15,7 +15,7 @@ from tl2triton.lir.nodes import Assembly
 
 
 def _address(space: str) -> DType:
-    return INT32 if space == "shared" else INT64
+    return INT32 if space.startswith("shared") else INT64
 
 
 def _guard(guarded: bool) -> tuple[str, str, dict[str, DType]]:
@@ -90,15 +90,25 @@ MEET_BLOCKS = acting(
 
 
 @cache
-def wait_mbarrier(is_limited: bool) -> Assembly:
+def wait_mbarrier(is_limited: bool, in_cluster: bool = False) -> Assembly:
     """The high word of the GPU's clock counts steps of 4.3 s."""
-    test = "again: mbarrier.try_wait.parity.shared::cta.b64 done, [{address}], {parity};"
+    opcode = f"mbarrier.try_wait.parity{'.acquire.cluster' * in_cluster}.shared::cta.b64"
+    test = f"again: {opcode} done, [{{address}}], {{parity}};"
     lines = ["{{ .reg .pred done;", test, "@!done bra again; }}"]
     if is_limited:
         clock = "@done bra over; mov.u32 now, %globaltimer_hi; min.u32 first, first, now; sub.u32 now, now, first;"
         lines = ["{{ .reg .pred done; .reg .b32 first, now; mov.u32 first, -1;", test, clock]
         lines += ["setp.gt.u32 done, now, 4; @!done bra again; trap; over: }}"]
     return acting(f"mbarrier_wait{'_or_trap' * is_limited}", lines, address=INT32, parity=INT32)
+
+
+@cache
+def prefetch(level: str, guarded: bool) -> Assembly:
+    (suffix, predicate, guard), opcode = (
+        _guard(guarded),
+        "prefetchu.L1" if level == "uniform" else f"prefetch.global.{level}",
+    )
+    return acting(opcode + suffix, [f"{predicate}{opcode} [{{address}}];"], address=INT64, **guard)
 
 
 @cache

@@ -9,7 +9,7 @@ from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import visit
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy, unscheduled_kernel
-from tl2triton.ir.stmt import If, Sync
+from tl2triton.ir.stmt import If, Intrinsic, Sync, Wait
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.sequence import fixed_order
 from tl2triton.passes.serialize.skeleton import has_events, has_waits, is_event, refuse_parallel_barriers
@@ -54,6 +54,28 @@ def side_by_side(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         reason = "for some sizes or data it never ends, and the kernel then traps after 20 s"
         context.note("annotation", "wait", "has a time limit", reason, wait.loc)
     context.note("loop", "roles", "run side by side", "their barriers are proved to end", kernel.loc)
+    return kernel
+
+
+def must_run_as_written(kernel: Kernel, context: Context) -> bool:
+    """Whether a kernel waits, and has what roles cannot take turns at: other blocks, or a warp's own instructions."""
+    stmts = list(visit.walk(kernel.body))
+    if kernel.cluster != (1, 1, 1):
+        return True
+    if not any(isinstance(stmt, Intrinsic) for stmt in stmts):
+        return False
+    return any(map(is_event, stmts)) or bool(polling_loops(unscheduled_kernel(kernel), context))
+
+
+def as_written(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
+    refuse_parallel_barriers(kernel.body)
+    target = context.facts.target
+    if target.capability < 90 and (has_mbarriers(kernel) or kernel.cluster != (1, 1, 1)):
+        raise Inexpressible(f"its clusters or mbarriers need sm_90, and the target is {target.name}", kernel.loc)
+    plan.may_hang = {stmt.loc for stmt in visit.walk(kernel.body) if isinstance(stmt, Wait)}
+    if plan.may_hang:
+        reason = "they are not proved to end, so each traps after 20 s"
+        context.note("annotation", "waits", "run as written", reason, kernel.loc)
     return kernel
 
 

@@ -8,7 +8,7 @@ from functools import partial, reduce, singledispatchmethod
 
 import numpy as np
 
-from tl2triton.backends.gluon import atomics, hopper, mma, ptx, rings, ssa, tma, warps
+from tl2triton.backends.gluon import atomics, clusters, externs, hopper, mma, ptx, rings, ssa, tensor_cores, tma, warps
 from tl2triton.backends.gluon.builder import ALL_LANES, Register
 from tl2triton.backends.gluon.divergence import BETWEEN_WARPS, WARP, Region, Team
 from tl2triton.backends.gluon.matrices import by_matrices
@@ -23,17 +23,19 @@ from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Expect, SetRegisters
+from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Expect, Prefetch, SetRegisters
 from tl2triton.ir.stmt import (
     Arrive,
     Assert,
     Assume,
     Atomic,
     Block,
+    ClusterSync,
     Collective,
     For,
     Gemm,
     If,
+    Intrinsic,
     Let,
     Parallel,
     Stmt,
@@ -43,6 +45,7 @@ from tl2triton.ir.stmt import (
     While,
 )
 from tl2triton.passes.analysis.trips import trip_count
+from tl2triton.passes.canonicalize.intrinsics import expanded
 from tl2triton.passes.context import Context
 
 ARRIVALS = Buffer("arrivals", INT32, (build.const(1),), Space.GLOBAL)
@@ -53,7 +56,18 @@ _GUARDED_COST = 64
 _UNGUARDED = (
     Commit | AsyncWait | Sync | Gemm | Arrive | Wait | Expect | SetRegisters | Exit | Fill | Acquire | Release | Finish
 )
-"""What only a real branch can keep from a thread."""
+_NO_INSTRUCTION = "the device lacks it, or a row is not known to be 16 aligned bytes of shared memory"
+
+
+def _uses_lanes(stmt: Stmt) -> bool:
+    return isinstance(stmt, Combine | Gemm | Barrier | Sync) or visit.is_collective(stmt)
+
+
+def _is_unguarded(stmt: Stmt) -> bool:
+    """Whether only a real branch can keep it from a thread."""
+    if isinstance(stmt, Intrinsic):
+        return stmt.op.is_collective
+    return isinstance(stmt, _UNGUARDED | ClusterSync) or getattr(stmt, "unit", "") == "tma"
 
 
 class Scalarizer(Memory):
@@ -68,7 +82,8 @@ class Scalarizer(Memory):
         """The barrier of the slot that is being filled."""
         self.fenced: list[ssa.Node] | None = None
         """The block in which wgmma has been shown what other roles wrote, if there has been no wait since."""
-        self.has_warp_code = any(isinstance(stmt, Collective | Combine | Gemm | Barrier | Sync) for stmt in stmts)
+        self.has_warp_code = any(map(_uses_lanes, stmts))
+        self.in_cluster = kernel.cluster != (1, 1, 1)
         if rest := kernel.threads % WARP:
             is_last = build.binary("ge", kernel.thread, kernel.threads - rest)
             self.lanes = build.select(self.compared(is_last), build.const((1 << rest) - 1, UINT32), ALL_LANES)  # type: ignore[arg-type]
@@ -104,6 +119,20 @@ class Scalarizer(Memory):
     @statement.register
     def _collective(self, stmt: Collective) -> None:
         self.bind(stmt.result, warps.collective(self, stmt))
+
+    @statement.register
+    def _intrinsic(self, stmt: Intrinsic) -> None:
+        values = (externs.call if isinstance(stmt.op, externs.Inline) else tensor_cores.instruction)(self, stmt)
+        if values is None:
+            self.context.note("annotation", "a tensor core's instruction", "shuffles", _NO_INSTRUCTION, stmt.loc)
+            return self.block(expanded(stmt, self.kernel.thread))
+        for var, value in zip(stmt.outputs, values, strict=True):
+            self.bind(var, value)
+
+    @statement.register
+    def _prefetch(self, stmt: Prefetch) -> None:
+        guard = [build.all_of(self.guard)] * bool(self.guard)
+        self.run(ptx.prefetch(stmt.level, bool(guard)), self.evaluate(stmt.address), *guard)
 
     @statement.register
     def _combine(self, stmt: Combine) -> None:
@@ -222,7 +251,7 @@ class Scalarizer(Memory):
         for buffer in mbarriers:
             for index, count in enumerate(buffer.arrive_counts):
                 self.run(ptx.INIT_MBARRIER, self._mbarrier(buffer, build.const(index)), count, is_first)
-        if mbarriers and self.plan.boxes:
+        if mbarriers and (self.plan.boxes or self.plan.is_as_written):
             self.run(hopper.SHOW_BARRIERS)
         self.block((Barrier(self.whole),) * bool(mbarriers))
 
@@ -232,15 +261,23 @@ class Scalarizer(Memory):
     @statement.register(Arrive)
     @statement.register(Expect)
     def _arrive(self, stmt: Arrive | Expect) -> None:
-        if isinstance(stmt, Arrive):
+        if isinstance(stmt, Arrive) and stmt.block is not None:
+            own, rank = self._mbarrier(stmt.barrier, stmt.index), self.evaluate(stmt.block)
+            self.run(clusters.ARRIVE, *self.run(clusters.IN_BLOCK, own, rank, hint="theirs", acts=False))
+        elif isinstance(stmt, Arrive):
             self.run(ptx.ARRIVE, self._mbarrier(stmt.barrier, stmt.index))
         elif stmt.bytes is None:
             self.run(ptx.TRACK_COPIES, self._mbarrier(stmt.barrier, stmt.index))
 
     @statement.register
     def _wait_for_phase(self, stmt: Wait) -> None:
-        assembly = ptx.wait_mbarrier(stmt.loc in self.plan.may_hang)
+        assembly = ptx.wait_mbarrier(stmt.loc in self.plan.may_hang, self.in_cluster)
         self.run(assembly, self._mbarrier(stmt.barrier, stmt.index), self.evaluate(stmt.parity))
+        self.recent, self.fenced = {}, None
+
+    @statement.register
+    def _cluster_barrier(self, stmt: ClusterSync) -> None:
+        self.run(clusters.barrier(stmt.arrives, stmt.waits, stmt.relaxed))
         self.recent, self.fenced = {}, None
 
     @statement.register
@@ -288,8 +325,7 @@ class Scalarizer(Memory):
         inner, cuts = list(visit.walk(arms)), self.divergence(stmt.condition) & self._cuts()
         cost, has_loops = self.unrolling.block_cost(arms), self._has_loops(arms)
         teams = [part.team for part in inner if isinstance(part, Barrier) and part.team]
-        uses_lanes = any(isinstance(part, Collective | Combine | Barrier | Sync | Gemm) for part in inner)
-        counts = any(isinstance(part, _UNGUARDED) or getattr(part, "unit", "") == "tma" for part in inner)
+        uses_lanes, counts = any(map(_uses_lanes, inner)), any(map(_is_unguarded, inner))
         if any(cuts & team.cuts for team in teams) or (teams and self.guard):
             if has_loops or counts:
                 raise Inexpressible("all threads must meet inside a branch that only some take", stmt.loc)
@@ -351,7 +387,7 @@ class Scalarizer(Memory):
             raise Inexpressible("all threads must meet inside a loop that only some enter", loop.loc)
         cuts = any(self.divergence(node) & self._cuts() & ~BETWEEN_WARPS for node in visit.expressions(loop))
         return (cuts or bool(self.guard)) and any(
-            isinstance(x, Collective | Combine | Barrier | Sync) for x in visit.walk(loop.body)
+            _uses_lanes(x) and not isinstance(x, Gemm) for x in visit.walk(loop.body)
         )
 
     @statement.register

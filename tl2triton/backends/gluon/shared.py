@@ -22,7 +22,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import BufferLayout, Kernel
 from tl2triton.ir.schedule import AsyncWait, Copy
-from tl2triton.ir.stmt import Block, For, Gemm, If, Parallel, Stmt, While
+from tl2triton.ir.stmt import Block, For, Gemm, If, Intrinsic, Parallel, Stmt, While
 from tl2triton.passes.analysis.rewriting import inlined, own_loads
 from tl2triton.passes.context import Context
 from tl2triton.passes.serialize.skeleton import is_event
@@ -172,6 +172,9 @@ def _intervals(divergence: Divergence, brief: set[Buffer], plan: Plan) -> dict[B
                 block(inner, around, own if operation or isinstance(stmt, Parallel) else None)
 
     block(body, None, None)
+    # C code may keep an address, or start a copy to it.
+    reached = (node.loads[-1].buffer for stmt in stmts if isinstance(stmt, Intrinsic) for node in stmt.reads)
+    live |= dict.fromkeys(reached, (0, len(stmts)))
     # The producer may fill a ring at any time before the consumers last acquire it.
     for stmt in (stmt for stmt in stmts if isinstance(stmt, Acquire)):
         last = max(span(outer)[1] for outer in body if stmt in visit.walk((outer,)))
@@ -200,6 +203,9 @@ def _shape(
             "wgmma reads only the hardware's swizzles" if extents else "it gives two elements one place, or is sparse"
         )
         context.note("annotation", buffer.name, "its layout is replaced", reason, stated.loc)
+    if any(isinstance(access.stmt, Intrinsic) and access.stmt.reads for _, access in users):
+        # C code sees the bytes as they lie, so they lie as they would in TileLang.
+        return replace(plain, swizzle=stated.swizzle if stated and stated.swizzle else width * bool(products))
     if width and (
         products
         or (stated and stated.swizzle)

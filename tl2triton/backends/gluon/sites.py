@@ -78,7 +78,8 @@ def _own(stmt: Stmt, nodes: Sequence[Expr], loops: tuple[For, ...], conditions: 
     target, read = visit.target_of(stmt), visit.loads_of(stmt)
     found = dict.fromkeys(pair for node in nodes for pair in _guarded_loads(node, conditions))
     reads = [Access(stmt, load, False, loops, tests) for load, tests in found if load in read]
-    return reads + [Access(stmt, target, True, loops, conditions)] * (target in nodes) if target else reads
+    written = visit.targets_of(stmt) if target is None else [target] * (target in nodes)
+    return reads + [Access(stmt, element, True, loops, conditions) for element in written]
 
 
 def _inside(body: Block, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -> Iterator[Access]:

@@ -30,7 +30,7 @@ from tl2triton.ir.dtypes import INT32, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Assume, Block, For, If, Let, Parallel, Stmt, Store, Sync, While
+from tl2triton.ir.stmt import Assume, Block, For, If, Intrinsic, Let, Parallel, Stmt, Store, Sync, While
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import allocate, whole_scope
 from tl2triton.passes.analysis.trips import trip_count
@@ -58,12 +58,15 @@ def may_specialize(kernel: Kernel, context: Context) -> bool:
     stmts = list(visit.walk(kernel.body))
     is_scheduled = any(is_event(x) or (isinstance(x, Copy) and not x.awaited) for x in stmts)
     spans_grid = any(isinstance(x, Sync) and x.scope == "grid" for x in stmts)
-    is_free = context.options.schedule == "auto" and context.facts.target.has_wgmma
+    is_plain = kernel.cluster == (1, 1, 1) and not any(isinstance(x, Intrinsic) and x.reads for x in stmts)
+    is_free = is_plain and context.options.schedule == "auto" and context.facts.target.has_wgmma
     return is_free and has_product(kernel.body) and not (is_scheduled or spans_grid)
 
 
 def specialize(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     """Returns the consumers' program. The producer's goes into the plan."""
+    for call in (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Intrinsic) and stmt.op.varies):
+        raise Inexpressible("its threads run instructions of their own beside its products", call.loc)
     foresight = Foresight(kernel, context)
     scope = whole_scope(kernel, context)
     loads = dict(_Finder(kernel, context, foresight).block(kernel.body, scope, ()))

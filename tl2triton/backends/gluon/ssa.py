@@ -54,7 +54,8 @@ class Place:
     offset: int
     alignment: int
     start: Expr | None = None
-    """The address that a pointer's buffer starts at. `alignment` takes no account of it."""
+    """The address that a pointer's buffer starts at, of which `alignment` takes no account, or that of the shared
+    memory of another block of the cluster."""
 
 
 @dataclass(frozen=True, eq=False)

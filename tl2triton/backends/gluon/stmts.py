@@ -16,6 +16,7 @@ from tl2triton.errors import Location
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import BufferLayout, Kernel
 from tl2triton.ir.stmt import Block, Parallel, Stmt
+from tl2triton.lir.nodes import Assembly
 from tl2triton.passes.serialize.races import Race
 
 
@@ -190,6 +191,10 @@ class Plan:
     """Those of the consumers and of the producer, where they divide them."""
     laid_out: set[Var] = field(default_factory=set)
     """The loops that keep an order which the program states."""
+    declarations: Assembly | None = None
+    """The variables of the program's CUDA C."""
+    is_as_written: bool = False
+    """Whether the roles run side by side with no proof, since no analysis follows all that they do."""
     block_loop: Var | None = None
     """The index of the loop in which a resident program runs one block after another."""
 

@@ -11,7 +11,7 @@ from tl2triton.ir import visit
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Space
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Atomic, Block, Collective, For, Gemm, Parallel, Stmt
+from tl2triton.ir.stmt import Atomic, Block, Collective, For, Gemm, Intrinsic, Parallel, Stmt
 from tl2triton.passes.analysis.footprint import most_blocks_per_sm
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.context import Context
@@ -64,4 +64,6 @@ def _loops(body: Block, runs: int) -> Iterator[tuple[int, int]]:
 
 def _counts_threads(stmt: Stmt, in_loop: bool) -> bool:
     is_stated = isinstance(stmt, Parallel) and bool(stmt.layout or stmt.per_thread)
+    if isinstance(stmt, Intrinsic):
+        return stmt.op.varies
     return is_stated or is_event(stmt) or isinstance(stmt, Collective) or (isinstance(stmt, Atomic) and not in_loop)

@@ -183,7 +183,7 @@ class Vectorizer:
                 yield from self._if_whole(run, size)
             elif len(alike) > 1:
                 yield from (node for part in alike.values() for node in self._written(part, width))
-            elif start is None or count == 1:
+            elif start is None or count == 1 or (run[0].place.buffer.on_chip and not isinstance(run[0], Fetch)):
                 yield from self._run(run, size)
             else:
                 # Only the running kernel knows how an address that it has loaded or computed is aligned.
@@ -275,4 +275,4 @@ class Vectorizer:
 
 
 def _space(node: Transfer) -> str:
-    return "shared" if node.place.buffer.on_chip else "global"
+    return "global" if not node.place.buffer.on_chip else "shared::cluster" if node.place.start else "shared"

@@ -26,6 +26,7 @@ from tl2triton.passes.buffers.forward import forward_copies
 from tl2triton.passes.buffers.multibuffer import collapse_rings
 from tl2triton.passes.buffers.split import split_buffers
 from tl2triton.passes.canonicalize.fma import fuse_multiply_adds
+from tl2triton.passes.canonicalize.intrinsics import expand_intrinsics
 from tl2triton.passes.canonicalize.loops import align_writes, bound_parallel_loops, even_out_loops
 from tl2triton.passes.canonicalize.reductions import find_reductions
 from tl2triton.passes.canonicalize.retile import retile_fills
@@ -54,7 +55,7 @@ from tl2triton.passes.strip_schedule import strip_schedule
 # fmt: off
 CANONICALIZE: tuple[Pass, ...] = (
     # Leave the schedule to Triton, and make one program in lockstep of the warp roles.
-    arrive_after_copies, strip_schedule, sequence_roles,
+    expand_intrinsics, arrive_after_copies, strip_schedule, sequence_roles,
     *LEGALIZE,
     # Decide which loops are axes of tiles and which are serial, and which thread runs an iteration.
     bound_parallel_loops, assign_iterations, retile_fills, simplify,

@@ -44,6 +44,8 @@ def launch_options(kernel: LoweredKernel, options: Options) -> dict[str, Any]:
     chosen["enable_fp_fusion"] = options.fp_fusion
     if kernel.max_registers:
         chosen["maxnreg"] = kernel.max_registers
+    if kernel.cluster > 1:
+        chosen["num_ctas"] = kernel.cluster
     if kernel.cooperative:
         chosen["launch_cooperative_grid"] = True
     if Trait.ASSERTS in traits:

@@ -35,9 +35,8 @@ def accesses(stmt: Stmt, scope: Scope, scratch: Collection[Buffer]) -> list[Acce
     """A statement's own accesses to memory: reads first."""
     target = visit.target_of(stmt)
     found = [(load, "read") for load in visit.loads_of(stmt) if not (isinstance(stmt, Atomic) and load is target)]
-    if target:
-        commutes = isinstance(stmt, Atomic) and stmt.op in ops.COMBINERS and not stmt.result
-        found.append((target, stmt.op if commutes else "write"))  # type: ignore[attr-defined]
+    commutes = isinstance(stmt, Atomic) and stmt.op in ops.COMBINERS and not stmt.result
+    found += [(x, stmt.op if commutes else "write") for x in visit.targets_of(stmt)]  # type: ignore[attr-defined]
     return [Access(stmt, x, scope, effect) for x, effect in found if not x.buffer.on_chip or x.buffer in scratch]
 
 

@@ -8,7 +8,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope, inner_scopes
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Assume, Atomic, Block, Collective, For, If, Let, Parallel, Stmt, While
+from tl2triton.ir.stmt import Assume, Atomic, Block, Collective, For, If, Intrinsic, Let, Parallel, Stmt, While
 
 Axes = frozenset[Var]
 _NONE: Axes = frozenset()
@@ -89,9 +89,8 @@ class Uniformity:
                 inner = control | self(stmt.condition)
             elif isinstance(stmt, Collective):
                 self._of_var[stmt.result] = _NONE if spans_block(stmt, self._kernel) else around
-            elif isinstance(stmt, Atomic):
-                if stmt.result:
-                    self._of_var[stmt.result] = around
+            elif isinstance(stmt, Atomic | Intrinsic):
+                self._of_var.update(dict.fromkeys(visit.bound_by(stmt), around))
             else:
                 self._of_var.update({axis: frozenset((axis,)) for axis in visit.bound_by(stmt)})
             target = visit.target_of(stmt)

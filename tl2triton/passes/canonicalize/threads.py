@@ -104,7 +104,7 @@ def privatise_locals(kernel: Kernel) -> tuple[Kernel, dict[Var, str]]:
         inside = Counter(buffer for stmt in visit.walk(loop.body) for buffer in _own_buffers(stmt))
         shared = {buffer for buffer in written if inside[buffer] < users[buffer]}
         carried = sorted(buffer.name for buffer in shared & (live | exposed(loop.body)))
-        if carried or any(isinstance(stmt, Collective) for stmt in visit.walk(loop.body)):
+        if carried or any(map(visit.is_collective, visit.walk(loop.body))):
             carrying[loop.axes[0]] = f"keeps a value in {carried[0]}" if carried else "exchanges values between threads"
             return loop
         return replace(loop, body=renamed(loop.body, shared))

@@ -11,7 +11,7 @@ from tl2triton.errors import UnsupportedError
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import DType, integer
-from tl2triton.ir.expr import Buffer, Expr, Load, Var
+from tl2triton.ir.expr import Buffer, Expr, Load, Op, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Block, Gemm, Layout, Let, Stmt, Store
 from tl2triton.passes.analysis.rewriting import allocate, replace_bits, shortened, through_temporary, whole_scope
@@ -89,7 +89,8 @@ class _Resolver:
     def __init__(self, homes: dict[Buffer, Buffer], scope: Scope) -> None:
         self.homes = {buffer: home for buffer, home in homes.items() if buffer is not home}
         self.scope = scope
-        self.expression = visit.bottom_up(self._read)
+        self.expression = visit.bottom_up(self._resolved)
+        self._viewed: dict[Expr, Load] = {}
 
     def block(self, body: Sequence[Stmt]) -> Block:
         return visit.transform(tuple(body), self._statement)
@@ -110,9 +111,16 @@ class _Resolver:
         mapped = [shortened(index, self.scope) for index in _reshaped(indices, dims, home.dims)]
         return build.load(home, mapped), shortened(shift, self.scope)
 
-    def _read(self, node: Expr) -> Expr:
+    def _resolved(self, node: Expr) -> Expr:
+        if isinstance(node, Op) and node.name == "address" and not isinstance(node.args[0], Load):
+            element, shift = self._place(self._viewed[node.args[0]])
+            return build.add(Op(node.name, (element,), node.dtype), build.binary("floordiv", shift, 8))
         if not isinstance(node, Load) or node.buffer not in self.homes:
             return node
+        self._viewed[value := self._read(node)] = node
+        return value
+
+    def _read(self, node: Load) -> Expr:
         stored, bits = self.homes[node.buffer].dtype, _unsigned(node.dtype)
         element, shift = self._place(node)
         if stored.bits == bits.bits:

@@ -18,6 +18,7 @@ from tl2triton.ir.stmt import (
     Collective,
     For,
     Gemm,
+    Intrinsic,
     Let,
     Parallel,
     Print,
@@ -176,7 +177,8 @@ def _has_plain_blocks(kernel: Kernel) -> bool:
     """Whether nothing that a block does depends on its threads, or shows how many blocks there are."""
     for stmt in visit.walk(kernel.body):
         ordered = isinstance(stmt, Atomic) and stmt.is_ordered
-        if ordered or isinstance(stmt, Collective | Print) or (isinstance(stmt, Sync) and stmt.scope == "grid"):
+        spans_grid = isinstance(stmt, Sync) and stmt.scope == "grid"
+        if ordered or spans_grid or isinstance(stmt, Collective | Intrinsic | Print):
             return False
     return kernel.thread not in visit.variables(kernel.body) and not _reads_unchecked(kernel.body)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tl2triton.errors import UnsupportedError
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
-from tl2triton.ir.stmt import Arrive, Block, For, If, Jump, Let, Parallel, Stmt, Store, Sync, Wait, While
+from tl2triton.ir.stmt import Arrive, Block, ClusterSync, For, If, Jump, Let, Parallel, Stmt, Store, Sync, Wait, While
 
 NAMED_BARRIERS = 16
 
@@ -28,7 +28,7 @@ class Work(Stmt):
 
 
 def is_event(stmt: Stmt) -> bool:
-    return isinstance(stmt, Arrive | Wait | Await) or (isinstance(stmt, Sync) and stmt.name is not None)
+    return isinstance(stmt, Arrive | Wait | Await | ClusterSync) or (isinstance(stmt, Sync) and stmt.name is not None)
 
 
 def has_events(stmt: Stmt) -> bool:

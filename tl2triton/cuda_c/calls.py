@@ -1,0 +1,61 @@
+"""Compiles all the calls of a kernel together, since they may share variables, and places a C error in the program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tl2triton.cuda_c import nvrtc, wrappers
+from tl2triton.cuda_c.inlining import Body, Module
+from tl2triton.cuda_c.wrappers import Wrapper
+from tl2triton.errors import CompileError, Location, located
+from tl2triton.ir.program import Program
+from tl2triton.ir.stmt import Intrinsic
+
+_FLOAT_HEADERS = {"FP16": r"half|\bh[a-z0-9]+\(", "BF16": r"bfloat|bf16", "FP8": r"fp8"}
+"""Each takes longer to compile than most calls do, so it is included only for a source that may use it."""
+_MOST_LINES = 12
+
+
+@dataclass(frozen=True)
+class Compiled:
+    wrapper: Wrapper
+    body: Body
+
+
+def compile_calls(
+    program: Program, calls: Sequence[Intrinsic], capability: int, flags: Sequence[str]
+) -> tuple[list[Compiled], list[str]]:
+    """Also gives the declarations that they need."""
+    wrapped, parts = [], dict[str, tuple[str, Location | None]]()
+    for number, source in enumerate(program.c_sources, 1):
+        parts[f"source {number}"] = source.text.removeprefix("\ufeff"), source.loc
+    for number, call in enumerate(calls):
+        with located(call.loc):
+            wrapped.append(wrappers.wrap(call.op, call.args, number))
+        parts[f"call {number}"] = wrapped[-1].text, call.loc
+    # The empty line ends a last line that goes on with a backslash.
+    text = "".join(f'#line 1 "{name}"\n{part}\n\n' for name, (part, _) in parts.items())
+    needs = (name for name, pattern in _FLOAT_HEADERS.items() if re.search(f'{pattern}|#\\s*include\\s*"', text))
+    head = "".join(f"#define TL2TRITON_{name}\n" for name in needs)
+    try:
+        ptx = nvrtc.compile_to_ptx(f"{head}#include <prelude.cuh>\n{text}", capability, (*flags, *program.c_flags))
+    except nvrtc.Rejected as error:
+        raise _error(error, parts) from None
+    with located(calls[0].loc):
+        module = Module(ptx)
+        bodies = [module.body(f"{wrappers.ENTRY}{number}", x.origins) for number, x in enumerate(wrapped)]
+    return list(map(Compiled, wrapped, bodies)), module.declarations
+
+
+def _error(error: nvrtc.Rejected, parts: dict[str, tuple[str, Location | None]]) -> CompileError:
+    """At the line that imported the faulty source, or else at the call that led to the fault."""
+    log = str(error).strip()
+    named = re.findall(r"(?:source|call) \d+", log)
+    if line := re.search(r"ptxas.* line (\d+)", log):
+        earlier = "\n".join(error.ptx.splitlines()[: int(line[1])])
+        named += [f"call {number}" for number in re.findall(rf"\.entry {wrappers.ENTRY}(\d+)", earlier)[-1:]]
+    loc = parts[next((name for name in named if name in parts), "call 0")][1]
+    first = re.sub(r"^call \d+\(\d+\): (error.*)\n.*\n *\^", r"\1", log.split("\n\n")[0])
+    return CompileError("\n  ".join(["NVRTC cannot compile the CUDA C:", *first.splitlines()[:_MOST_LINES]]), loc)

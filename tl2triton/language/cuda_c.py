@@ -1,0 +1,222 @@
+"""CUDA C in a program: its sources, calls into them, and kernels that are written in it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tl2triton import limits
+from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.frontend import arrays, lazy, values
+from tl2triton.frontend.arrays import Array, Barrier, Pointer
+from tl2triton.frontend.builder import active, current
+from tl2triton.ir import build
+from tl2triton.ir.dtypes import INT32, INT64, UINT64
+from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
+from tl2triton.ir.intrinsics import CArray, CFunction, CPointer, CValue, carrier
+from tl2triton.ir.stmt import Intrinsic, Store
+from tl2triton.language import launch
+
+__all__ = ["CUDASourceCodeKernel", "import_source"]
+
+_NAME = re.compile(r"(::)?[A-Za-z_]\w*(::\w+)*(<[^;{}#\n]*>(::\w+)*)*", re.ASCII)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_ENTRY = re.compile(r"__global__[^;{]*?\b(?!__)(\w+)\s*\(")
+_ANYWHERE = Buffer("memory", INT32, (), Space.POINTER)
+"""What a bare address leads to."""
+
+
+def import_source(source: str | None = None) -> None:
+    """Puts CUDA C before the program's calls into C. It is compiled only if there is such a call."""
+    if not isinstance(source, str | None):
+        raise CompileError(f"CUDA C is imported as a string, got {values.describe(source)}")
+    if source and (builder := active()):
+        builder.import_c(source)
+
+
+def imported_code() -> str:
+    """What has been imported so far, without its comments."""
+    builder = active()
+    return _COMMENT.sub(" ", "\n".join(builder.c_sources)) if builder else ""
+
+
+def defines(name: str) -> bool:
+    """Whether the program has a device function of its own by this name."""
+    return bool(re.search(rf"(__device__|TL_DEVICE)\b[^;{{}}(=]*\b{re.escape(name)}\s*\(", imported_code()))
+
+
+@dataclass
+class _Window:
+    """The elements of a local array that a call may reach, counted from the one that moves with its first pointer."""
+
+    root: Buffer
+    base: Expr
+    offsets: range
+
+    @staticmethod
+    def round(pointer: Pointer) -> _Window:
+        root, scope = pointer.array.buffer.root, current().scope
+        form = scope.expanded(scope.linear(_first_bit(pointer)))
+        whole, rest = (form - form.offset).divmod(max(root.dtype.bits, 8))
+        base = build.const(0) if rest.terms else build.mul(whole.expr(INT32), max(8 // root.dtype.bits, 1))
+        base, (low, high) = current().settled(base), scope.bounds(base)
+        # The constant part of the offset may bring a base back from outside the array.
+        shift = form.offset // root.dtype.bits
+        offsets = range(-min(high, root.count - shift), root.count - max(low, -shift))
+        if len(offsets) > limits.MAX_C_ELEMENTS:
+            message = f"a call into C takes at most {limits.MAX_C_ELEMENTS} elements of a local array"
+            raise UnsupportedError(f"{message}, and {root.name} has {root.count}", hint="keep it in shared memory")
+        each = max(8 // root.dtype.bits, 1)
+        return _Window(root, base, range(offsets.start // each * each, -(-offsets.stop // each) * each))
+
+    def elements(self) -> Iterator[tuple[Load, Expr]]:
+        """Each, and whether it is inside the array."""
+        scope = current().scope
+        for offset in self.offsets:
+            index = build.add(self.base, offset)
+            tests = build.binary("ge", index, 0), build.binary("lt", index, self.root.count)
+            element = build.load(self.root, build.unflatten(index, self.root.shape) if self.root.shape else ())
+            yield element, build.all_of(test for test in tests if not scope.proves(test))
+
+
+def _first_bit(pointer: Pointer) -> Expr:
+    element = pointer.element(0)
+    position = build.flatten(element.indices, build.strides_of(element.buffer))
+    return build.mul(build.cast(position, INT32), element.dtype.bits)
+
+
+def _carried(parts: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The elements of an array as an intrinsic takes them."""
+    return values.repacked(parts, carrier(parts[0].dtype))
+
+
+class _Call:
+    """Collects the operands of one call, and where its outputs go."""
+
+    def __init__(self, operands: Sequence[Any]) -> None:
+        self.windows: dict[Buffer, _Window] = {}
+        self.args: list[Expr] = []
+        self.lvalues: list[Load] = []
+        self.reached: dict[Buffer, Expr] = {}
+        self.arguments = tuple(map(self._argument, operands))
+
+    def _argument(self, operand: Any) -> CValue | CPointer | str:
+        if isinstance(operand, str):
+            return operand
+        if isinstance(operand, Array | Pointer | Barrier):
+            return self._pointer(operand)
+        parts = values.parts_of(operand)
+        first = parts[0]
+        if first in current().addresses:
+            self._reach(first, _ANYWHERE)
+            return CPointer(None)
+        if first.dtype.bits < 8:
+            raise UnsupportedError(f"C has no value of type {first.dtype}", hint="convert it with T.cast")
+        self.args += (build.reinterpret(part, carrier(part.dtype)) if part.dtype.is_float else part for part in parts)
+        is_lvalue = len(parts) == 1 and isinstance(first, Load) and first.buffer.space is Space.LOCAL
+        self.lvalues += [Load(x.buffer, tuple(map(current().settled, x.indices))) for x in first.loads[-1:] * is_lvalue]
+        return CValue(first.dtype, len(parts), is_lvalue)
+
+    def _pointer(self, operand: Array | Pointer | Barrier) -> CPointer:
+        if isinstance(operand, Barrier):
+            self.args.append(Op("address", (Load(operand.buffer, (operand.index,)),), INT64))
+            return CPointer(UINT64, space="shared")
+        pointer = arrays.pointer(operand, "an argument of a call into C")
+        buffer, lanes = pointer.array.buffer, pointer.array.dtype.lanes
+        if buffer.space is Space.BARRIER:
+            return self._pointer(Barrier(buffer, build.add(pointer.indices[0], pointer.offset)))
+        if buffer.space is Space.LOCAL:
+            if buffer.root not in self.windows:
+                self.windows[buffer.root] = _Window.round(pointer)
+            window = self.windows[buffer.root]
+            bits = current().scope.linear(
+                build.sub(_first_bit(pointer), build.mul(window.base, window.root.dtype.bits))
+            )
+            self.args.append(build.binary("floordiv", current().scope.expanded(bits).expr(INT32), 8))
+            return CPointer(buffer.dtype, lanes, "local", list(self.windows).index(buffer.root))
+        if buffer.space is Space.FRAGMENT or (buffer.on_chip and buffer.root.dtype.bits < 8):
+            kind = "a fragment" if buffer.space is Space.FRAGMENT else "4-bit shared memory"
+            hint = "pass its elements, or copy them to T.alloc_local or to shared bytes"
+            raise UnsupportedError(f"{buffer.name} is {kind}, which has no address that C could use", hint=hint)
+        self._reach(Op("address", (pointer.element(0),), INT64), buffer)
+        return CPointer(buffer.dtype, lanes, "shared" if buffer.on_chip else "global")
+
+    def _reach(self, address: Expr, buffer: Buffer) -> None:
+        self.args.append(address)
+        rank = 2 if buffer.space is Space.POINTER else len(buffer.shape)
+        self.reached.setdefault(buffer, Load(buffer, (build.cast(address, INT32),) * rank))
+
+    def emit(self, name: str, result: CValue | None, is_kernel: bool = False) -> list[Var]:
+        """Gives the lanes of the result."""
+        builder, held = current(), defaultdict[Buffer, list[tuple[Load, Expr]]](list)
+        args, outputs, described = list[Expr](), list[Var](), []
+        for root, window in self.windows.items():
+            held[root] += window.elements()
+            parts = _carried([build.select(inside, x, build.const(0, x.dtype)) for x, inside in held[root]])
+            described.append(CArray(parts[0].dtype, len(parts), -window.offsets.start * root.dtype.bits // 8))
+            args += parts
+        outputs += (Var(root.name, x.dtype) for root, x in zip(held, described, strict=True) for _ in range(x.count))
+        outputs += (Var(x.buffer.name, carrier(x.dtype) if x.dtype.is_float else x.dtype) for x in self.lvalues)
+        kind = result and (carrier(result.dtype) if result.dtype.is_float else result.dtype)
+        lanes = [builder.variable("result", kind) for _ in range(result.lanes if result else 0)]
+        op = CFunction(name, self.arguments, tuple(described), result, builder.launched().thread_extents, is_kernel)
+        reached = tuple(self.reached.values())
+        builder.emit(Intrinsic(op, (*outputs, *lanes), (*args, *self.args), reached, reached))
+        for root, array in zip(held, described, strict=True):
+            given, outputs = values.repacked(outputs[: array.count], root.dtype), outputs[array.count :]
+            for (element, inside), value in zip(held[root], given, strict=True):
+                with builder.nested():
+                    builder.guard(inside)
+                    builder.emit(Store(element, value))
+        for element, output in zip(self.lvalues, outputs, strict=True):
+            builder.emit(Store(element, build.reinterpret(output, element.dtype)))
+        return lanes
+
+
+def call(dtype: Any, name: Any, operands: Sequence[Any]) -> Any:
+    """A call of a C function, whose result is converted to `dtype`. A "handle" is an address, or 0 if there is none."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise CompileError(f"expected the name of a C function, got {values.describe(name)}")
+    builder = current()
+    builder.launched("a call into C")
+    kind = None if dtype in ("void", "") else values.dtype("int64" if dtype == "handle" else dtype)
+    kind = None if kind and kind.element.bits < 8 else kind
+    with lazy.effect("result", INT32) as token:
+        lanes = _Call(operands).emit(name, kind and CValue(kind.element, kind.lanes))
+    builder.effects.update(dict.fromkeys(lanes[:1], builder.effects.pop(token)))
+    return values.wrap([build.reinterpret(lane, kind.element) for lane in lanes]) if kind else None
+
+
+def CUDASourceCodeKernel(
+    *blocks: Any,
+    threads: Any = None,
+    source_code_or_path: str | os.PathLike[str],
+    entry_name: str = "main_kernel",
+    cluster_dims: Any = None,
+    prelude: str | None = None,
+) -> None:
+    """Launches a `__global__` function. It gets the program's tensors in the order of their names, then their sizes."""
+    source = os.fspath(source_code_or_path)
+    if not isinstance(source_code_or_path, str) or not re.search(r"[\n{#]", source):
+        try:
+            source = Path(source).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise CompileError(f"cannot read the CUDA source {source!r}: {error}") from None
+    entries = _ENTRY.findall(_COMMENT.sub(" ", source))
+    if entries and entry_name not in entries:
+        raise CompileError(f"the source has no kernel {entry_name!r}. Available entries: {', '.join(entries)}")
+    builder = current()
+    with launch.Kernel(*blocks, threads=threads, cluster_dims=cluster_dims, prelude=prelude):
+        import_source(source)
+        builder.launched().join_blocks()
+        tensors = [x for x in (*builder.params.values(), *builder.empties) if isinstance(x, Buffer)]
+        sizes = {
+            x.name: x for tensor in tensors for x in (*tensor.shape, *(tensor.strides or ())) if isinstance(x, Var)
+        }
+        pointers = (Array(x, values.dtype(x.dtype.name)) for x in sorted(tensors, key=lambda tensor: tensor.name))
+        _Call([*pointers, *(values.Value(sizes[name]) for name in sorted(sizes))]).emit(entry_name, None, True)
