@@ -12,9 +12,7 @@ from tl2triton.errors import UnsupportedError
 
 _MARK = re.compile(rf"(?:mov\.b32 \S+, 0; )?// ({IN}|{OUT}) (\d+) (%\w+)")
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_FUNCTION = re.compile(
-    r"(\.extern\s+)?(?:\.\w+\s+)?\.(?:func|entry)\s+(?:\([^)]*\)\s*)?([\w$]+)\s*(\([^)]*\))?[^;{]*([;{])"
-)
+_FUNCTION = re.compile(r"(\.extern )?\.(?:func|entry) (?:\([^)]*\) ?)?(\w+) ?(\([^)]*\))?[^;{]*([;{])")
 _VARIABLE = re.compile(r"(?<![\w.])(?:\.(\w+)\s+)?(\.(?:global|const|shared)\s+\.[^;]*;)")
 _CALL = re.compile(
     r"\{\s*((?:(?:\.reg|\.param|st\.param)(?:[^;{}]|\{[^;]*\})*;\s*)*)"

@@ -43,7 +43,7 @@ def unrolled(*counts: int) -> Iterator[list[Any]]:
 
 
 class TensorCoreIntrinEmitter:
-    """Warps in a grid of `block_row_warps` by `block_col_warps`, each with `warp_row_tiles` by `warp_col_tiles` of C."""
+    """Warps, as `block_row_warps` by `block_col_warps`. Each has `warp_row_tiles` by `warp_col_tiles` of C."""
 
     M_DIM = n_dim = 16
     WARP_SIZE = WARP
@@ -139,8 +139,8 @@ class TensorCoreIntrinEmitter:
             if region.space is not Space.SHARED or bits == 64 or (is_k_first and bits != 16):
                 for position in range(count):
                     along, deep = place(lane, position)
-                    target = tensor_cores.registers(own, tile * count + position, own.array.dtype.bits, "a register")
-                    values.store(target, element(start + along, deep))
+                    held = tensor_cores.registers(own, tile * count + position, own.array.dtype.bits, "a register")
+                    values.store(held, element(start + along, deep))
                 return
             # Word m of a lane is in matrix m, whose corner is where the first lane's word m lies.
             words = count * bits // 32

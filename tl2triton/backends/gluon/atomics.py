@@ -24,8 +24,9 @@ def atomic(builder: Memory, stmt: Atomic) -> Expr:
         return build.const(0, buffer.dtype)
     (place, guard), value = found, builder.named(build.cast(value, dtype), "value")
     if stmt.block is not None:
-        (start,) = builder.run(clusters.IN_BLOCK, SHARED, builder.evaluate(stmt.block), hint="theirs", acts=False)
-        start = builder.known.setdefault((SHARED, builder.evaluate(stmt.block)), start)
+        if (key := (SHARED, builder.evaluate(stmt.block))) not in builder.known:
+            (builder.known[key],) = builder.run(clusters.IN_BLOCK, *key, hint="theirs", acts=False)
+        start = builder.known[key]
         builder.add(ssa.Write(replace(place, start=start), guard, value, iteration=builder.iteration, loc=builder.loc))
         return value
     hopper, space = builder.context.facts.target.capability >= 90, "shared" if buffer.on_chip else "global"

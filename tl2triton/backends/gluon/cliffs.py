@@ -45,8 +45,8 @@ class Cliff:
 def find_cliff(kernel: Kernel, context: Context) -> Cliff | None:
     divergence = Divergence(kernel, context)
     regions = list(divergence.regions(kernel.body))
-    for stmt in (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Intrinsic)):
-        return Cliff("its threads name their own instructions", stmt.loc)
+    for raw in (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, Intrinsic)):
+        return Cliff("its threads name their own instructions", raw.loc)
     products = [stmt for stmt, _ in regions if isinstance(stmt, Gemm)]
     if products and kernel.threads < WARP_GROUP:
         return Cliff("its products are for fewer warps than Triton would use", products[0].loc)

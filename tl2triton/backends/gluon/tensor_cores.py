@@ -54,7 +54,7 @@ def _multiply(builder: Memory, stmt: Intrinsic) -> list[Expr] | None:
     is_new = (op.left.is_float and op.left.bits == 8) or (op.left is FLOAT64 and op.rows == 16)
     if is_new and builder.context.facts.target.capability < 90:
         return None
-    registers = []
+    registers: list[Expr] = []
     for dtype, count in zip((op.left, op.right), op.counts, strict=False):
         taken = count // max(8 // dtype.bits, 1)
         registers, values = [*registers, *_registers(values[:taken])], values[taken:]
