@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.ptx.snippets import EXECUTORS, rows
-from tests.ptx.types import DTYPES
+from tests.ptx.types import DTYPES, NIBBLES, width_of
 
 # The (row, column) of element i in the lane of group g with number t in it.
 _A = {
@@ -12,6 +12,12 @@ _A = {
     "m16n8k8 16": lambda g, t, i: (g + 8 * (i >= 2), 2 * t + (i & 1)),
     "m16n8k8 32": lambda g, t, i: (g + 8 * (i in (1, 3)), t + 4 * (i >= 2)),
     "m16n8k32 8": lambda g, t, i: (g + 8 * (4 <= i < 8 or i >= 12), 4 * t + (i & 3) + 16 * (i >= 8)),
+    "m16n8k4 32": lambda g, t, i: (g + 8 * i, t),
+    "m8n8k16 8": lambda g, t, i: (g, 4 * t + i),
+    "m16n8k16 8": lambda g, t, i: (g + 8 * (i >= 4), 4 * t + (i & 3)),
+    "m8n8k32 4": lambda g, t, i: (g, 8 * t + i),
+    "m16n8k32 4": lambda g, t, i: (g + 8 * (i >= 8), 8 * t + (i & 7)),
+    "m16n8k64 4": lambda g, t, i: (g + 8 * (8 <= i < 16 or i >= 24), 8 * t + (i & 7) + 32 * (i >= 16)),
     "m8n8k4 64": lambda g, t, i: (g, t),
     "m16n8k16 64": lambda g, t, i: (g + 8 * (i % 2), 2 * i + t if i % 2 == 0 else 2 * i - 2 + t),
 }
@@ -19,12 +25,15 @@ _B = {
     16: lambda g, t, i: (2 * t + (i & 1) + 8 * (i >= 2), g),
     32: lambda g, t, i: (t + 4 * i, g),
     8: lambda g, t, i: (4 * t + (i & 3) + 16 * (i >= 4), g),
+    4: lambda g, t, i: (8 * t + (i & 7) + 32 * (i >= 8), g),
     64: lambda g, t, i: (t + 4 * i, g),
 }
 PRODUCTS = [
     *("m16n8k16 f32.f16.f16", "m16n8k16 f16.f16.f16", "m16n8k8 f32.bf16.bf16", "m16n8k8 f32.tf32.tf32"),
     *("m16n8k32 s32.s8.u8", "m16n8k32 f32.e4m3.e5m2", "m8n8k4 f64.f64.f64", "m16n8k16 f64.f64.f64"),
     *("m16n8k16 f32.bf16.bf16", "m16n8k32 s32.s8.s8", "m16n8k32 f32.e5m2.e4m3"),
+    *("m16n8k8 f16.f16.f16", "m16n8k4 f32.tf32.tf32", "m8n8k16 s32.s8.u8", "m16n8k16 s32.s8.s8"),
+    *("m8n8k32 s32.s4.u4", "m16n8k32 s32.s4.s4", "m16n8k64 s32.s4.u4"),
 ]
 
 
@@ -34,6 +43,8 @@ def _accumulator(g, t, i):
 
 def _fragments(matrix, place, kind):
     held = [[matrix[place(lane // 4, lane % 4, i)] for i in range(matrix.size // 32)] for lane in range(32)]
+    if kind in NIBBLES:
+        return ((np.array(held).astype(int) & 15).reshape(32, -1, 2) @ [1, 16]).astype(np.uint8)
     return np.array(held).astype(DTYPES[kind])
 
 
@@ -42,7 +53,7 @@ def _fragments(matrix, place, kind):
 def test_mma(product, execute):
     shape, total, left, right = product.replace(".", " ").split()
     m, n, k = map(int, shape[1:].replace("n", "k").split("k"))
-    random, bits = np.random.default_rng(0), 8 * DTYPES[left].itemsize
+    random, bits = np.random.default_rng(0), width_of(left)
     a, b, c = random.integers(-4, 5, (m, k)), random.integers(0, 5, (k, n)), random.integers(-99, 99, (m, n))
     # The digits that tf32 lacks are dropped.
     given = a * (1 + 3 * 2.0**-13) if left == "tf32" else a
@@ -59,6 +70,16 @@ def test_mma(product, execute):
     lines += [f"st.global.b{8 * size} [out+{n * size}], {name};" for n, name in enumerate(names[2])]
     got = rows("\n".join(lines), DTYPES[total], m * n // 32, data=data, execute=execute)
     np.testing.assert_array_equal(got, _fragments(a @ b + c, _accumulator, total))
+
+
+@pytest.mark.parametrize("execute", EXECUTORS)
+@pytest.mark.parametrize(
+    "form, total", [("k16.row.col.satfinite.s32.u8.s8", -4080), ("k32.row.col.satfinite.s32.u4.s4", -480)]
+)
+def test_mma_saturates(form, total, execute):
+    body = f"""mov.b32 r2, -1; mov.b32 r3, {-(2**31) + 9};
+        mma.sync.aligned.m8n8{form}.s32 {{r0, r1}}, {{r2}}, {{r2}}, {{r, r3}}; st.global.v2.b32 [out], {{r0, r1}};"""
+    assert rows(body, np.int32, 2, execute=execute).tolist() == [[total, -(2**31)]] * 32
 
 
 @pytest.mark.parametrize("execute", EXECUTORS)

@@ -17,6 +17,7 @@ BYTES = ("b8", "u8", "s8")
 HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 FLOATS = ("f32", "f64", "f32x2", *HALVES)
 FP8 = ("e4m3", "e5m2")
+NIBBLES = ("s4", "u4")
 
 _FLOATS = {
     **{"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "tf32": np.float32, "f64": np.float64},
@@ -37,6 +38,11 @@ UNDEFINED = 0x7FFE
 
 def size_of(kind):
     return DTYPES[kind].itemsize
+
+
+def width_of(kind):
+    """In bits."""
+    return 4 if kind in NIBBLES else 8 * size_of(kind)
 
 
 def bits_of(dtype):

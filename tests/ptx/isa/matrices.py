@@ -16,7 +16,7 @@ from tests.ptx.isa.sparsity import expander
 from tests.ptx.isa.table import Collective, decodes
 from tests.ptx.parser import elements
 from tests.ptx.threads import WARP, ballot
-from tests.ptx.types import DTYPES, FP8, bits_of, size_of
+from tests.ptx.types import DTYPES, FP8, NIBBLES, bits_of, size_of, width_of
 
 _EVERY_LANE = np.array([2**WARP - 1], np.uint32)
 _PRODUCTS = {
@@ -26,12 +26,15 @@ _PRODUCTS = {
     ("tf32",): (("m16n8k4", "m16n8k8"), ("f32",)),
     ("f64",): (("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"), ("f64",)),
     ("s8", "u8"): (("m8n8k16", "m16n8k16", "m16n8k32"), ("s32",)),
+    NIBBLES: (("m8n8k32", "m16n8k32", "m16n8k64"), ("s32",)),
     FP8: (("m16n8k16", "m16n8k32"), ("f16", "f32")),
 }
 _SPARSE_PRODUCTS = {
-    ("f16",): (("m16n8k32",), ("f16", "f32")),
-    ("bf16",): (("m16n8k32",), ("f32",)),
-    ("s8", "u8"): (("m16n8k64",), ("s32",)),
+    ("f16",): (("m16n8k16", "m16n8k32"), ("f16", "f32")),
+    ("bf16",): (("m16n8k16", "m16n8k32"), ("f32",)),
+    ("tf32",): (("m16n8k8", "m16n8k16"), ("f32",)),
+    ("s8", "u8"): (("m16n8k32", "m16n8k64"), ("s32",)),
+    NIBBLES: (("m16n8k64", "m16n8k128"), ("s32",)),
     FP8: (("m16n8k64",), ("f32",)),
 }
 
@@ -114,6 +117,9 @@ def _values(kind):
 
 
 def numbers(rows, kind):
+    if kind in NIBBLES:
+        nibbles = np.stack([rows << 4, rows], -1).view(DTYPES[f"{kind[0]}8"]) >> 4
+        return nibbles.reshape(len(rows), -1).astype(np.float64)
     if size_of(kind) <= 2:
         return _values(kind).take(rows.view(bits_of(DTYPES[kind])))
     if kind == "tf32":
@@ -140,19 +146,21 @@ def multiply(opcode, scope, d, a, b, c, *metadata):
     if len(metadata) != (2 if sparsity else 0):
         raise Unsupported(f"{opcode.text} cannot have {4 + len(metadata)} operands")
     rules = _SPARSE_PRODUCTS if sparsity else _PRODUCTS
-    result, left, right, addend = (opcode.take(*DTYPES) for _ in range(4))
+    result, left, right, addend = (opcode.take(*DTYPES, *NIBBLES) for _ in range(4))
     shapes, results = next((rule for kinds, rule in rules.items() if {left, right} <= {*kinds}), ((), ()))
     if result != addend or result not in results or ".row.col." not in opcode.text:
         raise Unsupported(f"unknown instruction {opcode.text}")
     m, n, k = map(int, re.findall(r"\d+", opcode.need(*shapes)))
     opcode.need("row"), opcode.need("col")
     saturates = result == "s32" and opcode.has("satfinite")
-    word = "b64" if result == "f64" else "b32"
-    run = size_of(word) // size_of(left)
-    expand = sparsity and expander(scope, left, *metadata, ordered=sparsity != "sp")
+    word = "b32"
+    if result == "f64":
+        word, _ = "b64", opcode.take("rn")
+    run = width_of(word) // width_of(left)
+    expand = sparsity and expander(scope, left, k, *metadata, ordered=sparsity != "sp")
 
     def registers_of(operand, kind, count):
-        return fragment(operand, count * size_of(kind) // (WARP * size_of(word)))
+        return fragment(operand, count * width_of(kind) // (WARP * width_of(word)))
 
     fragments = (a, left, m * k // (2 if sparsity else 1)), (b, right, k * n), (c, addend, m * n)
     reads = [([scope.reader(part, word) for part in registers_of(*each)], each[1]) for each in fragments]

@@ -1,42 +1,47 @@
 """The metadata of a 2:4 sparse A, which `mma.sp` and each warp of `wgmma.sp` read alike.
 
-Each four elements along K have a field of 4 bits, lowest first, with the indices of the two that are kept. Those form
-a matrix of half the depth, laid out as a dense A. Lane `4 g + t` has the fields of:
+Each four units along K have a field of 4 bits, lowest first, with the indices of the two that are kept. Those form a
+matrix of half the depth, laid out as a dense A. A unit is an element, but half a tf32, and a pair of 4-bit elements.
 
-    16-bit types    row g in its low half and row g + 8 in its high half, for k from 16 (t % 2); t // 2 is the selector
-    8-bit types     row g + 8 (t % 2), for k from 32 (t // 2); the selector is 0
+Of the four lanes from `4 g`, a product reads as many as its depth needs; the selector says which run of them. The
+`t`th of the run has the fields of:
+
+    units of 16 bits    row g in its low half and row g + 8 in its high half, from unit 16 t
+    units of 8 bits     row g + 8 (t % 2), from unit 32 (t // 2)
 """
 
 import numpy as np
 
 from tests.ptx.faults import Unsupported
-from tests.ptx.types import integer, size_of
+from tests.ptx.types import integer, width_of
 
 _ROWS = 16
 
 
-def expander(scope, kind, metadata, selector, ordered):
+def expander(scope, kind, depth, metadata, selector, ordered):
     """A function of the machine, the lanes and each warp's kept elements. It gives each warp's whole A.
 
-    A field that the ISA leaves undefined is an error, unless both its elements are zero.
+    A field that the ISA leaves undefined is an error, unless what it places is all zero.
     """
-    read, pair, is_narrow = scope.reader(metadata, "b32"), integer(selector), size_of(kind) == 1
-    if pair not in ((0,) if is_narrow else (0, 1)):
-        raise Unsupported(f"a sparse product of {kind} cannot have the selector {pair}")
+    read, chosen, width = scope.reader(metadata, "b32"), integer(selector), width_of(kind)
+    run = depth * width // (128 if width <= 8 else 256)
+    if chosen not in range(4 // run):
+        raise Unsupported(f"a sparse product of {kind} that is {depth} deep cannot have the selector {chosen}")
 
     def expand(machine, lanes, kept):
-        indices = lanes.pick(read(machine.registers))[:, None] >> np.arange(0, 32, 2) & 3
-        if is_narrow:
-            indices = indices.reshape(-1, 8, 2, 2, 16).transpose(0, 3, 1, 2, 4)
-        else:
-            indices = indices.reshape(-1, 8, 2, 2, 2, 8)[:, :, pair].transpose(0, 3, 1, 2, 4)
-        indices, kept = indices.reshape(-1, 2), kept.reshape(-1, 2)
+        words = lanes.pick(read(machine.registers)).reshape(-1, 8, 4 // run, run)[:, :, chosen]
+        indices = words[..., None] >> np.arange(0, 32, 2) & 3
+        indices = indices.reshape(len(words), 8, -1, 2, 16 if width <= 8 else 8).transpose(0, 3, 1, 2, 4).reshape(-1, 2)
         first, second = indices.T
-        if (wrong := (first >= second if ordered else first == second) & kept.any(1)).any():
+        wrong = first >= second if ordered else first == second
+        if kind == "tf32":
+            wrong, indices = (first % 2 == 1) | (second != first + 1), indices[:, :1] // 2
+        kept = kept.reshape(*indices.shape, -1)
+        if (wrong := wrong & kept.any((1, 2))).any():
             at = wrong.argmax()
-            raise Unsupported(f"the metadata {second[at] << 2 | first[at]:#06b} is undefined for {kept[at]}")
-        whole = np.zeros((len(kept), 4))
-        np.put_along_axis(whole, indices, kept, 1)
-        return whole.reshape(-1, _ROWS, 64 // size_of(kind))
+            raise Unsupported(f"the metadata {second[at] << 2 | first[at]:#06b} is undefined for {kept[at].ravel()}")
+        whole = np.zeros((len(kept), 2 * kept.shape[1], kept.shape[2]))
+        np.put_along_axis(whole, indices[..., None], kept, 1)
+        return whole.reshape(-1, _ROWS, depth)
 
     return expand

@@ -126,7 +126,7 @@ def _product(opcode, scope, d, a, b, metadata, scale, *immediates):
     of_a = [scope.reader(part, "b32") for part in fragment(a, 4)] if in_registers else scope.reader(a, "b64")
     operands = list(scope.uses.touched) if in_registers else []
     of_b, adds = scope.reader(b, "b64"), scope.reader(scale, "pred")
-    expand = metadata and expander(scope, left, *metadata, ordered=False)
+    expand = metadata and expander(scope, left, depth // size_of(left), *metadata, ordered=False)
 
     def step(machine, lanes):
         registers, leaders = machine.registers, lanes.threads[::WARP]
