@@ -1,6 +1,7 @@
 """Turns a module's entry into one list of instructions, with every call inlined and every variable placed."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.ptx.convergence import Convergence
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa import system
 from tests.ptx.isa.table import CARRY, Jump
+from tests.ptx.memory import WINDOWS
 from tests.ptx.scope import Scope, Symbol, Target, Uses
 from tests.ptx.threads import SPECIAL_REGISTERS
 from tests.ptx.types import literal
@@ -34,9 +36,11 @@ class Program:
             raise Unsupported(f"expected one entry, got {len(entries)}")
         self.entry = entries[0]
         self.code, self.labels, self.register_kinds = [], set(), []
-        self.sizes = {"shared": 0, "local": 0, "param": 0}
-        self.constants = []
-        """The memory of the module's own global variables."""
+        self.sizes = {"shared": 0, "local": 0, "param": 0, "const": 0}
+        self.globals, self.constants = [], bytearray()
+        """The memory of each of the module's own global variables, and of all its constant ones."""
+        self._lasting = {}
+        """The symbols of the variables that all calls of a function share."""
         self._outermost = outermost = Scope(self.register_kinds)
         self.special = {name: outermost.new_register(name, "u32").slot for name in SPECIAL_REGISTERS}
         outermost.new_register(CARRY, "pred")
@@ -47,9 +51,10 @@ class Program:
         scope = outermost.inner()
         self.params = [(param, self._place(param, "param", scope).address) for param in self.entry.params]
         # Dynamic shared memory comes after all that is static, even what a function declares.
-        static = [v for f in self._module.functions.values() for v in _variables(f.body or ()) if v.space == "shared"]
-        self._static = {id(variable): self._place(variable, "shared", Scope([])) for variable in static}
-        for variable in dynamic:
+        for variable in (v for f in self._module.functions.values() for v in _variables(f.body or ())):
+            if variable.space == "shared":
+                self._declare(variable, Scope([]))
+        for variable in sorted(dynamic, key=lambda variable: -variable.align):
             self._declare(variable, outermost)
         self._block(self.entry.body, scope, None, (self.entry.name,))
         self._append(parser.Statement(text.count("\n") + 1, "}", opcode="exit"), scope)
@@ -69,16 +74,27 @@ class Program:
             scope.ranges[variable.name] = variable.numbered, variable.kind
         elif variable.space == "reg":
             scope.new_register(variable.name, variable.kind)
-        elif variable.space in ("global", "const"):
-            room = np.zeros(variable.size + variable.align, np.uint8)
-            memory = room[-room.ctypes.data % variable.align :][: variable.size]
-            values = b"".join(literal(value, variable.kind).tobytes() for value in variable.initial)
-            memory[: len(values)] = np.frombuffer(values, np.uint8)
-            self.constants.append(memory)
-            scope.names[variable.name] = Symbol("global", memory.ctypes.data)
-        else:
+        elif variable.space in ("local", "param"):
             # No function calls itself, so the parameters of each call can have their own place in local memory.
-            self._place(variable, "shared" if variable.space == "shared" else "local", scope)
+            self._place(variable, "local", scope)
+        else:
+            if id(variable) not in self._lasting:
+                self._lasting[id(variable)] = self._allocate(variable, scope)
+            scope.names[variable.name] = self._lasting[id(variable)]
+
+    def _allocate(self, variable, scope):
+        content = b"".join(_initial(text, variable.kind, scope) for text in variable.initial).ljust(
+            variable.size, b"\0"
+        )
+        if variable.space == "global":
+            room = np.zeros(variable.size + variable.align, np.uint8)
+            self.globals.append(memory := room[-room.ctypes.data % variable.align :][: variable.size])
+            memory[:] = np.frombuffer(content, np.uint8)
+            return Symbol("global", memory.ctypes.data)
+        symbol = self._place(variable, variable.space, scope)
+        if variable.space == "const":
+            self.constants = self.constants.ljust(symbol.address, b"\0") + content
+        return symbol
 
     def _block(self, items, scope, end, callers):
         """`end` is where `ret` goes, or None in the entry."""
@@ -88,10 +104,7 @@ class Program:
             if isinstance(item, list):
                 self._block(item, scope.inner(), end, callers)
             elif isinstance(item, parser.Variable):
-                if item.space == "shared":
-                    scope.names[item.name] = self._static[id(item)]
-                else:
-                    self._declare(item, scope)
+                self._declare(item, scope)
             elif isinstance(item, parser.Label):
                 self._mark(label := scope.names[item.name])
             else:
@@ -137,6 +150,14 @@ class Program:
             self.code.append(Instruction(statement, skips, Jump([end]), Uses()))
         self._block(function.body, inner, end, (*callers, name))
         self._mark(end)
+
+
+def _initial(text, kind, scope):
+    """The bytes of a number, or of the address of a variable."""
+    name, is_generic = re.subn(r"^generic\((.*)\)", r"\1", text)
+    if name[0] != "-" and (symbol := scope.symbol(name)):
+        text = str(symbol.address + WINDOWS[symbol.space] * is_generic)
+    return literal(text, kind).tobytes()
 
 
 def _variables(items):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tests.ptx.machine import Machine
-from tests.ptx.memory import Global, Params
+from tests.ptx.memory import Global, ReadOnly
 from tests.ptx.tensormaps import TensorMap
 from tests.ptx.threads import Threads
 
@@ -54,16 +54,19 @@ def execute(
     if not all(0 <= size <= limit for size, limit in zip(grid, _MAX_GRID, strict=True)):
         raise ValueError(f"a GPU cannot launch a grid of {grid}")
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    constants = [(memory.ctypes.data, memory.ctypes.data + memory.size) for memory in program.constants]
-    memory = Global([span for span in (*ranges, *map(extent, tensors), *constants) if span[0] < span[1]])
-    params = Params(packed_params(program, args))
+    own = [(memory.ctypes.data, memory.ctypes.data + memory.size) for memory in program.globals]
+    spaces = {
+        "global": Global([span for span in (*ranges, *map(extent, tensors), *own) if span[0] < span[1]]),
+        "param": ReadOnly("param", packed_params(program, args)),
+        "const": ReadOnly("const", program.constants),
+    }
     # A byte of shared memory has up to 24 bytes of records.
     weight = threads * (4 * len(program.register_kinds) + program.sizes["local"]) + 25 * shared_bytes
     batch = max(blocks if cooperative else min(_BATCH_THREADS // threads, _BATCH_BYTES // weight), 1)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, batch):
             members = Threads(grid, block, range(first, min(first + batch, blocks)))
-            Machine(program, members, memory, params, shared_bytes, ahead, max_steps, unfenced_copies).run()
+            Machine(program, members, spaces, shared_bytes, ahead, max_steps, unfenced_copies).run()
 
 
 def packed_params(program, args):

@@ -26,7 +26,7 @@ class Machine:
     `unfenced_copies`, `wgmma` may read what `cp.async` wrote with no proxy fence between, as Triton's own code does.
     """
 
-    def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps, unfenced_copies):
+    def __init__(self, program, threads, spaces, shared_bytes, ahead, max_steps, unfenced_copies):
         self.code, self.labels, self.threads, self.steps_left = program.code, {*program.labels}, threads, max_steps
         self._program, self.unfenced_copies = program, unfenced_copies
         self.registers = [undefined(kind) for kind in program.register_kinds]
@@ -35,8 +35,7 @@ class Machine:
         self.live = Lanes(threads.in_block < math.prod(threads.shape))
         self.clocks = Clocks(threads)
         self.shared = Shared(threads, program.sizes["shared"] + shared_bytes, self.clocks)
-        self.spaces = {"global": memory, "param": params, "shared": self.shared}
-        self.spaces["local"] = Local(threads, program.sizes["local"])
+        self.spaces = {**spaces, "shared": self.shared, "local": Local(threads, program.sizes["local"])}
         self.spaces["generic"] = Generic(self.spaces)
         self.barriers, self.mbarriers, self.warpgroups = Barriers(self), Mbarriers(self), Warpgroups(threads)
         self.running, self.position = Running(threads), 0

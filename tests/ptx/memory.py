@@ -10,7 +10,7 @@ from tests.ptx.proxy import CHUNK, AsyncProxy
 from tests.ptx.races import Shadow
 from tests.ptx.types import UNDEFINED
 
-WINDOWS = {"global": 0, "shared": 1 << 56, "local": 2 << 56, "param": 3 << 56}
+WINDOWS = {"global": 0, "shared": 1 << 56, "local": 2 << 56, "param": 3 << 56, "const": 4 << 56}
 """Where each space lies among the generic addresses."""
 
 _WIDEST = 32
@@ -101,14 +101,16 @@ class Global(Space):
         return rows
 
 
-class Params(Space):
-    name = "param"
-
-    def __init__(self, content):
+class ReadOnly(Space):
+    def __init__(self, name, content):
+        self.name = name
         self.size, self.data = len(content), np.frombuffer(bytes(content).ljust(_padded(len(content))), np.uint8)
 
     def _offsets(self, threads, addresses):
         return addresses
+
+    def put(self, offsets, rows):
+        raise OutOfBounds(f"{self.name} memory cannot be written")
 
 
 class Local(Space):

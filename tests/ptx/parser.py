@@ -16,7 +16,7 @@ _ITEM = re.compile(
       | (?P<ignored>\.(?:version|target|address_size\s+64)\b[^\n]*
                  | \.section\s+\.debug\w+\s*\{{[^}}]*\}} | \.pragma[^;]*; | ;)
       | (?P<open>\{{) | (?P<close>\}})
-      | (?P<label>[\w$]+)\s*:(?!:)
+      | (?P<label>[%\w$]+)\s*:(?!:)
       | {_LINKAGE}(?P<function>\.(?:entry|func)\b[^{{;]*)
       | {_LINKAGE}(?P<statement>[^;]+);
     )""",
@@ -167,7 +167,7 @@ def _variables(text):
     kind = re.sub(r"\.align \d+", "", qualifiers).strip().removeprefix(".")
     if kind not in DTYPES:
         raise Unsupported(f"unknown type .{kind}")
-    values = re.findall(r"[^{},\s]+", initial or "")
+    values = re.findall(r"[^{},]+", (initial or "").replace(" ", ""))
     for declarator in declarators.replace(" ", "").split(","):
         found = _DECLARATOR.fullmatch(declarator)
         if found is None:

@@ -12,7 +12,7 @@ from tests.ptx.types import BITS, BYTES, DTYPES, INTEGERS, integer, size_of
 SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED = ("shared", "shared::cta")
 _SPACES = {
-    **{"global": "global", "const": "global", "local": "local", **dict.fromkeys(SHARED, "shared")},
+    **{"global": "global", "const": "const", "local": "local", **dict.fromkeys(SHARED, "shared")},
     **dict.fromkeys(("param", "param::entry", "param::func"), "param"),
 }
 _TYPES = (*BYTES, *BITS, *INTEGERS, "f32", "f64")
@@ -165,7 +165,7 @@ def create_policy(opcode, scope, target, fraction="1.0"):
     return lambda machine, lanes: write(machine.registers, lanes, np.zeros(1, np.uint64))
 
 
-@decodes("prefetch")
+@decodes("prefetch", "prefetchu")
 def prefetch(opcode, scope, source):
     located(opcode, scope, source, ("const", "param") if "tensormap" in opcode.modifiers else ("global", "local"))
     opcode.need("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
@@ -174,6 +174,6 @@ def prefetch(opcode, scope, source):
 
 @decodes("isspacep")
 def is_in_space(opcode, scope, target, source):
-    start = WINDOWS[_SPACES[opcode.need("global", "local", *SHARED)]]
+    start = WINDOWS[_SPACES[opcode.need(*_SPACES)]]
     write, read = scope.writer(target, "pred"), scope.reader(source, "s64")
     return lambda machine, lanes: write(machine.registers, lanes, read(machine.registers) >> 56 << 56 == start)

@@ -53,6 +53,11 @@ def lookup(opcode):
         )
         return sum(terms)
 
+    def with_predicate(a, b, c, table, other):
+        return (result := compute(a, b, c, table)), LOGIC[logic](result != 0, other)
+
+    if logic := opcode.take("and", "or"):
+        return Formula(with_predicate, (opcode.type("b32"), "pred"), (*["b32"] * 4, "pred"))
     return Formula(compute, (opcode.type("b32"),), ("b32",) * 4)
 
 
@@ -91,6 +96,18 @@ def find_highest(opcode):
         return np.where(length == 0, -1, 8 * a.itemsize - length if as_shift else length - 1)
 
     return Formula(compute, ("u32",), (kind,))
+
+
+@computes("fns")
+def find_nth_set(opcode):
+    def compute(mask, base, offset):
+        distance = np.arange(32) - base[:, None].astype(np.int64)
+        offset = offset[:, None].astype(np.int64)
+        met = (_each_bit(mask) > 0) & np.where(offset == 0, distance == 0, distance * offset >= 0)
+        found = met & (np.where(offset < 0, met[:, ::-1].cumsum(1)[:, ::-1], met.cumsum(1)) == abs(offset).clip(1))
+        return np.where(found.any(1), found.argmax(1), -1)
+
+    return Formula(compute, (opcode.type("b32"),), ("b32", "u32", "s32"))
 
 
 @computes("brev")

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.ptx.faults import Unsupported
 from tests.ptx.isa.table import Formula, computes
-from tests.ptx.types import DTYPES, INTEGERS, SHORT_PAIRS, SIGNED, bits_of, pairwise, size_of, unpacked
+from tests.ptx.types import DTYPES, INTEGERS, SHORT_PAIRS, SIGNED, bits_of, packed, pairwise, size_of, unpacked
 
 
 def _doubled(kind):
@@ -117,6 +117,17 @@ def extreme(opcode):
 def sum_of_absolute_difference(opcode):
     kind = opcode.type(*INTEGERS)
     return Formula(lambda a, b, c: c + np.where(a < b, b - a, a - b), (kind,), (kind,) * 3)
+
+
+@computes("vabsdiff4")
+def absolute_differences_of_bytes(opcode):
+    (_, left, right), adds = (opcode.type("u32", "s32") for _ in range(3)), opcode.has("add")
+
+    def compute(a, b, c):
+        differences = abs(unpacked(a, f"{left[0]}8").astype(np.int64) - unpacked(b, f"{right[0]}8"))
+        return differences.sum(1) + c if adds else packed(differences.astype(np.uint8))
+
+    return Formula(compute, ("b32",), ("b32",) * 3)
 
 
 @computes("dp4a", "dp2a")

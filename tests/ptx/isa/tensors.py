@@ -25,7 +25,9 @@ _PIECE = 32
 
 @decodes("cp.async.bulk")
 def copy(opcode, scope, *operands):
-    form = opcode.need("commit_group", "wait_group", "tensor")
+    form = opcode.need("commit_group", "wait_group", "tensor", "prefetch")
+    if form == "prefetch":
+        return _prefetch(opcode, scope, take_policy(opcode, scope, operands))
     if form == "tensor" and re.search(r"\.shared::\w+\.global", opcode.text):
         return _load(opcode, scope, take_policy(opcode, scope, operands))
     if form == "tensor":
@@ -82,6 +84,17 @@ def _parts(tensor, threads, corners):
         rows, within = np.nonzero(np.arange(0, CHUNK, size) < lengths[cut, None])
         chunks = cut[rows]
         yield size, chunks * (CHUNK // size) + within, threads[chunks], addresses[chunks] + within * size
+
+
+def _prefetch(opcode, scope, operands):
+    opcode.need("L2"), opcode.need("global")
+    if len(operands) != (1 if (is_box := opcode.has("tensor")) else 2):
+        raise Unsupported(f"{opcode.text} cannot have these operands")
+    if is_box:
+        _boxes(opcode, scope, operands[0])
+    else:
+        scope.address(operands[0]), scope.reader(operands[1], "u32")
+    return lambda machine, lanes: None
 
 
 def _load(opcode, scope, operands):
