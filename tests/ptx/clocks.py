@@ -1,4 +1,4 @@
-"""Vector clocks, which say what each thread is sure to have seen of the others in its block, and of its mbarriers."""
+"""Vector clocks, which say what each thread is sure to have seen of the others in its cluster, and of mbarriers."""
 
 import numpy as np
 
@@ -9,18 +9,18 @@ MBARRIERS = 64
 
 
 class Clocks:
-    """Each warp has a time. News is a row with a time for each thread of a block: all it did before then is seen.
-    From `first_mbarrier` on, the row has a count of complete phases for each mbarrier.
+    """Each warp has a time. News is a row with a time for each thread of a cluster: all it did before then is seen.
+    From `first_mbarrier` on, the row has a count of complete phases for each mbarrier, block after block.
 
     Most kernels need only what whole warps know of whole warps. Kept apart from that are the news that a warp has in
     common, and the news that only some of its lanes have.
     """
 
     def __init__(self, threads):
-        self._threads, self.first_mbarrier = threads, threads.warps * WARP
-        self.width = self.first_mbarrier + MBARRIERS
+        self._threads, self.first_mbarrier = threads, threads.per_cluster
+        self.width, self._peers = self.first_mbarrier + MBARRIERS * threads.cluster, threads.per_cluster // WARP
         self.now = np.ones((len(threads.blocks), threads.warps), np.int64)
-        self._of_warps = np.ones((*self.now.shape, threads.warps), np.int64)
+        self._of_warps = np.ones((*self.now.shape, self._peers), np.int64)
         self._common = self._own = None
         self._apart = np.zeros(self.now.size, bool)
         """The warps whose lanes have news of their own."""
@@ -31,8 +31,8 @@ class Clocks:
         return self.now.ravel()[self._threads.warp[threads]]
 
     def seen(self, threads, others):
-        """The time before which the threads have seen all that the others, numbered in the block, have done."""
-        known = self._of_warps.reshape(-1, self._threads.warps)[self._threads.warp[threads], others // WARP]
+        """The time before which the threads have seen all that the others, numbered in the cluster, have done."""
+        known = self._of_warps.reshape(-1, self._peers)[self._threads.warp[threads], others // WARP]
         return known if self._common is None else np.maximum(known, self.heard(threads, others))
 
     def heard(self, threads, places):
@@ -51,7 +51,7 @@ class Clocks:
 
     def _of_whole(self, warps):
         known = np.zeros((len(warps), self.width), np.int32)
-        known[:, : self.first_mbarrier] = self._of_warps.reshape(-1, self._threads.warps)[warps].repeat(WARP, 1)
+        known[:, : self.first_mbarrier] = self._of_warps.reshape(-1, self._peers)[warps].repeat(WARP, 1)
         return known if self._common is None else np.maximum(known, self._common[warps])
 
     def advance(self, threads):
@@ -67,7 +67,7 @@ class Clocks:
         order = np.argsort(index[chosen], kind="stable")
         starts = np.searchsorted(index[chosen][order], np.arange(len(distinct)))
         news = np.maximum.reduceat(self.knowledge(threads[chosen][order]), starts)
-        news[index, self._threads.in_block[threads]] = self.time(threads)
+        news[index, self._threads.in_cluster[threads]] = self.time(threads)
         return distinct, index, news
 
     def acquire(self, threads, news, index):
@@ -100,7 +100,8 @@ class Clocks:
     def synchronize_warps(self, warps):
         """Orders the lanes of each warp for which there is a flag."""
         self.now += warps
-        np.copyto(np.einsum("bww->bw", self._of_warps), self.now, where=warps)
+        of_self = np.einsum("cww->cw", self._of_warps.reshape(-1, self._peers, self._peers))
+        np.copyto(of_self, self.now.reshape(of_self.shape), where=warps.reshape(of_self.shape))
         self._pool_lanes(warps.ravel())
 
     def publish(self, warps):
@@ -112,13 +113,18 @@ class Clocks:
 
     def learn(self, warps, news):
         times = news[:, : self.first_mbarrier]
-        of_warps = times.reshape(*self.now.shape, WARP).min(2)
+        of_warps = times.reshape(-1, self._peers, WARP).min(2)
         np.maximum(self._of_warps, of_warps[:, None] * warps[..., None], out=self._of_warps)
         self.settled = int(self._of_warps.min())
         if self._common is not None:
             self._share(np.flatnonzero(warps), news[np.nonzero(warps)[0]])
 
     def synchronize_blocks(self, blocks=...):
+        if self._threads.cluster > 1:
+            warps = np.zeros(self.now.shape, bool)
+            warps[blocks] = True
+            self.learn(warps, self.publish(warps))
+            return
         self._of_warps[blocks] = self.now[blocks] = self.now.max() + 1
         self.settled = int(self._of_warps.min())
         if self._common is not None:

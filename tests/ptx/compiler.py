@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tests.ptx.decoder import Program
 from tests.ptx.faults import Unsupported
-from tests.ptx.grid import execute, extent
+from tests.ptx.grid import execute, extent, padded
 from tests.ptx.tensormaps import KINDS, SWIZZLES, TensorMap
 from tl2triton.interpreter.triton import LANGUAGE_LOCK
 
@@ -26,12 +26,13 @@ _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32,
 
 class Compiled:
     """A kernel as PTX. Where `capability` would get what the executor lacks, or Triton's own wgmma with no TMA, it is
-    compiled for sm_80, or for fp8 sm_89.
+    compiled for sm_80, or for fp8 sm_89, unless it runs in clusters.
     """
 
     def __init__(self, source, options, capability):
         self.source, self.capability = source, capability
-        self.asm, self.metadata = _stages(source, options, capability, stops=capability >= 90)
+        stops = capability >= 90 and options.get("num_ctas", 1) == 1
+        self.asm, self.metadata = _stages(source, options, capability, stops)
         if "ptx" not in self.asm:
             self.capability = 89 if re.search("f8E4M3|f8E5M2", self.asm["ttgir"]) else 80
             self.asm, self.metadata = _stages(source, options, self.capability)
@@ -41,7 +42,12 @@ class Compiled:
         return Program(self.asm["ptx"])
 
     def launch(self, grid, args, **settings):
-        """Takes an argument for each parameter, as Triton's launcher does. The settings are those of `execute`."""
+        """Takes a grid of clusters and an argument for each parameter, as Triton's launcher does.
+
+        The settings are those of `execute`.
+        """
+        x, y, z = padded(grid)
+        grid = x * self.metadata["num_ctas"], y, z
         kinds, layouts = tuple(self.source.signature.values()), iter(self.metadata.get("tensordesc_meta") or ())
         ranges = [*settings.get("ranges", ())]
         params = _params(args, kinds, layouts, ranges)

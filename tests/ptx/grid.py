@@ -16,6 +16,7 @@ MAX_STEPS = 20_000_000
 _BATCH_THREADS = 8192
 _BATCH_BYTES = 1 << 27
 _MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_CLUSTER = 16
 
 
 def extent(tensor):
@@ -42,10 +43,11 @@ def execute(
     max_steps=MAX_STEPS,
     unfenced_copies=False,
 ):
-    """Runs `program` over a grid. An argument is a tensor, an int, a `TensorMap`, or the bytes of a parameter.
+    """Runs `program` over a grid of blocks. An argument is a tensor, an int, a `TensorMap`, or a parameter's bytes.
 
     The kernel may touch the tensors among its arguments, and the (start, end) `ranges` of addresses. Blocks run in
-    batches, in order; with `cooperative`, all at once. `Machine` says what `ahead` and `unfenced_copies` do.
+    batches of whole clusters, in order; with `cooperative`, all at once. `Machine` says what `ahead` and
+    `unfenced_copies` do.
     """
     grid, block = padded(grid), padded(block)
     threads, blocks = math.prod(block), math.prod(grid)
@@ -53,6 +55,8 @@ def execute(
         raise ValueError(f"{program.entry.name} cannot run in blocks of {threads} threads")
     if not all(0 <= size <= limit for size, limit in zip(grid, _MAX_GRID, strict=True)):
         raise ValueError(f"a GPU cannot launch a grid of {grid}")
+    if (cluster := program.entry.cluster) > _MAX_CLUSTER or grid[0] % cluster:
+        raise ValueError(f"a GPU cannot launch a grid of {grid} in clusters of {cluster}")
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     own = [(memory.ctypes.data, memory.ctypes.data + memory.size) for memory in program.globals]
     spaces = {
@@ -62,10 +66,11 @@ def execute(
     }
     # A byte of shared memory has up to 24 bytes of records.
     weight = threads * (4 * len(program.register_kinds) + program.sizes["local"]) + 25 * shared_bytes
-    batch = max(blocks if cooperative else min(_BATCH_THREADS // threads, _BATCH_BYTES // weight), 1)
+    batch = blocks if cooperative else min(_BATCH_THREADS // threads, _BATCH_BYTES // weight)
+    batch = max(batch // cluster, 1) * cluster
     with np.errstate(all="ignore"):
         for first in range(0, blocks, batch):
-            members = Threads(grid, block, range(first, min(first + batch, blocks)))
+            members = Threads(grid, block, range(first, min(first + batch, blocks)), cluster)
             Machine(program, members, spaces, shared_bytes, ahead, max_steps, unfenced_copies).run()
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from tests.ptx.barriers import Barriers
 from tests.ptx.clocks import Clocks
+from tests.ptx.clusters import ClusterBarrier, Visits
 from tests.ptx.faults import Deadlock, Divergence, Fault, Runaway
 from tests.ptx.isa.table import Collective, Control, Jump
 from tests.ptx.mbarriers import Mbarriers
-from tests.ptx.memory import Generic, Local, Shared
+from tests.ptx.memory import Distributed, Generic, Local, Shared
 from tests.ptx.running import Running
 from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
 from tests.ptx.types import undefined
@@ -36,6 +37,8 @@ class Machine:
         self.clocks = Clocks(threads)
         self.shared = Shared(threads, program.sizes["shared"] + shared_bytes, self.clocks)
         self.spaces = {**spaces, "shared": self.shared, "local": Local(threads, program.sizes["local"])}
+        self.cluster_barrier, self._visits = ClusterBarrier(self), Visits(self) if threads.cluster > 1 else None
+        self.spaces["cluster"] = Distributed(self.shared, self._visits) if self._visits else self.shared
         self.spaces["generic"] = Generic(self.spaces)
         self.barriers, self.mbarriers, self.warpgroups = Barriers(self), Mbarriers(self), Warpgroups(threads)
         self.running, self.position = Running(threads), 0
@@ -90,6 +93,9 @@ class Machine:
     def exit(self, lanes):
         self.live = Lanes(self.live.mask & ~lanes.mask)
         self.barriers.settle()
+        self.cluster_barrier.settle()
+        if self._visits:
+            self._visits.check_exits()
         while self._waiting:
             self.resume(*self._waiting.popitem())
 
@@ -160,10 +166,12 @@ class Machine:
             self.resume(self.position + 1, ready)
 
     def _deadlock(self):
-        stuck = sorted({**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting}.items())
+        waiting = {**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting, **self.cluster_barrier.waiting}
+        stuck = sorted(waiting.items())
         lines = [
             f"{lanes.count} threads, such as {self.threads.name(lanes.threads[0])}, wait at line "
             f"{self.code[position].statement.line}{self.mbarriers.awaited(position, lanes.threads[0])}"
+            f"{self.cluster_barrier.awaited(position, lanes.threads[0])}"
             for position, lanes in stuck
         ]
         return Deadlock(f"a barrier cannot complete: {'; '.join(lines)}").at(self.code[stuck[0][0]].statement)

@@ -49,8 +49,10 @@ class Mbarriers:
         for name in _RESET:
             getattr(self, name)[numbers] = 0
         self._expected[numbers] = self._pending[numbers] = counts
-        places = [self._places.setdefault(address, len(self._places)) for address in addresses.tolist()]
-        self._place[numbers] = machine.clocks.first_mbarrier + np.minimum(places, MBARRIERS - 1)
+        within = addresses - machine.threads.shared_base[threads]
+        places = [self._places.setdefault(address, len(self._places)) for address in within.tolist()]
+        firsts = machine.clocks.first_mbarrier + MBARRIERS * machine.threads.rank[threads]
+        self._place[numbers] = firsts + np.minimum(places, MBARRIERS - 1)
 
     def invalidate(self, threads, addresses):
         self._check_loads(self._find(threads, addresses), "its mbarrier is invalidated")
@@ -69,29 +71,34 @@ class Mbarriers:
         if ((counts < 1) | (counts > _MAX_COUNT)).any():
             raise Deadlock(f"an mbarrier's count must be from 1 to {_MAX_COUNT}")
 
-    def _find(self, threads, addresses):
-        machine = self._machine
-        held = machine.shared.load(machine, threads, addresses, 8, atomic=True).view(np.int64)[:, 0]
+    def _find(self, threads, addresses, space="shared"):
+        rows = self._machine.spaces[space].load(self._machine, threads, addresses, 8, atomic=True)
+        return self._numbers_in(rows, threads, addresses)
+
+    def _numbers_in(self, rows, threads, addresses):
+        machine, held = self._machine, rows.view(np.int64)[:, 0]
         if (wrong := held >> 32 != _TAG).any():
             at = wrong.argmax()
             raise Deadlock(f"{machine.threads.name(threads[at])} finds no initialised mbarrier at {addresses[at]:#x}")
         return held & 0xFFFFFFFF
 
-    def arrive(self, threads, addresses, counts):
+    def arrive(self, threads, space, addresses, counts):
         """Returns the phase that each thread arrives in."""
         self._check_counts(counts)
-        return self._arrive(threads, self._find(threads, addresses), counts)
+        return self._arrive(threads, self._find(threads, addresses, space), counts)
 
-    def expect(self, threads, addresses, sizes):
-        numbers = self._find(threads, addresses)
+    def expect(self, threads, space, addresses, sizes):
+        numbers = self._find(threads, addresses, space)
         np.add.at(self._bytes, numbers, sizes.astype(np.int64))
         if self._bytes.max() > _MAX_COUNT:
             raise Deadlock(f"an mbarrier cannot expect more than {_MAX_COUNT} bytes")
         self._complete(np.unique(numbers))
 
-    def deliver(self, threads, addresses, size):
+    def deliver(self, threads, space, addresses, size):
         """Counts a TMA load of each thread. Returns the places in the news, and the counts that say it is complete."""
-        machine, numbers = self._machine, self._find(threads, addresses)
+        machine = self._machine
+        # The wait for the phase tells that the load is done with the mbarrier, so no access stays on record.
+        numbers = self._numbers_in(machine.spaces[space].peek(machine, threads, addresses, 8), threads, addresses)
         if len(self._places) >= MBARRIERS:
             raise Unsupported(f"a kernel with TMA loads must have fewer than {MBARRIERS} mbarriers")
         if (early := self._unseen(threads, numbers, self._phase[numbers])).any():

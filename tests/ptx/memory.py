@@ -8,6 +8,7 @@ from tests.ptx.faults import Misaligned, OutOfBounds, Race
 from tests.ptx.landings import Landings
 from tests.ptx.proxy import CHUNK, AsyncProxy
 from tests.ptx.races import Shadow
+from tests.ptx.threads import RANK_SHIFT
 from tests.ptx.types import UNDEFINED
 
 WINDOWS = {"global": 0, "shared": 1 << 56, "local": 2 << 56, "param": 3 << 56, "const": 4 << 56}
@@ -34,7 +35,7 @@ class Space:
         return self._inside(machine, threads, addresses, size)
 
     def _inside(self, machine, threads, addresses, size):
-        if np.count_nonzero(wrong := self._outside(addresses, size)):
+        if np.count_nonzero(wrong := self._outside(threads, addresses, size)):
             raise OutOfBounds(self._describe(machine, threads, addresses, size, wrong, "out of bounds"))
         return self._offsets(threads, addresses)
 
@@ -43,7 +44,7 @@ class Space:
         access = f"{size} bytes of {self.name} memory at {int(addresses[at]):#x}"
         return f"{problem}: {machine.threads.name(threads[at])} accesses {access}"
 
-    def _outside(self, addresses, size):
+    def _outside(self, threads, addresses, size):
         return (addresses < 0) | (addresses > self.size - size)
 
     def get(self, offsets, size):
@@ -83,7 +84,7 @@ class Global(Space):
         span = ctypes.c_char * _padded(int(self._ends[-1]) - self._base)
         self.data = np.frombuffer(span.from_address(self._base), np.uint8)
 
-    def _outside(self, addresses, size):
+    def _outside(self, threads, addresses, size):
         return (addresses < 0) | (addresses > self._ends[self._starts.searchsorted(addresses, "right") - 1] - size)
 
     def _offsets(self, threads, addresses):
@@ -124,14 +125,21 @@ class Local(Space):
 
 
 class Shared(Space):
+    """The shared memory of each thread's own block."""
+
     name = "shared"
 
     def __init__(self, threads, size, clocks):
         self.size, self.data = size, _undefined(len(threads.blocks) * _padded(size))
-        self._starts = threads.block * _padded(size)
+        self._threads, self._starts = threads, threads.block * _padded(size) - threads.shared_base
         self.shadow = Shadow(threads, len(self.data), clocks)
         self.proxy = AsyncProxy(threads, len(self.data), self.shadow, clocks)
         self._landings = Landings(threads, len(self.data), clocks)
+
+    def _outside(self, threads, addresses, size):
+        if self._threads.cluster > 1:
+            addresses = addresses - self._threads.shared_base[threads]
+        return super()._outside(threads, addresses, size)
 
     def _offsets(self, threads, addresses):
         return self._starts[threads] + addresses
@@ -150,12 +158,19 @@ class Shared(Space):
         self.put(offsets, rows)
         if not atomic and np.count_nonzero(lost := self.get(offsets, size) != rows):
             at = np.argwhere(lost)[0, 0]
-            other = machine.threads.in_block[threads[offsets == offsets[at]][-1]]
-            raise Race(f"{machine.threads.name(threads[at])} and thread {other} write different values to one place")
+            names = machine.threads
+            other = names.peer_name(threads[at], names.in_cluster[threads[offsets == offsets[at]][-1]])
+            raise Race(f"{names.name(threads[at])} and {other} write different values to one place")
 
     def _check_write(self, threads, offsets, does="writes"):
         self.proxy.check_write(threads, offsets, does)
         self._landings.check(threads, offsets, does)
+
+    def peek(self, machine, threads, addresses, size):
+        """A load that is checked, and leaves no record."""
+        offsets = self.locate(machine, threads, addresses, size)
+        self.shadow.visible_writes(threads, offsets, size)
+        return self.get(offsets, size)
 
     def load_later(self, machine, threads, addresses, reads):
         offsets = self.locate(machine, threads, addresses, CHUNK)
@@ -184,11 +199,45 @@ class Shared(Space):
         return super().update(machine, threads, addresses, size, change)
 
 
+class Distributed(Shared):
+    """The same memory as `shared`, where an address may be in any block of the thread's cluster."""
+
+    name = "cluster"
+
+    def __init__(self, shared, visits):
+        vars(self).update(vars(shared), _visits=visits)
+
+    def _outside(self, threads, addresses, size):
+        ranks, within = np.divmod(addresses, 1 << RANK_SHIFT)
+        return (ranks < 0) | (ranks >= self._threads.cluster) | (within > self.size - size)
+
+    def _blocks(self, threads, addresses):
+        return self._threads.block[threads] - self._threads.rank[threads] + (addresses >> RANK_SHIFT)
+
+    def _offsets(self, threads, addresses):
+        self._visits.check_alive(threads, blocks := self._blocks(threads, addresses))
+        return blocks * _padded(self.size) + addresses % (1 << RANK_SHIFT)
+
+    def load(self, machine, threads, addresses, size, atomic=False):
+        rows = super().load(machine, threads, addresses, size, atomic)
+        self._visits.add(threads, self._blocks(threads, addresses))
+        return rows
+
+    def store(self, machine, threads, addresses, rows, atomic=False):
+        super().store(machine, threads, addresses, rows, atomic)
+        self._visits.add(threads, self._blocks(threads, addresses))
+
+    def update(self, machine, threads, addresses, size, change):
+        rows = super().update(machine, threads, addresses, size, change)
+        self._visits.add(threads, self._blocks(threads, addresses))
+        return rows
+
+
 class Generic:
     """Passes each thread's access on to the space whose window it is in."""
 
     def __init__(self, spaces):
-        self._spaces = {name: spaces[name] for name in WINDOWS}
+        self._spaces = {name: spaces[name] for name in WINDOWS} | {"shared": spaces["cluster"]}
 
     def _parts(self, addresses):
         windows = addresses >> 56 << 56

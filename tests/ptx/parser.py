@@ -29,7 +29,7 @@ _DECLARATION = re.compile(
     r"\.(reg|param|local|shared|global|const)((?:\s*\.align\s+\d+|\s*\.\w+)+)\s+([^=]+)(?:=(.*))?"
 )
 _DECLARATOR = re.compile(r"([%\w$]+)(?:<(\d+)>|((?:\[\d*\])*))")
-_TUNING = ("maxntid", "minnctapersm", "maxnreg", "noreturn")
+_TUNING = ("maxntid", "minnctapersm", "maxnreg", "noreturn", "explicitcluster", "maxclusterrank")
 
 
 @dataclass(slots=True)
@@ -81,6 +81,8 @@ class Function:
     params: list
     threads: int | None
     """The size of a block, where `.reqntid` fixes it."""
+    cluster: int
+    """The blocks in a cluster."""
     body: list | None = None
     """Variables, labels, statements, and a list for each inner block."""
 
@@ -146,17 +148,21 @@ def _instruction(statement):
 
 def _function(text):
     kind, results, name, params, rest = _HEADER.fullmatch(text).groups()
-    threads = None
+    threads, cluster = None, 1
     for directive, numbers in re.findall(r"\.(\w+)([^.]*)", rest):
         if directive == "reqntid":
             threads = math.prod(map(int, numbers.split(",")))
+        elif directive == "reqnctapercluster":
+            cluster, *others = map(int, numbers.split(","))
+            if math.prod(others) != 1:
+                raise Unsupported("a cluster must lie along x")
         elif directive not in _TUNING:
             raise Unsupported(f"unknown directive .{directive}")
     results, params = (
         [variable for part in (listed or "").split(",") if part.strip() for variable in _variables(part.strip())]
         for listed in (results, params)
     )
-    return Function(name, kind == "entry", results, params, threads)
+    return Function(name, kind == "entry", results, params, threads, cluster)
 
 
 def _variables(text):

@@ -70,7 +70,7 @@ class AsyncProxy:
         # Neighbouring cells mostly have one record.
         rows, columns = np.nonzero(np.diff(records, axis=1, prepend=0))
         readers, (times, lines, writers, copies) = threads[rows], unpack(records[rows, columns])
-        senders = readers - self._threads.in_block[readers] + writers
+        senders = readers - self._threads.in_cluster[readers] + writers
         seen = np.where(senders == readers, np.iinfo(np.int64).max, self._clocks.seen(readers, writers))
         # A write that is older than every fence on record is given the benefit of the doubt.
         fenced = (times < self._fenced[self._threads.warp[readers], writers]) | (times < self._fences[-1, senders])
@@ -81,8 +81,9 @@ class AsyncProxy:
             fenced |= (times < fences[senders]) & (fences[senders] < seen)
         at = fenced.argmin()
         raise Race(
-            f"the {reads.name} of {self._threads.name(readers[at])} reads shared memory that thread {writers[at]} "
-            f"wrote at line {lines[at]}, with no fence.proxy.async between"
+            f"the {reads.name} of {self._threads.name(readers[at])} reads shared memory that "
+            f"{self._threads.peer_name(readers[at], writers[at])} wrote at line {lines[at]}, "
+            "with no fence.proxy.async between"
         )
 
     def check_write(self, threads, offsets, does="writes"):

@@ -9,13 +9,13 @@ import numpy as np
 from tests.ptx.faults import Race
 
 # A record of an access packs its warp's time, whether it is a copy, its line, whether it is atomic, and its thread.
-_TIME, _LINE, _ATOMIC, _THREAD = 32, 11, 1 << 10, (1 << 10) - 1
-_IN_FLIGHT, _COPY = 1 << 62, 1 << 31
+_TIME, _LINE, _ATOMIC, _THREAD = 36, 15, 1 << 14, (1 << 14) - 1
+_IN_FLIGHT, _COPY = 1 << 62, 1 << 35
 _REST = (1 << _TIME) - 1
 
 
 def unpack(records):
-    """The times, lines and threads of records, and which are of a `cp.async`."""
+    """The times, lines and threads (numbered in the cluster) of records, and which are of a `cp.async`."""
     return records >> _TIME, (records & _COPY - 1) >> _LINE, records & _THREAD, records & _COPY > 0
 
 
@@ -37,7 +37,7 @@ class Shadow:
 
     def _record(self, threads, line, atomic=False):
         time = self._clocks.time(threads)
-        return (time << _TIME | self._threads.in_block[threads] | (line << _LINE | atomic * _ATOMIC))[:, None]
+        return (time << _TIME | self._threads.in_cluster[threads] | (line << _LINE | atomic * _ATOMIC))[:, None]
 
     def _unordered(self, records, threads):
         """Which of the earlier accesses are not ordered before these threads' own. None if all are."""
@@ -45,7 +45,7 @@ class Shadow:
             return None
         earlier = records & _THREAD
         unseen = records >> _TIME >= self._clocks.seen(threads[:, None], earlier)
-        return unseen & ((earlier != self._threads.in_block[threads, None]) | (records >= _IN_FLIGHT))
+        return unseen & ((earlier != self._threads.in_cluster[threads, None]) | (records >= _IN_FLIGHT))
 
     def _check(self, records, threads, atomic, does, did, matters=True):
         unordered = self._unordered(records, threads)
@@ -55,7 +55,7 @@ class Shadow:
             row, column = np.argwhere(racing)[0]
             record = int(records[row, column])
             _, line, thread, _ = unpack(record)
-            other = f"thread {thread} {did} at line {line}"
+            other = f"{self._threads.peer_name(threads[row], thread)} {did} at line {line}"
             missing = "by a cp.async that is not waited for" if record >= _IN_FLIGHT else "with no barrier between"
             raise Race(f"{self._threads.name(threads[row])} {does} shared memory that {other}, {missing}")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.ptx.faults import Unsupported
+from tests.ptx.threads import SHARED_BASE
 from tests.ptx.types import DTYPES, bits_of, integer, literal
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
@@ -104,6 +105,9 @@ class Scope:
             return lambda registers: value
         if text[0] != "%" and (located := self.symbol(text)):
             address = np.array([located.address], np.uint64).astype(DTYPES[kind])
+            if located.space == "shared":
+                base = self.find(SHARED_BASE).slot
+                return lambda registers: address + registers[base].astype(address.dtype, copy=False)
             return lambda registers: address
         slot, held, wanted = self._register(text, kind, wider)
         if held.itemsize == wanted.itemsize:

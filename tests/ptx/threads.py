@@ -6,12 +6,23 @@ import math
 import numpy as np
 
 WARP = 32
+RANK_SHIFT = 24
+"""As on a GPU, a shared address holds the rank of its block from this bit on."""
+SHARED_BASE = "%shared_base"
+"""The name of the address at which a block's own shared memory starts."""
 
 SPECIAL_REGISTERS = {
     **{f"%tid.{axis}": lambda t, n=n: _coordinate(t.in_block, t.shape, n) for n, axis in enumerate("xyz")},
     **{f"%ctaid.{axis}": lambda t, n=n: _coordinate(t.blocks, t.grid, n)[t.block] for n, axis in enumerate("xyz")},
     **{f"%ntid.{axis}": lambda t, n=n: [t.shape[n]] for n, axis in enumerate("xyz")},
     **{f"%nctaid.{axis}": lambda t, n=n: [t.grid[n]] for n, axis in enumerate("xyz")},
+    **{f"%clusterid.{axis}": lambda t, n=n: _cluster_id(t, n) for n, axis in enumerate("xyz")},
+    **{f"%nclusterid.{axis}": lambda t, n=n: [t.clusters[n]] for n, axis in enumerate("xyz")},
+    **dict.fromkeys(("%cluster_ctarank", "%cluster_ctaid.x"), lambda t: t.rank),
+    **dict.fromkeys(("%cluster_nctarank", "%cluster_nctaid.x"), lambda t: [t.cluster]),
+    **dict.fromkeys(("%cluster_ctaid.y", "%cluster_ctaid.z"), lambda t: [0]),
+    **dict.fromkeys(("%cluster_nctaid.y", "%cluster_nctaid.z"), lambda t: [1]),
+    SHARED_BASE: lambda t: t.shared_base if t.cluster > 1 else [0],
     "%laneid": lambda t: t.lane,
     "%warpid": lambda t: t.in_block // WARP,
     "%smid": lambda t: [0],
@@ -29,10 +40,17 @@ def _coordinate(number, shape, axis):
     return number // math.prod(shape[:axis]) % shape[axis]
 
 
-class Threads:
-    """Threads are numbered block after block, and each block is padded to whole warps."""
+def _cluster_id(threads, axis):
+    return _coordinate(threads.blocks // threads.cluster, threads.clusters, axis)[threads.block]
 
-    def __init__(self, grid, shape, blocks):
+
+class Threads:
+    """Threads are numbered block after block, and each block is padded to whole warps.
+
+    A cluster is a run of `cluster` blocks along x.
+    """
+
+    def __init__(self, grid, shape, blocks, cluster):
         self.grid, self.shape, self.blocks = grid, shape, np.asarray(blocks)
         self.warps = -(-math.prod(shape) // WARP)
         """In each block."""
@@ -40,10 +58,21 @@ class Threads:
         self.number = np.arange(self.count)
         self.block, self.in_block = np.divmod(self.number, self.warps * WARP)
         self.warp, self.lane = np.divmod(self.number, WARP)
+        self.cluster, self.clusters = cluster, (grid[0] // cluster, *grid[1:])
+        self.per_cluster = cluster * self.warps * WARP
+        self.rank, self.in_cluster = self.block % cluster, self.number % self.per_cluster
+        self.shared_base = self.rank << RANK_SHIFT
+
+    def block_name(self, block):
+        return f"block {tuple(int(_coordinate(self.blocks[block], self.grid, axis)) for axis in range(3))}"
 
     def name(self, thread):
-        block = tuple(int(_coordinate(self.blocks[self.block[thread]], self.grid, axis)) for axis in range(3))
-        return f"thread {self.in_block[thread]} of block {block}"
+        return f"thread {self.in_block[thread]} of {self.block_name(self.block[thread])}"
+
+    def peer_name(self, thread, in_cluster):
+        """Names another thread of this one's cluster, and its block only if that differs."""
+        peer = thread - self.in_cluster[thread] + in_cluster
+        return f"thread {self.in_block[peer]}" if self.block[peer] == self.block[thread] else self.name(peer)
 
     def each(self, values):
         """A register's value with an element for every thread."""

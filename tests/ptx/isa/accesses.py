@@ -7,14 +7,19 @@ from tests.ptx.isa.table import decodes
 from tests.ptx.memory import WINDOWS
 from tests.ptx.parser import elements
 from tests.ptx.scope import Register
+from tests.ptx.threads import RANK_SHIFT
 from tests.ptx.types import BITS, BYTES, DTYPES, INTEGERS, integer, size_of
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED = ("shared", "shared::cta")
+DISTRIBUTED = (*SHARED, "shared::cluster")
 _SPACES = {
+    "shared::cluster": "cluster",
     **{"global": "global", "const": "const", "local": "local", **dict.fromkeys(SHARED, "shared")},
     **dict.fromkeys(("param", "param::entry", "param::func"), "param"),
 }
+_WITHIN = (("param", "local"), ("cluster", "shared"))
+"""The space that an instruction names, and another whose variables it reaches."""
 _TYPES = (*BYTES, *BITS, *INTEGERS, "f32", "f64")
 _EVICTIONS = tuple(f"L1::evict_{how}" for how in ("normal", "unchanged", "first", "last"))
 _PREFETCHES = ("L2::64B", "L2::128B", "L2::256B")
@@ -24,15 +29,15 @@ def located(opcode, scope, operand, spaces=_SPACES):
     """The name of the space that an access goes to, and a function of the registers that gives its addresses."""
     space, address = _SPACES.get(opcode.take(*spaces), "generic"), scope.address(operand)
     symbol = scope.symbol(operand[1:-1])
-    if symbol and space not in (symbol.space, "generic") and (space, symbol.space) != ("param", "local"):
+    if symbol and space not in (symbol.space, "generic") and (space, symbol.space) not in _WITHIN:
         raise Unsupported(f"{operand} is not in {space} memory")
     return symbol.space if symbol else space, address
 
 
-def shared_address(opcode, scope, operand):
+def shared_address(opcode, scope, operand, spaces=SHARED):
     """A function of the machine and the lanes. It gives their addresses in shared memory, even from generic ones."""
-    space, address = located(opcode, scope, operand, SHARED)
-    if space not in ("shared", "generic"):
+    space, address = located(opcode, scope, operand, spaces)
+    if space not in ("shared", "cluster", "generic"):
         raise Unsupported(f"{operand} is not in shared memory")
     start = WINDOWS["shared"] if space == "generic" else 0
     return lambda machine, lanes: lanes.pick(address(machine.registers)) - start
@@ -174,6 +179,12 @@ def prefetch(opcode, scope, source):
 
 @decodes("isspacep")
 def is_in_space(opcode, scope, target, source):
-    start = WINDOWS[_SPACES[opcode.need(*_SPACES)]]
+    space = _SPACES[opcode.need(*_SPACES)]
     write, read = scope.writer(target, "pred"), scope.reader(source, "s64")
-    return lambda machine, lanes: write(machine.registers, lanes, read(machine.registers) >> 56 << 56 == start)
+
+    def step(machine, lanes):
+        within = read(machine.registers) - WINDOWS["shared" if space == "cluster" else space]
+        inside = within >> RANK_SHIFT == machine.threads.rank if space == "shared" else within >> 56 == 0
+        write(machine.registers, lanes, inside)
+
+    return step

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.ptx.faults import Unsupported
-from tests.ptx.isa.accesses import SCOPES, SHARED, located, rows_of, take_policy, vector
+from tests.ptx.isa.accesses import DISTRIBUTED, SCOPES, located, rows_of, take_policy, vector
 from tests.ptx.isa.bits import LOGIC
 from tests.ptx.isa.floats import extreme
 from tests.ptx.isa.rounding import canonical, flushed
@@ -26,7 +26,7 @@ _OPERATIONS = {
 def _of_floats(name, kind, space):
     if name != "add":
         return lambda old, new: canonical(extreme(name, old, new))
-    if kind == "f32" and space != "shared":
+    if kind == "f32" and space not in ("shared", "cluster"):
         return lambda old, new: canonical(flushed(flushed(old) + flushed(new)))
     return lambda old, new: canonical(old + new)
 
@@ -41,7 +41,7 @@ def atomic(opcode, scope, *operands):
     operands = take_policy(opcode, scope, operands)
     if len(operands) != returns + 2 + (name == "cas"):
         raise Unsupported(f"{opcode.text} cannot have {len(operands)} operands")
-    space, address = located(opcode, scope, operands[returns], ("global", *SHARED))
+    space, address = located(opcode, scope, operands[returns], ("global", *DISTRIBUTED))
     count = len(vector(opcode, operands[-1]))
     parts = [operand.strip("{}").split(",") for operand in operands]
     reads = [[scope.reader(part, kind) for part in value] for value in parts[returns + 1 :]]

@@ -72,16 +72,23 @@ def barrier(opcode, scope, first, *rest):
 
 @decodes("fence", "membar")
 def fence(opcode, scope):
-    """Every access takes effect at once here, so only a fence for the async proxy has anything to do."""
+    """Every access takes effect at once here, so a fence matters only to the async proxy and to relaxed arrivals."""
     if opcode.has("proxy"):
         proxy = opcode.need("async", "alias")
         if proxy == "async" and opcode.take("global", "shared::cta", "shared::cluster") != "global":
             return lambda machine, lanes: machine.shared.proxy.fence(lanes.threads)
     elif opcode.has("mbarrier_init"):
         opcode.need("release"), opcode.need("cluster")
+        return _release_to_cluster
     else:
-        opcode.take("sc", "acq_rel", "acquire", "release"), opcode.need(*SCOPES, "gl")
+        order, reach = opcode.take("sc", "acq_rel", "acquire", "release"), opcode.need(*SCOPES, "gl")
+        if order != "acquire" and reach != "cta":
+            return _release_to_cluster
     return _nothing
+
+
+def _release_to_cluster(machine, lanes):
+    machine.cluster_barrier.fence(lanes.threads)
 
 
 @decodes("nanosleep")

@@ -1,9 +1,9 @@
-"""`mbarrier`, within one block."""
+"""`mbarrier`. Only arrivals and expected bytes may go to another block's."""
 
 import numpy as np
 
 from tests.ptx.faults import Unsupported
-from tests.ptx.isa.accesses import shared_address
+from tests.ptx.isa.accesses import DISTRIBUTED, SHARED, shared_address
 from tests.ptx.isa.table import Control, decodes
 
 _TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
@@ -23,17 +23,26 @@ def _invalidate(opcode, scope, target):
     return lambda machine, lanes: machine.mbarriers.invalidate(lanes.threads, address(machine, lanes))
 
 
+def _destination(opcode, scope, operand):
+    """The space that an arrival goes to, and the function that gives its addresses."""
+    space = "cluster" if {*SHARED}.isdisjoint(opcode.modifiers) else "shared"
+    return space, shared_address(opcode, scope, operand, DISTRIBUTED)
+
+
 def _arrive(opcode, scope, state, target, count="1"):
     """The state is the number of the phase. With `.expect_tx` the count is of bytes, and there is one arrival."""
     opcode.take("release"), opcode.take("cta", "cluster")
     expects = opcode.has("expect_tx")
-    address, read, write = shared_address(opcode, scope, target), scope.reader(count, "u32"), scope.writer(state, "b64")
+    if "shared::cluster" in opcode.modifiers and state != "_":
+        raise Unsupported("an arrival in shared::cluster gives no state")
+    space, address = _destination(opcode, scope, target)
+    read, write = scope.reader(count, "u32"), scope.writer(state, "b64")
 
     def step(machine, lanes):
         addresses, counts = address(machine, lanes), lanes.pick(read(machine.registers))
         if expects:
-            machine.mbarriers.expect(lanes.threads, addresses, counts)
-        phases = machine.mbarriers.arrive(lanes.threads, addresses, np.ones_like(counts) if expects else counts)
+            machine.mbarriers.expect(lanes.threads, space, addresses, counts)
+        phases = machine.mbarriers.arrive(lanes.threads, space, addresses, np.ones_like(counts) if expects else counts)
         write(machine.registers, lanes, lanes.spread(phases))
 
     return step
@@ -41,10 +50,10 @@ def _arrive(opcode, scope, state, target, count="1"):
 
 def _expect(opcode, scope, target, count):
     opcode.take("relaxed"), opcode.take("cta", "cluster")
-    address, read = shared_address(opcode, scope, target), scope.reader(count, "u32")
+    (space, address), read = _destination(opcode, scope, target), scope.reader(count, "u32")
 
     def step(machine, lanes):
-        machine.mbarriers.expect(lanes.threads, address(machine, lanes), lanes.pick(read(machine.registers)))
+        machine.mbarriers.expect(lanes.threads, space, address(machine, lanes), lanes.pick(read(machine.registers)))
 
     return step
 

@@ -52,7 +52,10 @@ def move(opcode, scope, target, source):
 
 @computes("cvta")
 def convert_address(opcode):
-    direction, space = np.subtract if opcode.has("to") else np.add, opcode.need(*WINDOWS, "shared::cta", "param::entry")
+    direction, space = (
+        np.subtract if opcode.has("to") else np.add,
+        opcode.need(*WINDOWS, "shared::cta", "shared::cluster", "param::entry"),
+    )
     start = np.array([WINDOWS[space.partition("::")[0]]], np.uint64)
     return Formula(lambda address: direction(address, start), (opcode.type("u64"),), ("u64",))
 

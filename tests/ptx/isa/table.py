@@ -15,7 +15,7 @@ CARRY = "%carry"
 """The name of the condition code's carry flag."""
 
 _DECODERS, _FORMULAS = {}, {}
-_LONG_NAMES = ("cp.async.bulk", "cp.reduce.async.bulk")
+_LONG_NAMES = ("cp.async.bulk", "cp.reduce.async.bulk", "barrier.cluster")
 
 
 class Opcode:

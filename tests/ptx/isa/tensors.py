@@ -1,4 +1,4 @@
-"""TMA: the copies of boxes between a tensor and shared memory, within one block.
+"""TMA: the copies of boxes between a tensor and shared memory.
 
 The bytes move at once, though shared memory counts as being written or read until the copy is waited for.
 """
@@ -15,6 +15,7 @@ from tests.ptx.isa.table import decodes
 from tests.ptx.parser import elements
 from tests.ptx.proxy import CHUNK
 from tests.ptx.tensormaps import TensorMap
+from tests.ptx.threads import RANK_SHIFT
 from tests.ptx.types import DTYPES, FLOATS, integer
 
 _RANKS = ("1d", "2d", "3d", "4d", "5d")
@@ -97,27 +98,45 @@ def _prefetch(opcode, scope, operands):
     return lambda machine, lanes: None
 
 
+def _multicast(machine, masks, *addresses):
+    """For each block that a mask names: the number of the mask, and the same `addresses` in that block."""
+    if (wrong := (masks == 0) | (masks >> machine.threads.cluster > 0)).any():
+        raise OutOfBounds(f"the mask {masks[wrong.argmax()]:#b} must name blocks among {machine.threads.cluster}")
+    copies, ranks = np.nonzero(masks[:, None] >> np.arange(machine.threads.cluster) & 1)
+    return copies, *(ranks << RANK_SHIFT | each[copies] % (1 << RANK_SHIFT) for each in addresses)
+
+
 def _load(opcode, scope, operands):
-    opcode.need("shared::cluster", "shared::cta"), opcode.need("global"), opcode.need("mbarrier::complete_tx::bytes")
-    if len(operands) != 3:
+    space = "cluster" if opcode.need("shared::cluster", "shared::cta") == "shared::cluster" else "shared"
+    opcode.need("global"), opcode.need("mbarrier::complete_tx::bytes")
+    multicasts = space == "cluster" and opcode.has("multicast::cluster")
+    if len(operands) != 3 + multicasts:
         raise Unsupported(f"{opcode.text} cannot have these operands")
     target, boxes, barrier = scope.address(operands[0]), _boxes(opcode, scope, operands[1]), scope.address(operands[2])
+    mask = multicasts and scope.reader(operands[3], "b16")
 
     def step(machine, lanes):
         registers = machine.registers
         for tensor, users, corners in boxes(machine, lanes):
             if tensor.kind not in DTYPES or tensor.kind == "tf32":
                 raise Unsupported(f"a tensor map of {tensor.kind} changes the values that it loads")
-            places, count = tensor.in_shared(users.pick(target(registers))), tensor.box_bytes // CHUNK
-            threads, rows = users.threads.repeat(count), np.zeros((len(places), CHUNK), np.uint8)
+            senders, count = users.threads, tensor.box_bytes // CHUNK
+            starts, barriers = users.pick(target(registers)), users.pick(barrier(registers))
+            if mask:
+                copies, starts, barriers = _multicast(machine, users.pick(mask(registers)), starts, barriers)
+                senders, corners = senders[copies], corners[copies]
+            if ((starts ^ barriers) >> RANK_SHIFT).any():
+                raise OutOfBounds("a TMA load and its mbarrier are in different blocks")
+            places = tensor.in_shared(starts)
+            threads, rows = senders.repeat(count), np.zeros((len(places), CHUNK), np.uint8)
             if tensor.pads_with_nan:
                 rows.view(DTYPES[tensor.kind])[:] = np.nan
             for size, numbers, owners, addresses in _parts(tensor, threads, corners):
                 rows.view(f"V{size}").ravel()[numbers] = (
                     machine.spaces["global"].load(machine, owners, addresses, size).view(f"V{size}")[:, 0]
                 )
-            phases = machine.mbarriers.deliver(users.threads, users.pick(barrier(registers)), tensor.box_bytes)
-            machine.shared.land(machine, threads, places, rows, *(each.repeat(count) for each in phases))
+            phases = machine.mbarriers.deliver(senders, space, barriers, tensor.box_bytes)
+            machine.spaces[space].land(machine, threads, places, rows, *(each.repeat(count) for each in phases))
 
     return step
 

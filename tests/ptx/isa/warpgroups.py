@@ -110,7 +110,8 @@ def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major, depth
         lines, chunks = first + np.arange(count)[:, None], np.arange(depth // CHUNK)
     places = descriptors.addresses(given, lines, chunks, not mn_major)
     readers = leaders.repeat(places[0].size)
-    rows = machine.shared.load_later(machine, readers, places.ravel(), machine.shared.proxy.products)
+    addresses = (places + machine.threads.shared_base[leaders, None, None]).ravel()
+    rows = machine.shared.load_later(machine, readers, addresses, machine.shared.proxy.products)
     matrices = numbers(rows, kind).reshape(*places.shape[:2], -1)
     return matrices.transpose(0, 2, 1) if mn_major else matrices
 
