@@ -6,10 +6,11 @@ import numpy as np
 
 from tests.ptx.barriers import Barriers
 from tests.ptx.clocks import Clocks
+from tests.ptx.clusters import ClusterBarrier, Visits
 from tests.ptx.faults import Deadlock, Divergence, Fault, Runaway
 from tests.ptx.isa.table import Collective, Control, Jump
 from tests.ptx.mbarriers import Mbarriers
-from tests.ptx.memory import Generic, Local, Shared
+from tests.ptx.memory import Distributed, Generic, Local, Shared
 from tests.ptx.running import Running
 from tests.ptx.threads import SPECIAL_REGISTERS, WARP, Lanes, ballot
 from tests.ptx.types import undefined
@@ -26,7 +27,7 @@ class Machine:
     `unfenced_copies`, `wgmma` may read what `cp.async` wrote with no proxy fence between, as Triton's own code does.
     """
 
-    def __init__(self, program, threads, memory, params, shared_bytes, ahead, max_steps, unfenced_copies):
+    def __init__(self, program, threads, spaces, shared_bytes, ahead, max_steps, unfenced_copies):
         self.code, self.labels, self.threads, self.steps_left = program.code, {*program.labels}, threads, max_steps
         self._program, self.unfenced_copies = program, unfenced_copies
         self.registers = [undefined(kind) for kind in program.register_kinds]
@@ -35,8 +36,9 @@ class Machine:
         self.live = Lanes(threads.in_block < math.prod(threads.shape))
         self.clocks = Clocks(threads)
         self.shared = Shared(threads, program.sizes["shared"] + shared_bytes, self.clocks)
-        self.spaces = {"global": memory, "param": params, "shared": self.shared}
-        self.spaces["local"] = Local(threads, program.sizes["local"])
+        self.spaces = {**spaces, "shared": self.shared, "local": Local(threads, program.sizes["local"])}
+        self.cluster_barrier, self._visits = ClusterBarrier(self), Visits(self) if threads.cluster > 1 else None
+        self.spaces["cluster"] = Distributed(self.shared, self._visits) if self._visits else self.shared
         self.spaces["generic"] = Generic(self.spaces)
         self.barriers, self.mbarriers, self.warpgroups = Barriers(self), Mbarriers(self), Warpgroups(threads)
         self.running, self.position = Running(threads), 0
@@ -91,6 +93,9 @@ class Machine:
     def exit(self, lanes):
         self.live = Lanes(self.live.mask & ~lanes.mask)
         self.barriers.settle()
+        self.cluster_barrier.settle()
+        if self._visits:
+            self._visits.check_exits()
         while self._waiting:
             self.resume(*self._waiting.popitem())
 
@@ -161,10 +166,12 @@ class Machine:
             self.resume(self.position + 1, ready)
 
     def _deadlock(self):
-        stuck = sorted({**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting}.items())
+        waiting = {**self._waiting, **self.barriers.waiting(), **self.mbarriers.waiting, **self.cluster_barrier.waiting}
+        stuck = sorted(waiting.items())
         lines = [
             f"{lanes.count} threads, such as {self.threads.name(lanes.threads[0])}, wait at line "
             f"{self.code[position].statement.line}{self.mbarriers.awaited(position, lanes.threads[0])}"
+            f"{self.cluster_barrier.awaited(position, lanes.threads[0])}"
             for position, lanes in stuck
         ]
         return Deadlock(f"a barrier cannot complete: {'; '.join(lines)}").at(self.code[stuck[0][0]].statement)

@@ -110,7 +110,8 @@ def _from_shared(machine, lanes, descriptor, kind, first, count, mn_major, depth
         lines, chunks = first + np.arange(count)[:, None], np.arange(depth // CHUNK)
     places = descriptors.addresses(given, lines, chunks, not mn_major)
     readers = leaders.repeat(places[0].size)
-    rows = machine.shared.load_later(machine, readers, places.ravel(), machine.shared.proxy.products)
+    addresses = (places + machine.threads.shared_base[leaders, None, None]).ravel()
+    rows = machine.shared.load_later(machine, readers, addresses, machine.shared.proxy.products)
     matrices = numbers(rows, kind).reshape(*places.shape[:2], -1)
     return matrices.transpose(0, 2, 1) if mn_major else matrices
 
@@ -126,7 +127,7 @@ def _product(opcode, scope, d, a, b, metadata, scale, *immediates):
     of_a = [scope.reader(part, "b32") for part in fragment(a, 4)] if in_registers else scope.reader(a, "b64")
     operands = list(scope.uses.touched) if in_registers else []
     of_b, adds = scope.reader(b, "b64"), scope.reader(scale, "pred")
-    expand = metadata and expander(scope, left, *metadata, ordered=False)
+    expand = metadata and expander(scope, left, depth // size_of(left), *metadata, ordered=False)
 
     def step(machine, lanes):
         registers, leaders = machine.registers, lanes.threads[::WARP]
