@@ -67,12 +67,12 @@ namespace tl2triton {
 
 template <class T> TL_DEVICE T get(const unsigned char *bytes) {
   T value;
-  __builtin_memcpy(&value, bytes, sizeof value);
+  memcpy(&value, bytes, sizeof value);
   return value;
 }
 
 template <class T> TL_DEVICE void put(unsigned char *bytes, int offset, const T &value) {
-  __builtin_memcpy(bytes + offset, &value, sizeof value);
+  memcpy(bytes + offset, &value, sizeof value);
 }
 
 template <class T> constexpr bool is_void = false;
