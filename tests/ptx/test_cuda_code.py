@@ -50,7 +50,7 @@ CASES = {
         lambda t: 7,
     ),
     "prefetches of nothing": (
-        """mov.u64 d, 16; prefetch.global.L1 [d]; prefetch.global.L2::evict_last [d+1]; prefetch.L2 [d];
+        """add.u64 d, data, 0x40000000; prefetch.global.L1 [d]; prefetch.global.L2::evict_last [d+1]; prefetch.L2 [d];
         prefetch.local.L1 [d]; prefetchu.L1 [d]; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [out], 16;
         mov.u32 r, 1;""",
         lambda t: 1,
