@@ -1,5 +1,6 @@
 """Checking and timing a kernel on generated inputs."""
 
+import os
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tests.support import DEVICE
-from tl2triton.profiler import KernelParam, TensorSupplyType, do_bench, get_tensor_supply, torch_assert_close
+from tl2triton.profiler import KernelParam, TensorSupplyType, do_bench, get_tensor_supply, timers, torch_assert_close
 
 
 def doubling(size=16):
@@ -71,3 +72,19 @@ def test_every_backend_sees_more_work_as_slower(backend):
     small, large = torch.ones(1 << 10, device="cuda"), torch.ones(1 << 28, device="cuda")
     quick, slow = (do_bench(tensor.neg_, _n_warmup=2, _n_repeat=5, backend=backend) for tensor in (small, large))
     assert 0 < quick < slow
+
+
+def test_each_timer_is_a_function_of_its_own(capfd):
+    calls = []
+    low, high = timers.bench_with_wall(lambda: time.sleep(0.002), 3, [0, 1], synchronize=lambda: calls.append(0))
+    assert 2 <= low <= high and len(calls) == 6
+    ones = torch.ones(1 << 18, device=DEVICE)
+    assert timers.bench_with_cuda_events(ones.sum, ones, 2, None, "min", None) > 0
+    with timers.suppress_stdout_stderr():
+        os.write(2, b"hidden")
+        print("hidden")
+    os.write(2, b"shown")
+    assert tuple(capfd.readouterr()) == ("", "shown")
+    with pytest.raises(ValueError, match="quantiles"):
+        do_bench(calls.clear, quantiles=[1.5])
+    assert calls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ _MOST_TRACED_RUNS = 50
 """A trace is slow to collect and to read, and the times in it vary little."""
 
 
-def _by_clock(function: Function, runs: int, wait: Function) -> list[float]:
+def by_clock(function: Function, runs: int, wait: Function) -> list[float]:
     times = []
     for _ in range(runs):
         wait()
@@ -69,7 +70,14 @@ def _by_cupti(function: Function, runs: int, flush: Function) -> list[float]:
     return [total / runs / 1e3] if total else _by_events(function, runs, flush)
 
 
-_TIMERS = {"event": _by_events, "cupti": _by_cupti, "cudagraph": _by_graph, "wall": _by_clock}
+_TIMERS = {"event": _by_events, "cupti": _by_cupti, "cudagraph": _by_graph, "wall": by_clock}
+
+
+def summary(times: list[float], quantiles: Sequence[float] | None, return_mode: str) -> Any:
+    if quantiles is None:
+        return _SUMMARIES[return_mode](times)
+    points = np.quantile(times, list(quantiles)).tolist()
+    return points[0] if len(points) == 1 else points
 
 
 def do_bench(
@@ -96,8 +104,10 @@ def do_bench(
     for name, value, choices in (("backend", backend, _TIMERS), ("return_mode", return_mode, _SUMMARIES)):
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    if min(warmup, rep, _n_warmup, _n_repeat) < 0:
-        raise ValueError("warmup, rep and their counts must not be negative")
+    if not all(0 <= amount < math.inf for amount in (warmup, rep, _n_warmup, _n_repeat)):
+        raise ValueError("warmup, rep and their counts must not be negative or infinite")
+    if quantiles is not None and not all(0 <= point <= 1 for point in quantiles):
+        raise ValueError(f"quantiles must be from 0 to 1, not {quantiles}")
 
     def call() -> None:
         for tensor in grad_to_none or ():
@@ -111,9 +121,9 @@ def do_bench(
                 call()
 
         call()
-        estimate = max(_by_clock(rehearse, 1, wait)[0] / tries, 1e-4)
+        estimate = max(by_clock(rehearse, 1, wait)[0] / tries, 1e-4)
         if early_stop_baseline is not None and estimate > early_stop_baseline:
-            rough = (timer if timer is _by_clock else _by_events)(call, tries, between)
+            rough = (timer if timer is by_clock else _by_events)(call, tries, between)
             if min(rough) > early_stop_baseline:
                 return rough
         for _ in range(_n_warmup or int(warmup / estimate)):
@@ -122,7 +132,7 @@ def do_bench(
 
     where = default_device() if device is None else torch.device(device)
     if where.type != "cuda" or not torch.cuda.is_available():
-        times = measure(_by_clock, lambda: None, lambda: None, 1)
+        times = measure(by_clock, lambda: None, lambda: None, 1)
     else:
         with torch.cuda.device(where):
             wait = between = torch.cuda.synchronize
@@ -132,7 +142,4 @@ def do_bench(
                 between = lambda: cache.fill_(1)  # noqa: E731
                 between()
             times = measure(_TIMERS[backend], between, wait, _ESTIMATE_RUNS)
-    if quantiles is None:
-        return _SUMMARIES[return_mode](times)
-    points = np.quantile(times, list(quantiles)).tolist()
-    return points[0] if len(points) == 1 else points
+    return summary(times, quantiles, return_mode)

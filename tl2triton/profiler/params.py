@@ -104,8 +104,11 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def get_tensor_supply(kind: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[KernelParam], torch.Tensor]:
-    """A function that makes a tensor for a parameter, on the GPU if there is one."""
+def get_tensor_supply(
+    kind: TensorSupplyType = TensorSupplyType.Integer, *, supply_type: TensorSupplyType | None = None
+) -> Callable[[KernelParam], torch.Tensor]:
+    """A function that makes a tensor for a parameter, on the GPU if there is one. `supply_type` is TileLang's name."""
+    kind = supply_type or kind
 
     def supply(param: KernelParam) -> torch.Tensor:
         if param.is_scalar():

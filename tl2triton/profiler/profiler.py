@@ -33,15 +33,27 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 class Profiler:
     """Runs, checks and times a kernel, on inputs that it generates unless it is given `input_tensors`."""
 
-    def __init__(self, kernel: Any, tensor_supply_type: TensorSupplyType | None = None) -> None:
-        self.func = self.adapter = kernel
-        self.params = kernel_params(kernel.program)
-        self.result_idx = list(kernel.out_idx)
-        self.supply_type = tensor_supply_type or TensorSupplyType.Auto
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes `(kernel, tensor_supply_type)`, or TileLang's `(params, result_idx, supply_type, adapter)`."""
+        has_params = isinstance(args[0], list | tuple) if args else "params" in kwargs
+        (self._from_params if has_params else self._from_kernel)(*args, **kwargs)
+
+    def _from_kernel(self, kernel: Any, tensor_supply_type: TensorSupplyType | None = None) -> None:
+        self._from_params(kernel_params(kernel.program), kernel.out_idx, tensor_supply_type, kernel)
+
+    def _from_params(
+        self, params: Sequence[KernelParam], result_idx: Any = None, supply_type: Any = None, adapter: Any = None
+    ) -> None:
+        if not all(isinstance(n, int) and -len(params) <= n < len(params) for n in _as_list(result_idx)):
+            raise ValueError(f"result_idx: expected positions among {len(params)} parameters, got {result_idx!r}")
+        self.func = self.adapter = adapter
+        self.params = list(params)
+        self.result_idx = [n % len(params) for n in _as_list(result_idx)]
+        self.supply_type = supply_type or TensorSupplyType.Auto
         self.supply = get_tensor_supply(self.supply_type)
 
-    def __call__(self, *args: Any) -> Any:
-        return self.func(*args)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
 
     def with_default_adapter(self, adapter: Any) -> Profiler:
         """Makes another kernel with the same parameters the one that is run."""
@@ -130,6 +142,7 @@ class Profiler:
         if device is None:
             device = next((value.device for value in input_tensors if isinstance(value, torch.Tensor)), None)
         # `launch` is the plain call even where calls are being sanitized.
-        call = partial(self.func.launch if func is None or func is self.func else func, *input_tensors)
+        own = getattr(self.func, "launch", self.func)
+        call = partial(own if func is None or func is self.func else func, *input_tensors)
         options: dict[str, Any] = {"device": device, "early_stop_baseline": early_stop_baseline}
         return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode, **options)
