@@ -1,5 +1,6 @@
 """`autotune` and `AutoTuner`."""
 
+import json
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import tl2triton
 import tl2triton.language as T
 from tests.support import DEVICE
 from tl2triton import autotuner
-from tl2triton.autotuner import AutoTuner, set_autotune_inputs, trials
+from tl2triton.autotuner import AutoTuner, AutotuneResult, set_autotune_inputs, trials
 from tl2triton.backends.tile import pipeline
 
 QUICK = {"warmup": 0, "rep": 1}
@@ -243,3 +244,24 @@ def test_a_changed_setting_is_tuned_again(timed):
     assert tuned(settings).config == {"block": 16}
     settings.size = 64
     assert tuned(settings).config == tuned(settings).config == {"block": 32} and len(timed) == 3
+
+
+def test_a_result_is_saved_to_a_folder_and_loaded(timed, tmp_path):
+    tuner = AutoTuner(scale, lambda largest: blocks(8, largest)).set_compile_args(out_idx=[1])
+    tuner.set_kernel_parameters(((), [("largest", 16)]), {})
+    result, folder = tuner.run(), tmp_path / "results" / "best"
+    assert (tuner.write_cache_dir / f"{tuner.generate_cache_key({}, {})}.json").exists()
+    assert AutotuneResult.load_from_disk(folder, tuner.compile_args) is None
+    result.save_to_disk(folder)
+    loaded, x = AutotuneResult.load_from_disk(folder, tuner.compile_args), torch.randn(32, device=DEVICE)
+    assert loaded.config == json.loads((folder / "best_config.json").read_text()) == {"block": 16}
+    assert torch.equal(loaded.kernel(x), x * 2) and loaded.kernel.latency == result.latency
+    assert list(folder.parent.iterdir()) == [folder] and tuner.compile_args.out_idx == [1]
+    with pytest.raises(ValueError, match="no result"):
+        AutotuneResult.load_from_disk(folder.parent)
+
+
+def test_a_tuner_may_be_given_its_own_way_to_compile(timed):
+    tuner = AutoTuner(scale, [{"tiles": 4}, {"tiles": 2}])
+    tuner.jit_compile = lambda tiles: tl2triton.compile(scale(block=32 // tiles), [1])
+    assert tuner.run().config == {"tiles": 2}

@@ -11,16 +11,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tl2triton.autotuner.inputs import get_autotune_inputs
+from tl2triton.autotuner.result import AutotuneResult
 from tl2triton.autotuner.trials import ProfileArgs, split_options
-from tl2triton.autotuner.tuner import (
-    PASS_CONFIGS,
-    AutoTuner,
-    AutotuneResult,
-    Config,
-    check_configs,
-    keywords,
-    tune,
-)
+from tl2triton.autotuner.tuner import PASS_CONFIGS, AutoTuner, Config, check_configs, keywords, tune
 from tl2triton.frontend.source import signature_of
 from tl2triton.pytorch import handles
 from tl2triton.runtime import jit as plain
@@ -87,6 +80,10 @@ class TunedFunction:
         """The same search as an `AutoTuner`. The spelling is TileLang's."""
         tuner = AutoTuner(self.jit_impl.func, self.configs).set_compile_args(**self.jit_impl.settings)
         return tuner.set_profile_args(**vars(self._args))
+
+    @property
+    def do_not_specialize(self) -> tuple[str, ...]:
+        return tuple(sorted(self._ignored))
 
     def __getattr__(self, name: str) -> Any:
         """The options of a trial, such as `warmup`."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,41 +14,18 @@ import torch
 from tl2triton.autotuner.describe import describe
 from tl2triton.autotuner.inputs import get_autotune_inputs
 from tl2triton.autotuner.records import Reporter, Sink
+from tl2triton.autotuner.result import AutotuneResult, CompileArgs
 from tl2triton.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
 from tl2triton.cache import store
 from tl2triton.cache.fingerprint import first_fields, later_fields
 from tl2triton.frontend.source import signature_of
 from tl2triton.hardware import device
-from tl2triton.runtime import jit
 
 Config = Mapping[str, Any]
 
 PASS_CONFIGS = "pass_configs"
 """The one key of a configuration that is not an argument of the function."""
 _COMPILE_ARGS = ("execution_backend", "target_host", "verbose", PASS_CONFIGS, "compile_flags")
-
-
-@dataclass
-class AutotuneResult:
-    """The fastest configuration. Times are in milliseconds; `failures` has each skipped one with its reason."""
-
-    latency: float
-    config: dict[str, Any]
-    ref_latency: float | None
-    kernel: Any
-    failures: list[tuple[dict[str, Any], str]] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Up to TileLang 0.1.2 the result was this tuple."""
-        return iter((self.latency, self.config, self.ref_latency))
-
-    @property
-    def func(self) -> Any:
-        return self.kernel.prim_func
-
-    @property
-    def libcode(self) -> str:
-        return self.kernel.get_kernel_source()
 
 
 def keywords(config: Config) -> dict[str, Any]:
@@ -72,6 +50,13 @@ def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | Non
     gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
     settings = [*first_fields(args).values(), *sorted(later_fields(args).items())]
     return store.lasting_key(gpu, *programs, *map(describe, [*settings, *(inputs or ())]))
+
+
+def _made(make: Callable[[Config], Any], configs: Sequence[Config]) -> list[Trial]:
+    trials = [Trial(config) for config in configs]
+    for trial in trials:
+        trial.attempt(lambda trial: setattr(trial, "kernel", make(trial.config)))
+    return trials
 
 
 def _measure(
@@ -108,9 +93,7 @@ def tune(
 
     `given_inputs` is asked once the kernels are made. Where it gives None, trials run on generated inputs.
     """
-    trials = [Trial(config) for config in configs]
-    for trial in trials:
-        trial.attempt(lambda trial: setattr(trial, "kernel", make(trial.config)))
+    trials = _made(make, configs)
     remember = os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0").lower() in ("", "0", "false")
     inputs = given_inputs()
     key, reporter = _key(trials, args, inputs), Reporter(on_trial, args)
@@ -131,11 +114,14 @@ def tune(
 class AutoTuner:
     """Tunes a function that takes a configuration as keywords and returns a prim_func."""
 
-    def __init__(self, fn: Callable[..., Any], configs: Sequence[Config] | Callable[[], Sequence[Config]]) -> None:
+    def __init__(self, fn: Callable[..., Any], configs: Sequence[Config] | Callable[..., Sequence[Config]]) -> None:
         self.fn, self.configs = fn, configs
-        self.compile_args: dict[str, Any] = {}
+        self.compile_args: Mapping[str, Any] = CompileArgs()
         self.profile_args = ProfileArgs()
         self.inputs: Sequence[Any] | None = None
+        self.jit_compile: Callable[..., Any] | None = None
+        """If set, it makes the kernel of each configuration, in place of `fn` and `compile_args`."""
+        self._call: tuple[Sequence[Any], dict[str, Any]] = (), {}
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> AutoTuner:
@@ -146,7 +132,7 @@ class AutoTuner:
         if len(more) > len(_COMPILE_ARGS):
             raise TypeError(f"set_compile_args takes at most {len(_COMPILE_ARGS) + 2} positional arguments")
         trial, rest = split_options(dict(**dict(zip(_COMPILE_ARGS, more, strict=False)), **options))
-        self.compile_args = {"out_idx": out_idx, "target": target, **rest}
+        self.compile_args = CompileArgs(out_idx=out_idx, target=target, **rest)
         self.profile_args = replace(self.profile_args, **trial)
         return self
 
@@ -155,6 +141,18 @@ class AutoTuner:
         given = inspect.signature(ProfileArgs).bind(*args, **kwargs).arguments
         self.profile_args, self.inputs = replace(self.profile_args, **given), get_autotune_inputs()
         return self
+
+    def set_kernel_parameters(self, k_parameters: tuple[Sequence[Any], Any], f_parameters: Any = None) -> None:
+        """Takes a call as `(args, keyword items)`, which a function in place of `configs` is then given."""
+        self._call = k_parameters[0], dict(k_parameters[1])
+
+    @property
+    def write_cache_dir(self) -> Path:
+        return store.directory() / store.FORMAT / "autotune"
+
+    def generate_cache_key(self, parameters: Any = None, extra_parameters: Any = None) -> str:
+        """The name that `run()` keeps its result under. It comes from the programs, so the arguments add nothing."""
+        return _key(_made(self._make, self._configs()), self.profile_args, self._inputs())
 
     def run(
         self,
@@ -177,15 +175,22 @@ class AutoTuner:
         changes: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
         changes.update(early_stop=early_stop, early_stop_factor=early_stop_factor)
         args = replace(self.profile_args, **{name: value for name, value in changes.items() if value is not None})
-        configs = list(self.configs() if callable(self.configs) else self.configs)
-        check_configs(configs, self.fn)
-        return tune(self._make, configs, args, lambda: get_autotune_inputs() or self.inputs, on_trial)
+        return tune(self._make, self._configs(), args, self._inputs, on_trial)
 
     __call__ = run
 
+    def _configs(self) -> list[Config]:
+        args, kwargs = self._call
+        configs = list(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+        check_configs(configs, self.jit_compile or self.fn)
+        return configs
+
+    def _inputs(self) -> Sequence[Any] | None:
+        return get_autotune_inputs() or self.inputs
+
     def _make(self, config: Config) -> Any:
-        built = self.fn(**keywords(config))
+        built = (self.jit_compile or self.fn)(**keywords(config))
         if hasattr(built, "get_profiler"):
             return built
         pass_configs = {**(self.compile_args.get(PASS_CONFIGS) or {}), **(config.get(PASS_CONFIGS) or {})}
-        return jit.compile(built, **{**self.compile_args, PASS_CONFIGS: pass_configs})
+        return CompileArgs(**{**self.compile_args, PASS_CONFIGS: pass_configs}).compile_program(built)
