@@ -24,7 +24,7 @@ from tl2triton.runtime import forks
 from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
 from tl2triton.runtime.settings import with_flags
-from tl2triton.runtime.tilelang_api import TileLangJitMembers
+from tl2triton.runtime.tilelang_api import TUNED, TileLangJitMembers, default_target, write_debug_files
 
 
 def compile(
@@ -46,7 +46,11 @@ def compile(
     `options` are the fields of `passes.context.Options`. TileLang's choices of back end and host have no effect.
     """
     configs = with_flags(pass_configs, compile_flags)
-    return Kernel(func, out_idx, pass_configs=configs, options=options, tune=tune, target=target)
+    target = default_target() if target is None else target
+    made = Kernel(func, out_idx, pass_configs=configs, options=options, tune=tune, target=target)
+    if debug_root_path:
+        write_debug_files(made, debug_root_path, made.__name__)
+    return made
 
 
 def par_compile(
@@ -156,6 +160,8 @@ class JitFunction(TileLangJitMembers):
         return self._resolve_anew(args, kwargs)
 
     def _resolve_anew(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kernel, tuple[Any, ...] | None]:
+        if TUNED in kwargs:
+            return self.resolve(*args, **{name: kwargs[name] for name in kwargs if name != TUNED} | kwargs[TUNED])
         if self._split and self._front.is_eager:
             # Reports a missing tensor as Python would, not as the size that it leaves unknown.
             self._split(*args, **kwargs)
@@ -257,7 +263,13 @@ class JitFunction(TileLangJitMembers):
 
     def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel | None:
         made = self._front.made(args, kwargs)
-        return made if made is None or isinstance(made, Kernel) else compile(made, **self.settings)
+        return made if made is None or isinstance(made, Kernel) else self._kernel(made)
+
+    def _kernel(self, func: PrimFunc) -> Kernel:
+        made = compile(func, **{name: value for name, value in self.settings.items() if name != "debug_root_path"})
+        if self.debug_root_path:
+            write_debug_files(made, self.debug_root_path, self.func.__name__)
+        return made
 
     def _eager_kernel(
         self, template: Template, given: Mapping[str, Any], sizes: Sequence[int], named: Mapping[str, Any]
@@ -268,7 +280,7 @@ class JitFunction(TileLangJitMembers):
         built = template.build(sizes, named)
         if self.out_idx is not None:
             raise ValueError(f"{built.__name__} is eager-style, so it takes no out_idx: return tensors from T.empty")
-        return compile(built, **self.settings)
+        return self._kernel(built)
 
     def missing(self, /, **values: Any) -> list[str]:
         """The names that `compile` still needs a value for."""

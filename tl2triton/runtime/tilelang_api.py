@@ -4,20 +4,45 @@ from __future__ import annotations
 
 import abc
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from tl2triton.runtime import compile_flags
+from tl2triton.runtime.artifact import CompiledArtifact
+from tl2triton.runtime.pass_configs import COMPILE_FLAGS
+
 if TYPE_CHECKING:
     from tl2triton.ir.program import Program
     from tl2triton.runtime.variant import Build
+
+TUNED = "__tune_params"
+"""The keyword under which TileLang's tuners give a jit function more keywords."""
 
 
 def _write(path: str | os.PathLike[str], text: str) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(text, encoding="utf-8")
+
+
+def default_target() -> Any:
+    """`TILELANG_DEFAULT_TARGET`: a name, or a dict in JSON."""
+    given = os.environ.get("TILELANG_DEFAULT_TARGET", "").strip() or "auto"
+    try:
+        return json.loads(given) if given.startswith("{") else given
+    except ValueError as error:
+        raise ValueError(f"TILELANG_DEFAULT_TARGET is no JSON object: {error}") from None
+
+
+def write_debug_files(kernel: Any, folder: str | os.PathLike[str], name: str) -> None:
+    """What `debug_root_path` asks for: the program, and the module made of it."""
+    _write(Path(folder, f"tilelang_jit_program_{name}.py"), str(kernel.prim_func))
+    _write(Path(folder, f"tilelang_jit_kernel_{name}.py"), kernel.get_kernel_source())
 
 
 @dataclass(frozen=True)
@@ -35,7 +60,11 @@ class TileLangMembers(abc.ABC):
     """One module holds the kernels and their launcher, so it is both the kernel source and the host source."""
 
     program: Program
+    out_idx: list[int]
+    pass_configs: dict[Any, Any]
     execution_backend = "triton"
+    target_host = None
+    verbose = False
     latency: float | None = None
     config: dict[str, Any] | None = None
     ref_latency: float | None = None
@@ -53,6 +82,21 @@ class TileLangMembers(abc.ABC):
         return self
 
     torch_function = func = adapter
+
+    @property
+    def result_idx(self) -> list[int]:
+        return self.out_idx
+
+    @staticmethod
+    def get_current_device_functor() -> Callable[[], torch.device]:
+        has_gpu = torch.cuda.is_available()
+        return lambda: torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+
+    @staticmethod
+    def get_current_stream_functor(device: torch.device | None = None) -> Callable[[], int]:
+        """The function gives the raw handle of the current stream, or 0 on the CPU."""
+        on_gpu = torch.cuda.is_available() and (device is None or device.type == "cuda")
+        return lambda: torch.cuda.current_stream(device).cuda_stream if on_gpu else 0
 
     @property
     def params(self) -> list[Any]:
@@ -79,6 +123,14 @@ class TileLangMembers(abc.ABC):
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
     # Source
+
+    @property
+    def artifact(self) -> CompiledArtifact:
+        return CompiledArtifact(self)
+
+    @property
+    def compile_flags(self) -> list[str] | None:
+        return compile_flags.split(self.pass_configs.get(COMPILE_FLAGS)) or None
 
     def get_host_source(self) -> str:
         return self.get_kernel_source()
@@ -173,6 +225,19 @@ class TileLangJitMembers(abc.ABC):
     @abc.abstractmethod
     def mode(self) -> str:
         """A factory's is "lazy", and an eager-style function's "eager". It is "auto" until a call shows which."""
+
+    @abc.abstractmethod
+    def compile(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def initialize_jit_mode(self, /, *args: Any, **kwargs: Any) -> str:
+        """The mode, found by building the program for these arguments if it is not yet known."""
+        if self.mode == "auto":
+            self.compile(*args, **kwargs)
+        return self.mode
+
+    def parse_cache_key(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        tuned = kwargs.pop(TUNED, {})
+        return args, *(tuple(sorted(named.items())) for named in (kwargs, tuned))
 
     def is_lazy_mode(self) -> bool:
         return self.mode == "lazy"
