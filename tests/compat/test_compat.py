@@ -22,13 +22,6 @@ SUBMODULES = """
 """
 
 
-@pytest.fixture
-def tilelang():
-    tl2triton.install()
-    yield importlib.import_module("tilelang")
-    uninstall()
-
-
 def test_tilelang_is_served_only_after_install(tmp_path, monkeypatch):
     (tmp_path / "tilelang.py").write_text("origin = 'upstream'\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -82,14 +75,46 @@ def test_old_names_and_moved_modules(tilelang):
 
 
 def test_compiler_internals_import_and_are_refused_where_used(tilelang):
-    from tilelang.intrinsics.mma_macro_generator import TensorCoreIntrinEmitter
+    from tilelang.backend.module import BackendModule
 
-    with pytest.raises(tl2triton.UnsupportedError, match=r"test_compat.py:\d+: .*TensorCoreIntrinEmitter"):
-        TensorCoreIntrinEmitter(a_dtype="float16")
+    with pytest.raises(tl2triton.UnsupportedError, match=r"test_compat.py:\d+: .*BackendModule"):
+        BackendModule(name="cuda")
     with pytest.raises(AttributeError, match="no_such_name"):
         _ = tilelang.no_such_name
     with pytest.raises(ImportError):
         importlib.import_module("tilelang.no_such_module")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("transform.LayoutInference", "TVM's IR"),
+        ("utils.pass_diff.pass_diff", "TVM's IR"),
+        ("engine.callback.register_cuda_postproc_callback", "C text"),
+        ("libinfo.find_lib_path", "shared libraries"),
+        ("carver.roller.TensorCorePolicy", "tensor expressions"),
+        ("cuda.intrinsics.layout.mma_sm100_layout.make_tmem_frg", "newer than Hopper"),
+        ("ascend.language.Kernel", "does not compile for"),
+    ],
+)
+def test_a_refusal_names_its_cause(tilelang, path, cause):
+    module, _, name = f"tilelang.{path}".rpartition(".")
+    with pytest.raises(tl2triton.UnsupportedError, match=f"{path} .*{cause}"):
+        getattr(importlib.import_module(module), name)()
+
+
+def test_the_modules_of_intrinsics_have_every_name_of_the_language(tilelang, monkeypatch):
+    monkeypatch.setattr(T, "newly_added", object(), raising=False)
+    for path in (
+        "intrinsics",
+        "intrinsics.mma_layout",
+        "cuda.intrinsics.macro.any_generator",
+        "cuda.language.prefetch",
+    ):
+        assert importlib.import_module(f"tilelang.{path}").newly_added is T.newly_added
+    generators = tilelang.cuda.intrinsics.macro
+    assert generators.mma_macro_generator.TensorCoreIntrinEmitter is T.TensorCoreIntrinEmitter
+    assert generators.wgmma_macro_generator.TensorCoreIntrinEmitter is T.WGMMATensorCoreIntrinEmitter
 
 
 def test_cache_controls_act_on_the_store(tilelang, tmp_path, monkeypatch):

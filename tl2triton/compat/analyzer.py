@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tl2triton.compat.arch import TileDevice
+from tl2triton.compat.arch import PEAKS, TileDevice
+from tl2triton.compat.modules import function_of
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.ir import build, printer, sizes, visit
 from tl2triton.ir.expr import Expr, Var
@@ -60,17 +61,34 @@ def _global_bits(stmt: Stmt) -> int:
 
 
 class Analyzer:
-    @staticmethod
-    def analysis(fn: Any, device: TileDevice) -> AnalysisResult:
-        """Analyses a prim_func or a kernel."""
+    """Takes a prim_func or a kernel. Of the device, only `compute_capability` is needed."""
+
+    def __init__(self, fn: Any, device: TileDevice) -> None:
+        self.fn, self.device = function_of(fn), device
+        self.total_flops = self.total_global_bytes = 0
+
+    @classmethod
+    def analysis(cls, fn: Any, device: TileDevice) -> AnalysisResult:
+        return cls(fn, device).ir_pass().calculate()
+
+    def ir_pass(self) -> Analyzer:
+        """Counts."""
         flops = bits = 0
-        for kernel in fn.program.kernels:
+        for kernel in self.fn.program.kernels:
             with located(kernel.loc):
                 blocks = math.prod(_count(extent, {}) for extent in kernel.grid)
             for stmt, times in _executions(kernel.body, blocks, {}):
                 bits += times * _global_bits(stmt)
                 if isinstance(stmt, Gemm):
                     flops += times * 2 * math.prod(stmt.c.extents) * stmt.a.extents[-1]
-        tflops, bandwidth = device.peak_tflops, device.peak_bandwidth
-        seconds = max(flops / (tflops * 1e12), bits / 8 / (bandwidth * 1e9)) if tflops and bandwidth else None
-        return AnalysisResult(flops, bits // 8, seconds, tflops, bandwidth)
+        self.total_flops, self.total_global_bytes = flops, bits // 8
+        return self
+
+    def calculate(self) -> AnalysisResult:
+        device, flops, moved = self.device, self.total_flops, self.total_global_bytes
+        if hasattr(device, "peak_tflops"):
+            tflops, bandwidth = device.peak_tflops, device.peak_bandwidth
+        else:
+            tflops, bandwidth = PEAKS.get(f"sm_{device.compute_capability}", (None, None))
+        seconds = max(flops / (tflops * 1e12), moved / (bandwidth * 1e9)) if tflops and bandwidth else None
+        return AnalysisResult(flops, moved, seconds, tflops, bandwidth)

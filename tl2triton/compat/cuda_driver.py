@@ -94,3 +94,14 @@ def get_current_device() -> int | None:
 def device_synchronize(device: Any = None) -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize(device)
+
+
+IS_NPU = IS_MPS = False
+"""Kernels run on neither."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("IS_CUDA", "Event"):
+        raise AttributeError(name)
+    has_gpu = cpu.is_active() or torch.cuda.is_available()
+    return has_gpu if name == "IS_CUDA" else torch.cuda.Event if has_gpu else None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -40,8 +41,12 @@ def _export(module: str, name: str) -> Any:
     return _MISSING
 
 
+def _is_under(module: str, roots: Iterable[str]) -> bool:
+    return any(module == root or module.startswith(f"{root}.") for root in roots)
+
+
 def _is_internal(module: str) -> bool:
-    return any(module == root or module.startswith(f"{root}.") for root in tree.INTERNALS)
+    return _is_under(module, tree.INTERNALS)
 
 
 class _Module(ModuleType):
@@ -51,7 +56,7 @@ class _Module(ModuleType):
         if name == "__all__":
             return self._exports()
         value = _MISSING
-        if name == "__version__" or not (name.startswith("__") and name.endswith("__")):
+        if name in ("__version__", "__freeze__") or not (name.startswith("__") and name.endswith("__")):
             value = self._find(name)
         if value is _MISSING:
             raise AttributeError(f"module {self.__name__!r} (provided by tl2triton) has no attribute {name!r}")
@@ -73,6 +78,8 @@ class _Module(ModuleType):
             return value
         if path in tree.PACKAGES or path in tree.ALIASES:
             return importlib.import_module(tree.ALIASES.get(path, path))
+        if _is_under(self.__name__, tree.SEE_THE_LANGUAGE) and (value := _export(tree.T, name)) is not _MISSING:
+            return value
         return placeholder(path) if _is_internal(path) else _MISSING
 
     def _exports(self) -> list[str]:
@@ -84,6 +91,8 @@ class _Finder:
     """Finds and loads the modules of `tilelang` and `tvm`."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if script := tree.SCRIPTS.get(name):
+            return importlib.util.spec_from_file_location(name, Path(tree.__file__).with_name(script))
         if name in tree.PACKAGES or _is_internal(name):
             return ModuleSpec(name, self, origin=tree.__file__, is_package=True)  # type: ignore[arg-type]
         return None

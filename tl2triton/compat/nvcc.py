@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 
 from tl2triton.compat.targets import Target, target_has_bulk_copy, target_is_hopper
 
-have_tma, is_hopper = target_has_bulk_copy, target_is_hopper
+have_tma = have_pdl = have_mbarrier = target_has_bulk_copy
+is_hopper = target_is_hopper
 
 
 def get_target_compute_version(target: Any = None) -> str:
@@ -29,9 +31,36 @@ def get_target_arch(compute_version: str | tuple[int, int]) -> str:
     return f"{major}{minor}{'a' if major >= 9 else ''}"
 
 
+def get_target_code_list(target_code: Any) -> list[str]:
+    """The architectures that a target's `code` attribute lists."""
+    if target_code is None:
+        return []
+    codes = list(target_code) if isinstance(target_code, list | tuple) else []
+    if not codes or not all(isinstance(code, str) and re.fullmatch(r"sm_\d+[af]?", code) for code in codes):
+        raise ValueError(f'code: expected a list of names such as "sm_90a", got {target_code!r}')
+    return codes
+
+
+def format_target_code_for_gencode(target_code: Any) -> str | None:
+    codes = get_target_code_list(target_code)
+    return f"[{','.join(codes)}]" if codes[1:] else next(iter(codes), None)
+
+
+def get_target_arch_and_code(target: Any = None) -> tuple[str, list[str] | None]:
+    """An architecture that the target names is kept as it is written."""
+    named = target or Target.current()
+    attrs = Target(named).attrs
+    arch = attrs["arch"] if named and "arch" in attrs else get_target_arch(get_target_compute_version(named))
+    return arch.removeprefix("sm_"), get_target_code_list(attrs.get("code")) or None
+
+
 def get_cuda_version(cuda_path: str | None = None) -> tuple[int, ...]:
     """The CUDA release that PyTorch was built for, or (0, 0)."""
     return tuple(map(int, (torch.version.cuda or "0.0").split(".")))
+
+
+def have_cudagraph() -> bool:
+    return get_cuda_version() >= (10, 0)
 
 
 def have_fp16(compute_version: str) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,12 +14,19 @@ from tl2triton.hardware import target as hardware
 
 _KINDS = {"cuda": "cuda", "hip": "hip", "portable": "llvm"}
 _ARCH_KEYS = {"cuda": "arch", "hip": "mcpu"}
+_open: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
+
+TargetConfig = dict[str, object]
 
 
 class Target:
     """A kind and its attributes, from "cuda", "cuda -arch=sm_90", a dict with a "kind", or a kernel's target."""
 
     def __init__(self, target: Any = "auto", host: Any = None) -> None:
+        if isinstance(target, str) and target.lstrip().startswith("{"):
+            target = json.loads(target)
+        elif target in (None, "auto"):
+            target = Target.current()
         present = target if isinstance(target, hardware.Target) else cpu.target()
         if isinstance(target, Target):
             attrs = target.export()
@@ -26,7 +35,7 @@ class Target:
         elif target in (None, "auto", present):
             attrs = {"kind": _KINDS[present.backend]}
         else:
-            attrs = {"kind": target.split()[0], **dict(re.findall(r"-(\w+)=(\S+)", target))}
+            attrs = {"kind": target.split()[0], **self.attributes_in(target)}
         self.kind = SimpleNamespace(name=attrs.pop("kind"))
         if self.kind.name == present.backend:
             attrs.setdefault(_ARCH_KEYS[present.backend], present.name)
@@ -36,24 +45,46 @@ class Target:
         number = re.match(r"sm_(\d+)", self.arch)
         self.capability = int(number[1]) if number else 0
 
+    @staticmethod
+    def attributes_in(text: str) -> dict[str, str]:
+        return dict(re.findall(r"-(\w+)=(\S+)", text))
+
+    @staticmethod
+    def current(allow_none: bool = True) -> Target | None:
+        """The target of the innermost `with`."""
+        if not (_open.get() or allow_none):
+            raise ValueError("there is no current target; use `with Target(...)`")
+        return _open.get()[-1] if _open.get() else None
+
     def export(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self.attrs}
 
     def __repr__(self) -> str:
-        return " ".join([self.kind.name, *(f"-{name}={value}" for name, value in self.attrs.items())])
+        texts = {name: ",".join(map(str, v)) if isinstance(v, list | tuple) else v for name, v in self.attrs.items()}
+        return " ".join([self.kind.name, *(f"-{name}={text}" for name, text in texts.items())])
 
     def __enter__(self) -> Target:
+        """It is now what "auto" means in questions and in `lower`. A call still compiles for its arguments' device."""
+        _open.set((*_open.get(), self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Kernels are compiled for the device of their arguments, so a target's scope changes nothing."""
+        _open.set(_open.get()[:-1])
+
+
+TargetInput = TargetLike = str | Mapping[str, object] | Target
+
+
+def auto_detect_target() -> Target:
+    """This machine's, whichever is current."""
+    return Target(cpu.target())
 
 
 def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
     """The target that "auto" stands for on this machine; any other is returned as it came."""
     if return_object:
         return Target(target)
-    return Target().kind.name if target == "auto" else target
+    return Target.current() or Target().kind.name if target == "auto" else target
 
 
 def _asking(question: Callable[[Target], Any]) -> Callable[..., Any]:
@@ -79,4 +110,8 @@ target_is_sm100 = _capability_in(100, 120)
 target_is_sm120 = _capability_in(120, 130)
 target_has_ldmatrix = _capability_in(75)
 target_has_async_copy = _capability_in(80)
-target_has_stmatrix = target_has_bulk_copy = _capability_in(90)
+target_has_bulk_copy = _capability_in(90)
+
+
+def target_has_stmatrix(target: Any = None, is_m16n8: bool = False) -> bool:
+    return Target(target).capability >= (100 if is_m16n8 else 90)

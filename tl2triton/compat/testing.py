@@ -8,7 +8,7 @@ import importlib.util
 import operator
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -97,19 +97,4 @@ def without_kernel_cache() -> Iterator[None]:
     try:
         yield
     finally:
-        if was_enabled:
-            store.enable()
-
-
-def process_func(func: Callable[..., float], name: str | None = None, /, **kwargs: Any) -> None:
-    """Prints the latency that `func(**kwargs)` returns."""
-    print(f"{(name or func.__module__).removeprefix('regression_')}: {float(func(**kwargs))}")
-
-
-def regression(prefixes: Sequence[str] = ("regression_",), verbose: bool = True) -> None:
-    """Calls each function of the calling file whose name starts with one of `prefixes`."""
-    for name, function in sorted(sys._getframe(1).f_globals.items()):
-        if name.startswith(tuple(prefixes)) and callable(function):
-            if verbose:
-                print(f"running {name}", flush=True)
-            function()
+        (store.enable if was_enabled else store.disable)()

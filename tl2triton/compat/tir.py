@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tl2triton.language as T
-from tl2triton.frontend import arrays, functions, values
+from tl2triton.frontend import arrays, builder, functions, parameters, values
 from tl2triton.ir import expr
 
 PrimExpr, PrimFunc = values.Symbolic, functions.PrimFunc
@@ -59,3 +62,49 @@ class FloatImm(IntImm):
 
 
 SizeVar = Var
+
+
+def decl_buffer(*args: Any, **kwargs: Any) -> arrays.Array:
+    """Outside a program, a buffer that only has a shape and a type, as the makers of layouts want."""
+    return (_free_buffer if builder.active() is None else T.decl_buffer)(*args, **kwargs)
+
+
+def _free_buffer(shape: Any, dtype: Any = "float32", name: str = "buffer", *, scope: str = "global") -> arrays.Array:
+    element = values.dtype(dtype)
+    space = expr.Space(scope.split(".")[-1 if "fragment" in scope else 0])
+    return arrays.Array(expr.Buffer(name, element.element, parameters.sizes(shape), space), element)
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    """A function from indices to indices."""
+
+    function: Callable[..., Any]
+    ndim: int
+
+    @staticmethod
+    def from_func(mapping_function: Callable[..., Any], ndim: int | None = None, **options: Any) -> IndexMap:
+        return IndexMap(mapping_function, ndim or len(inspect.signature(mapping_function).parameters))
+
+    def map_indices(self, indices: Sequence[Any]) -> list[Any]:
+        if len(indices) != self.ndim:
+            raise ValueError(f"the map takes {self.ndim} indices, got {len(indices)}")
+        result = self.function(*indices)
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    def map_shape(self, shape: Sequence[Any]) -> list[Any]:
+        return T.Layout(shape, self.function).get_output_shape()
+
+
+class Range:
+    """From `begin` up to `end`, or from 0 up to a single argument."""
+
+    def __init__(self, begin: Any, end: Any = None, span: Any = None) -> None:
+        self.min: Any = 0 if end is None else begin
+        self.extent = begin if end is None else end - begin
+
+    @staticmethod
+    def from_min_extent(min_value: Any, extent: Any, span: Any = None) -> Range:
+        made = Range(extent)
+        made.min = min_value
+        return made

@@ -14,21 +14,29 @@ _MATH = "compat.utils:cdiv next_power_of_2"
 _PROFILER = ("profiler:Profiler do_bench TensorSupplyType",)
 _TENSORS = (
     "profiler:TensorSupplyType get_tensor_supply torch_assert_close",
-    "compat.utils:map_torch_type is_float8_dtype",
+    "compat.utils:map_torch_type is_float8_dtype fp8_remove_negative_zeros_",
 )
-_BUFFERS = (
-    "compat.utils:is_global is_shared is_shared_dynamic is_fragment is_local is_local_var get_buffer_elems array_reduce"
+_BUFFERS = ("compat.buffers", "compat.modules:get_prim_func_name retrieve_func_from_module")
+_AUTOTUNER = (
+    "autotuner",
+    "autotuner.decorator:AutoTuneImpl=TunedFunction",
+    "autotuner.inputs:AutotuneInputsCapture=set_autotune_inputs",
+    "autotuner.result:CompileArgs BEST_CONFIG_PATH LATENCY_PATH KERNEL_PY_PATH",
+    "autotuner.trials:ProfileArgs",
 )
-_AUTOTUNER = ("autotuner",)
+_CONTEXT = "compat.contexts:PassContext get_pass_context"
+_TARGET_LIKE = "compat.targets:TargetLike"
+_ADAPTER = ("compat.kernels:BaseKernelAdapter=JITKernel",)
+_TOOLKIT = "compat.toolkits:find_cuda_path get_nvcc_compiler get_nvcc_version get_cuda_library_dirs"
 _PASS_CONFIG = "compat.pass_config:PassConfigKey"
 _SIMPLIFY = "compat.simplify:simplify_prim_func apply_simplify"
 _POLICY = "language:GemmWarpPolicy"
-_LAYOUT = ("language.layout",)
+_LAYOUT = ("language.layout", "compat.sparse", "compat.swizzles:SwizzleMode")
 _MMA_LAYOUT = ("compat.layouts:make_mma_swizzle_layout", "language:get_swizzle_layout get_mma_micro_size")
 _TARGET = ("compat.targets",)
 _ARCH = ("compat.arch",)
 _DRIVER = ("compat.cuda_driver",)
-_TEMPLATES = ("compat.carver",)
+_TEMPLATES = ("compat.carver", "compat.carver_streams", "compat.hints")
 _ANALYZER = ("compat.analyzer:Analyzer AnalysisResult",)
 _TIR = ("compat.tir", "language")
 _TVM_ERRORS = "errors:TVMError=CompileError InternalError=CompileError DiagnosticError=CompileError"
@@ -44,9 +52,9 @@ _BACKENDS = ("cuda", "rocm", "cpu", "metal", "webgpu")
 MODULES: dict[str, tuple[str, ...]] = {
     "tilelang": (
         *(_JIT, _KERNEL, _CACHE, _MATH, _PASS_CONFIG),
-        "compat.settings:env set_log_level",
+        "compat.settings:env logger set_log_level",
         "compat.tree:__version__=VERSION",
-        "compat.utils:deprecated",
+        "compat.utils:deprecated build_date",
         "autotuner:autotune",
         "runtime.jit:cached=compile",
         "compat.kernels:lower Profiler",
@@ -54,34 +62,65 @@ MODULES: dict[str, tuple[str, ...]] = {
         "language:Layout Fragment DataType=dtype",
     ),
     "tilelang._typing": ("compat.aliases",),
-    "tilelang.autotuner": _AUTOTUNER,
-    **{f"tilelang.autotuner.{part}": _AUTOTUNER for part in ("tuner", "capture", "param")},
+    "tilelang.autodd": ("compat.autodd",),
+    "tilelang.autotuner": ("autotuner",),
+    **{f"tilelang.autotuner.{part}": (*_AUTOTUNER, _KERNEL, _TARGET_LIKE) for part in ("tuner", "capture", "param")},
+    "tilelang.backend": ("compat.targets:auto_detect_target determine_target",),
     "tilelang.backend.target": _TARGET,
-    "tilelang.cache": (_CACHE, "runtime.jit:cached=compile"),
+    "tilelang.cache": (_CACHE, _TARGET_LIKE, "runtime.jit:cached=compile"),
     "tilelang.carver": (*_TEMPLATES, *_ARCH),
     "tilelang.carver.arch": _ARCH,
-    **{f"tilelang.carver.arch.{part}": _ARCH for part in ("arch_base", "cuda", "cdna", "cpu")},
+    **{f"tilelang.carver.arch.{part}": _ARCH for part in ("arch_base", "cuda", "cdna", "rdna", "cpu")},
     "tilelang.carver.arch.driver": _DRIVER,
     "tilelang.carver.arch.driver.cuda_driver": _DRIVER,
-    **{f"tilelang.carver.{part}": _TEMPLATES for part in ("roller", "roller.hint", "roller.rasterization", "template")},
-    "tilelang.contrib.nvcc": ("compat.nvcc",),
+    "tilelang.carver.matmul_analysis": ("compat.arch:check_sm_version",),
+    **{f"tilelang.carver.roller{part}": (*_TEMPLATES, *_ARCH) for part in ("", ".hint", ".rasterization")},
+    "tilelang.carver.template": _TEMPLATES,
+    **{
+        f"tilelang.carver.template.{part}": _TEMPLATES
+        for part in ("base", "conv", "elementwise", "flashattention", "gemv", "general_reduce", "matmul")
+    },
+    "tilelang.contrib.nvcc": ("compat.nvcc", _TOOLKIT),
+    "tilelang.contrib.rocm": ("compat.rocm", "compat.toolkits:find_rocm_path find_hipcc"),
     "tilelang.cuda.debug": ("language:device_assert",),
     "tilelang.cuda.intrinsics": _MMA_LAYOUT,
+    "tilelang.cuda.intrinsics.layout": _MMA_LAYOUT,
     "tilelang.cuda.intrinsics.layout.mma_layout": _MMA_LAYOUT,
     "tilelang.cuda.intrinsics.layout.utils": _MMA_LAYOUT,
+    **{
+        f"{package}.{kind}_macro_generator": (f"language:TensorCoreIntrinEmitter={prefix}TensorCoreIntrinEmitter",)
+        for package in ("tilelang.cuda.intrinsics.macro", "tilelang.intrinsics")
+        for kind, prefix in (("mma", ""), ("wgmma", "WGMMA"), ("tcgen05", "TCGEN05"))
+    },
     "tilelang.cuda.intrinsics.sparse_layout": ("compat.layouts:GROUP_CONFIG get_e_factor get_e_replicate_factor",),
     "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
     "tilelang.cuda.target": _TARGET,
     "tilelang.dtypes": _DTYPES,
     "tilelang.engine": ("profiler:KernelParam", "compat.kernels:lower"),
     "tilelang.engine.lower": ("compat.kernels:lower",),
-    "tilelang.engine.param": ("profiler:KernelParam", "compat.kernels:CompiledArtifact"),
+    "tilelang.engine.param": (
+        "profiler:KernelParam",
+        "runtime.artifact:CompiledArtifact",
+        "compat.params:dump_kernel_params load_kernel_params",
+    ),
     "tilelang.env": ("compat.settings",),
     "tilelang.intrinsics": _MMA_LAYOUT,
     "tilelang.intrinsics.mma_layout": _MMA_LAYOUT,
     "tilelang.intrinsics.utils": _MMA_LAYOUT,
-    "tilelang.jit": (_JIT, _KERNEL, "runtime.jit:JITImpl=JitFunction"),
-    "tilelang.jit.kernel": (_KERNEL,),
+    "tilelang.ir": (_POLICY,),
+    "tilelang.jit": (_JIT, _KERNEL, _TARGET_LIKE, "runtime.jit:JITImpl=JitFunction", "runtime.kernel:Kernel"),
+    "tilelang.jit.adapter": _ADAPTER,
+    "tilelang.jit.adapter.base": _ADAPTER,
+    "tilelang.jit.adapter.nvrtc": ("compat.kernels:is_nvrtc_available",),
+    "tilelang.jit.adapter.utils": (
+        "compat.targets:is_cuda_target=target_is_cuda is_hip_target=target_is_hip is_metal_target=target_is_metal",
+    ),
+    "tilelang.jit.diagnostics": ("compat.diagnostics",),
+    "tilelang.jit.exceptions": (
+        "frontend.builder:JITNoBuilderError=NoBuildError",
+        "errors:EagerJITBuildError=CompileError",
+    ),
+    "tilelang.jit.kernel": (_KERNEL, _TARGET_LIKE),
     "tilelang.language": _LANGUAGE,
     **{f"tilelang.language.{part}": _LANGUAGE for part in _LANGUAGE_PARTS},
     **{f"tilelang.language.{part}dtypes": _DTYPES for part in ("", "v2.")},
@@ -89,40 +128,50 @@ MODULES: dict[str, tuple[str, ...]] = {
     **{f"tilelang.{backend}.language": _LANGUAGE for backend in _BACKENDS},
     **{f"tilelang.cuda.language.{part}": _LANGUAGE for part in (*_LANGUAGE_PARTS, "cluster", "math", "pdl")},
     "tilelang.layout": _LAYOUT,
-    **{f"tilelang.layout.{part}": _LAYOUT for part in ("layout", "fragment", "swizzle")},
+    **{
+        f"tilelang.layout.{part}": _LAYOUT
+        for part in ("layout", "fragment", "partial_fragment", "swizzle", "swizzle_mode", "gemm_sp")
+    },
+    "tilelang.layout.cute": ("compat.cute",),
     "tilelang.math": (_MATH,),
     "tilelang.primitives": ("compat.primitives:gemm",),
     "tilelang.primitives.gemm": ("compat.primitives:gemm GemmPrimitiveMMA", _POLICY),
     "tilelang.primitives.gemm.base": ("compat.primitives:GemmBaseParams", _POLICY),
     "tilelang.primitives.gemm.gemm_mma": ("compat.primitives:GemmPrimitiveMMA GemmBaseParams",),
     "tilelang.profiler": _PROFILER,
-    **{f"tilelang.profiler.{part}": _PROFILER for part in ("bench", "torch_bench")},
+    **{f"tilelang.profiler.{part}": (*_PROFILER, "profiler.timers") for part in ("bench", "torch_bench", "wall")},
     "tilelang.quantize": ("compat.quantize",),
     **{f"tilelang.quantize.{part}": ("compat.quantize",) for part in ("quantization", "utils")},
-    "tilelang.rocm.target": _TARGET,
-    "tilelang.testing": ("compat.testing",),
+    "tilelang.rocm.target": (*_TARGET, "compat.rocm"),
+    "tilelang.testing": ("compat.testing", "compat.regression"),
+    "tilelang.testing.perf_regression": ("compat.regression",),
     "tilelang.tileop": (_POLICY,),
     "tilelang.tileop.base": (_POLICY,),
     "tilelang.tools": _ANALYZER,
     "tilelang.tools.Analyzer": _ANALYZER,
-    "tilelang.transform": (_PASS_CONFIG, _SIMPLIFY),
-    "tilelang.transform.pass_config": (_PASS_CONFIG,),
+    "tilelang.tools.compile_only": ("compat.compile_only",),
+    "tilelang.transform": (_PASS_CONFIG, _SIMPLIFY, _CONTEXT),
+    "tilelang.transform.pass_config": (_PASS_CONFIG, "compat.contexts:normalize_pass_configs"),
     "tilelang.transform.simplify": (_SIMPLIFY,),
-    "tilelang.utils": (*_TENSORS, _BUFFERS, "compat.utils:deprecated", "compat.targets:determine_target"),
-    "tilelang.utils.deprecated": ("compat.utils:deprecated",),
+    "tilelang.utils": (*_TENSORS, *_BUFFERS, "compat.utils:deprecated build_date", "compat.targets:determine_target"),
+    "tilelang.utils.deprecated": ("compat.utils:deprecated deprecated_warning",),
     "tilelang.utils.device": (
         "compat.cuda_driver:get_current_device get_max_dynamic_shared_memory device_synchronize",
+        "compat.cuda_driver:Event IS_CUDA IS_MPS IS_NPU",
         "autotuner.trials:get_available_cpu_count=available_cpus",
     ),
-    "tilelang.utils.language": (_BUFFERS,),
+    "tilelang.utils.language": _BUFFERS,
     "tilelang.utils.target": (*_TARGET, "compat.utils:determine_fp8_type determine_torch_fp8_type"),
     "tilelang.utils.tensor": _TENSORS,
-    "tvm": ("language:DataType=dtype", _TVM_ERRORS),
+    "tilelang.utils.version": ("compat.utils:build_date",),
+    "tvm": ("language:DataType=dtype", "compat.modules:IRModule", _TVM_ERRORS),
     "tvm.error": (_TVM_ERRORS,),
-    "tvm.ir": ("compat.tir:PrimExpr",),
+    "tvm.ir": ("compat.tir:PrimExpr Range", "compat.modules:IRModule"),
+    "tvm.ir.transform": (_CONTEXT,),
     "tvm.runtime": ("language:DataType=dtype", "compat.tir:const"),
     "tvm.target": ("compat.targets:Target",),
     "tvm.testing": ("compat.testing",),
+    "tvm.transform": (_CONTEXT,),
     **{f"tvm.{tir}{part}": _TIR for tir in ("tir", "tirx") for part in ("", ".expr", ".op")},
 }
 
@@ -131,6 +180,13 @@ VERSION = "0.1.16"
 
 ALIASES = {"tilelang.tvm": "tvm"}
 """Attributes that are other modules."""
+
+T = "tilelang.language"
+SEE_THE_LANGUAGE = (T, "tilelang.cuda.intrinsics", "tilelang.cuda.language", "tilelang.intrinsics")
+"""Every module under these also has each name of `T`."""
+
+SCRIPTS = {"tilelang.autodd.__main__": "autodd.py", "tilelang.tools.compile_only.__main__": "compile_only.py"}
+"""The file of this package that `python -m` runs for a module."""
 
 INTERNALS = (
     "tvm",
@@ -142,7 +198,9 @@ INTERNALS = (
             _ffi_api analysis ascend backend cache contrib engine errors instrumentation intrinsics ir jit layout
             quantize register_c_postproc register_cuda_postproc register_hip_postproc tileop tools transform
             carver language.eager language.tir testing.ir
-            utils.language utils.sparse
+            utils.language utils.sparse utils.pass_diff utils.pass_diff_hook utils.side_effect
+            autotuner.grouped_compile profiler.msprof
+            libinfo get_runtime_library_dirs prepend_dll_search_path runtime_library_dirs
         """.split()  # noqa: SIM905
     ),
 )

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
+import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from tl2triton.compat import targets
-from tl2triton.frontend import arrays, values
+from tl2triton.compat import targets, tree
+from tl2triton.frontend import values
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -22,20 +22,18 @@ def next_power_of_2(x: int) -> int:
     return 1 << (int(x) - 1).bit_length()
 
 
-def array_reduce(array: Iterable[Any]) -> Any:
-    return math.prod(array)
-
-
-def get_buffer_elems(buffer: Any) -> Any:
-    return math.prod(buffer.shape)
-
-
 def map_torch_type(intype: Any) -> torch.dtype:
     return values.dtype(intype).as_torch()
 
 
 def is_float8_dtype(dtype: torch.dtype) -> bool:
     return str(dtype).startswith("torch.float8")
+
+
+def fp8_remove_negative_zeros_(tensor: torch.Tensor) -> None:
+    if not is_float8_dtype(tensor.dtype):
+        raise TypeError(f"expected a tensor of 8-bit floats, got {tensor.dtype}")
+    tensor.view(torch.uint8).masked_fill_(tensor.float() == 0, 0)
 
 
 def determine_fp8_type(fp8_format: str = "e4m3", device: Any = None) -> Any:
@@ -51,29 +49,23 @@ def determine_torch_fp8_type(fp8_format: str = "e4m3", device: Any = None) -> to
     return determine_fp8_type(fp8_format, device).as_torch()
 
 
-def _in_scope(*scopes: str) -> Callable[..., bool]:
-    def test(buffer: Any, allow_dynamic: bool = True) -> bool:
-        return arrays.region(buffer, "the argument").array.scope() in scopes
-
-    return test
-
-
-is_global = _in_scope("global")
-is_shared = _in_scope("shared", "shared.dyn")
-is_shared_dynamic = _in_scope("shared.dyn")
-is_fragment = _in_scope("local.fragment")
-is_local = _in_scope("local")
+def build_date(version_str: str | None = None) -> int | None:
+    """The date in the version of a nightly build, as YYYYMMDD."""
+    found = re.search(r"[+.]d(\d{8})\b", version_str or tree.VERSION)
+    return int(found[1]) if found else None
 
 
-def is_local_var(buffer: Any) -> bool:
-    return isinstance(buffer, values.Ref)
+def deprecated_warning(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> None:
+    """Blames the line that called the caller."""
+    end = f", as it goes in {phaseout_version}" if phaseout_version else ""
+    warnings.warn(f"{method_name} is deprecated; use {new_method_name}{end}", DeprecationWarning, stacklevel=3)
 
 
 def deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def warn_and_call(*args: Any, **kwargs: Any) -> Any:
-            warnings.warn(f"{method_name} is deprecated; use {new_method_name}", DeprecationWarning, stacklevel=2)
+            deprecated_warning(method_name, new_method_name, phaseout_version)
             return function(*args, **kwargs)
 
         return warn_and_call
