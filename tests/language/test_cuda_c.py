@@ -10,6 +10,7 @@ import tl2triton.language as T
 from tests import support
 from tests.backends import gluon
 from tests.rewrites import whole_numbers
+from tl2triton.compat import nvrtc
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.export.translate import translate
 
@@ -169,7 +170,7 @@ def test_only_the_chosen_arm_of_a_conditional_makes_its_call():
     def main(Count: T.Tensor((1,), "int32"), Y: T.Tensor((32,), "int32")):
         with T.Kernel(1, threads=32):
             t = T.get_thread_binding()
-            Y[t] = T.if_then_else(t < 5, T.call_extern("int32", "AtomicAddRet", Count.data, 2) * 0 + 1, 0)
+            Y[t] = T.if_then_else(t < 5, T.call_extern("int32", "AtomicAddRet", Count.data, 2) % 2 + 1, 0)
 
     count, y = torch.zeros(1, dtype=torch.int32), torch.zeros(32, dtype=torch.int32)
     run(main, count, y)
@@ -284,3 +285,10 @@ def test_a_function_that_only_prefetches_runs_on_any_device():
     support.check(main, whole_numbers(6, 32), out_idx=[1], backend="triton")
     kernel = gluon.check(main, whole_numbers(6, 32), out_idx=[1])
     assert gluon.calls(kernel, "prefetch_global_L1") and gluon.calls(kernel, "prefetch_global_L2_if")
+
+
+def test_tilelangs_own_helper_compiles_a_whole_source():
+    ptx = nvrtc.compile_cuda(KERNEL.replace("96", "THREADS"), arch="sm_80", options="-O3 -DTHREADS=64").decode()
+    assert ".entry shift" in ptx and ".maxntid 64" in ptx
+    with pytest.raises(RuntimeError, match="THREADS"):
+        nvrtc.compile_cuda(KERNEL.replace("96", "THREADS"), arch=80)

@@ -41,14 +41,14 @@ MAY_IMPORT = {
         *("hardware", "ir", "frontend", "language", "lir", "passes", "backends", "codegen"),
         *("toolchain", "pytorch", "runtime"),
     },
-    "compat": {"hardware", "ir", "frontend", "language", "cache", "profiler", "runtime"},
+    "compat": {"hardware", "ir", "frontend", "language", "cuda_c", "cache", "toolchain", "profiler", "runtime"},
     "cli": {"hardware", "frontend", "lir", "codegen", "toolchain", "explain", "runtime", "export", "compat"},
     "__main__": {"cli"},
 }
 """In order. Beside these, a package may import the modules of `BASE`."""
 DEPENDENCIES = {"tl2triton", "triton", "torch", "astor", "numpy", "ml_dtypes", "tqdm"}
 LATER_STDLIB = {"annotationlib"}
-OPTIONAL = {"compat": {"pytest"}, "cuda_c": {"cuda"}}
+OPTIONAL = {"compat": {"pytest", "matplotlib"}, "cuda_c": {"cuda"}}
 
 
 def module_name(path):

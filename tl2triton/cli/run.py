@@ -74,7 +74,8 @@ def _problem(argv: list[str], is_module: bool) -> str | None:
     if not is_module:
         return None if os.access(argv[0], os.R_OK) else f"cannot open {argv[0]}"
     package = argv[0].partition(".")[0]
-    return None if package and importlib.util.find_spec(package) else f"no module named {argv[0]}"
+    is_found = package == "tilelang" or (package and importlib.util.find_spec(package))
+    return None if is_found else f"no module named {argv[0]}"
 
 
 def _wanted_gpu(error: Exception) -> bool:

@@ -80,7 +80,8 @@ MODULES: dict[str, tuple[str, ...]] = {
         f"tilelang.carver.template.{part}": _TEMPLATES
         for part in ("base", "conv", "elementwise", "flashattention", "gemv", "general_reduce", "matmul")
     },
-    "tilelang.contrib.nvcc": ("compat.nvcc", _TOOLKIT),
+    "tilelang.contrib.nvcc": ("compat.nvcc", "compat.nvrtc", _TOOLKIT),
+    "tilelang.contrib.nvrtc": ("compat.nvrtc",),
     "tilelang.contrib.rocm": ("compat.rocm", "compat.toolkits:find_rocm_path find_hipcc"),
     "tilelang.cuda.debug": ("language:device_assert",),
     "tilelang.cuda.intrinsics": _MMA_LAYOUT,

@@ -40,7 +40,7 @@ def compile_calls(
     needs = (name for name, pattern in _FLOAT_HEADERS.items() if re.search(f'{pattern}|#\\s*include\\s*"', text))
     head = "".join(f"#define TL2TRITON_{name}\n" for name in needs)
     try:
-        ptx = nvrtc.compile_to_ptx(f"{head}#include <prelude.cuh>\n{text}", capability, (*flags, *program.c_flags))
+        ptx, _ = nvrtc.compile_source(f"{head}#include <prelude.cuh>\n{text}", capability, (*flags, *program.c_flags))
     except nvrtc.Rejected as error:
         raise _error(error, parts) from None
     with located(calls[0].loc):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import triton
 
@@ -27,33 +28,52 @@ class Rejected(Exception):
         self.ptx = ptx
 
 
-@functools.lru_cache(64)
-def compile_to_ptx(source: str, capability: int, flags: tuple[str, ...]) -> str:
-    """The target is a real one, so the assembler checks the source's inline PTX too."""
+def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
-        from cuda.pathfinder import find_nvidia_header_directory
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         hint = "install a CUDA build of PyTorch, or `pip install 'tl2triton[nvrtc]'`"
         raise UnsupportedError(f"a call into C needs NVRTC, which cannot be loaded: {error}", hint=hint) from None
+    return nvrtc
+
+
+def version() -> tuple[int, int]:
+    return _library().nvrtcVersion()[1:]
+
+
+def compile_source(source: str, capability: int, flags: tuple[str, ...]) -> tuple[str, bytes]:
+    """Gives PTX and machine code. So the assembler checks the source's inline PTX too."""
+    # A header of the user's may have been edited since.
+    reads_files = "#include" in source and any(flag.startswith("-I") for flag in flags)
+    return (_compile.__wrapped__ if reads_files else _compile)(source, capability, flags)
+
+
+@functools.lru_cache(64)
+def _compile(source: str, capability: int, flags: tuple[str, ...]) -> tuple[str, bytes]:
+    nvrtc = _library()
+    from cuda.pathfinder import find_nvidia_header_directory
+
     folders = (*_INCLUDES, *filter(None, [find_nvidia_header_directory("cccl")]))
     options = [f"-arch=sm_{capability}{'a' * (capability >= 90)}", "-std=c++20", "-default-device", "-w", *flags]
     options += [f"-I{folder}" for folder in folders]
     names = [name.encode() for name in _EMPTY_HEADERS]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"calls.cu", len(names), [b""] * len(names), names)
 
-    def text(kind: str) -> str:
-        held = bytes(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1] or 0)
+    def result(kind: str) -> bytes:
+        held = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1] or 0)
         if held:
             getattr(nvrtc, f"nvrtcGet{kind}")(program, held)
-        return held.rstrip(b"\0").decode(errors="replace")
+        return bytes(held)
+
+    def text(kind: str) -> str:
+        return result(kind).rstrip(b"\0").decode(errors="replace")
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
             raise Rejected(text("ProgramLog") or status.name, text("PTX"))
-        return text("PTX")
+        return text("PTX"), result("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -53,7 +53,7 @@ def _withdrawn(builder: Builder, results: set[Var]) -> Block:
     if moved:
         items = builder.frames[-1].items
         items[:] = [item for item in items if item not in moved]
-    return tuple(moved)
+    return tuple(dict.fromkeys(moved))
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:

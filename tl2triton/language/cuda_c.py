@@ -188,7 +188,7 @@ def call(dtype: Any, name: Any, operands: Sequence[Any]) -> Any:
     kind = None if kind and kind.element.bits < 8 else kind
     with lazy.effect("result", INT32) as token:
         lanes = _Call(operands).emit(name, kind and CValue(kind.element, kind.lanes))
-    builder.effects.update(dict.fromkeys(lanes[:1], builder.effects.pop(token)))
+    builder.effects.update(dict.fromkeys(lanes, builder.effects.pop(token)))
     return values.wrap([build.reinterpret(lane, kind.element) for lane in lanes]) if kind else None
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tl2triton.ir import sizes
-from tl2triton.ir.expr import Buffer
+from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.reference import control, memory, scalars
 from tl2triton.reference.coroutines import Scheduler
@@ -24,13 +24,22 @@ def evaluate(program: Program, args: Sequence[Any], *, triton_caller: TritonCall
     execute(program, bind(program, args, Monitor(), triton_caller))
 
 
+def evaluate_at(program: Program, addresses: Mapping[Buffer, int], values: dict[Var, sizes.Number]) -> None:
+    """For a call whose arguments are checked, and whose sizes are known."""
+    execute(program, _placed(program, Call(values, Monitor(), None), addresses))
+
+
 def bind(program: Program, args: Sequence[Any], monitor: Monitor, triton_caller: TritonCaller | None) -> Call:
     if len(args) != len(program.params):
         raise TypeError(f"{program.name} has {len(program.params)} parameters, got {len(args)} arguments")
     call = Call(sizes.bind(program, args), monitor, triton_caller)
-    for param, arg in zip(program.params, args, strict=True):
-        if isinstance(param, Buffer) and arg is not None:
-            call.memory[param] = memory.at_address(_address(param, arg, call), call.span(param))
+    given = ((x, arg) for x, arg in zip(program.params, args, strict=True) if isinstance(x, Buffer) and arg is not None)
+    return _placed(program, call, {tensor: _address(tensor, arg, call) for tensor, arg in given})
+
+
+def _placed(program: Program, call: Call, addresses: Mapping[Buffer, int]) -> Call:
+    for tensor, address in addresses.items():
+        call.memory[tensor] = memory.at_address(address, call.span(tensor))
     for workspace in program.workspaces:
         call.memory[workspace] = np.full(call.span(workspace), memory.UNDEFINED, np.uint8)
     return call

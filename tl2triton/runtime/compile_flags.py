@@ -29,12 +29,13 @@ _OBEYED: dict[str, dict[str, bool]] = {
 _PRECISE_PARTS = ("keeps_subnormals", "precise_division", "precise_roots")
 """Each takes back a part of fast math. It has no parts here, so each takes back all of it."""
 
+_FOR_C = "only macros and folders of headers are passed on, and only to calls into C"
 _IGNORED = {
     r"prec-(div|sqrt)=false": "the correctly rounded result is within the error that it allows",
-    r"(D|U|define-macro=|undefine-macro=)[A-Z_0-9]+(=.*)?": "Triton compiles no C; a call into it is refused",
+    r"(D|U|define-macro=|undefine-macro=)[A-Z_0-9]+(=.*)?": _FOR_C,
     r"""[IL].+ | (isystem|include-path|library-path|library|std|x|ccbin|compiler-bindir)=.* | l(?!ineinfo)\w+ | expt-.*
         | extended-lambda | (no-)?restrict | f(PIC|openmp) | (Xcompiler|compiler-options|Xlinker|Xcudafe)=.*
-    """: "Triton compiles no C",
+    """: _FOR_C,
     r"(arch|gpu-architecture|gpu-arch|code|gpu-code|gencode|generate-code|offload-arch)=.*": (
         "code is made for the device that holds the tensors"
     ),
@@ -74,6 +75,13 @@ def _joined(words: Iterable[str]) -> Iterator[str]:
             flag += ("" if flag in ("-D", "-I", "-L", "-U") else "=") + next(rest, "")
         name, _, value = flag.lstrip("-").partition("=")
         yield from _joined(value.replace(",", " ").split()) if name in _FOR_PTXAS else (flag,)
+
+
+def for_c(words: Iterable[str]) -> Iterator[str]:
+    """The flags that NVRTC gets: macros and folders of headers. The others become options."""
+    for flag in _joined(words):
+        if found := re.fullmatch(r"--?(?:([DUI])|(define-macro|undefine-macro|include-path|isystem)=)(.+)", flag):
+            yield f"-{found[1] or found[2][0].upper()}{found[3]}"
 
 
 def apply(words: Iterable[str], options: Options) -> tuple[Options, dict[str, str | None]]:

@@ -67,7 +67,8 @@ class Dispatcher:
         self.call = call = _Call(program, out_idx, self._names, self._helper)
         self._addresses = {t: self._names.fresh(f"{t.name}_address") for t in call.touched if t in program.params}
         self.guards = [*call.guards(self._addresses.__getitem__), *call.small_grids()]
-        self._numbers = [call.name[item] for item in (*program.params, *call.sizes) if isinstance(item, Var)]
+        self._scalars = [item for item in (*program.params, *call.sizes) if isinstance(item, Var)]
+        self._numbers = [call.name[item] for item in self._scalars]
 
         result = f"return {call.device}, [{self._params}]"
         self._arguments = self._define("arguments", [*self._checked(), *self._completed(), result])
@@ -128,6 +129,11 @@ class Dispatcher:
         """A function of the operands that launches a variant's kernels."""
         lines = list(_Launches(self, specialization, launchers, device).lines())
         return self._define("run", lines, ", ".join(self._operands))
+
+    def meanings(self, operands: Sequence[Any]) -> tuple[dict[Buffer, int], dict[Var, Any]]:
+        """From the operands of a runner: the address of each tensor, and the value of each scalar and size."""
+        addresses, numbers = operands[1 : 1 + len(self._addresses)], operands[1 + len(self._addresses) :]
+        return dict(zip(self._addresses, addresses, strict=True)), dict(zip(self._scalars, numbers, strict=True))
 
     # Names
 

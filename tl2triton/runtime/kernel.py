@@ -23,7 +23,9 @@ from tl2triton.explain.text import text
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.schedule import without_schedule
+from tl2triton.ir.visit import c_calls
 from tl2triton.lir.nodes import LoweredProgram
+from tl2triton.passes.canonicalize.intrinsics import needs_threads
 from tl2triton.passes.context import Facts, Options
 from tl2triton.pytorch import handles
 from tl2triton.runtime import forks, launchers, settings, tuning
@@ -183,7 +185,9 @@ class Kernel(TileLangMembers):
             return recent[1]
         key = Facts(named or self.target), self.options
         if named is None and self.target is PORTABLE:
-            return self._tiled(*key)
+            if not any(map(needs_threads, self.program.kernels)):
+                return self._tiled(*key)
+            key = Facts(TARGETS["sm_90"]), self.options
         return self._builds[key].variant if key in self._builds else self.variant_for(*key)
 
     def lowered(self, target: Any = None) -> LoweredProgram:
@@ -284,6 +288,10 @@ class Kernel(TileLangMembers):
 
     def _load(self, device: torch.device, facts: Facts, options: Options) -> Ready:
         chosen: dict[Any, Any]
+        kernels = self.program.kernels
+        if device.type == "cpu" and any(map(needs_threads, kernels)) and not any(c_calls(x.body) for x in kernels):
+            # Triton's interpreter runs blocks apart, and cannot join those of a cluster.
+            return self._evaluate, self.variant_for(replace(facts, target=TARGETS["sm_90"]), options)
         if device.type == "cpu":
             variant = self._tiled(facts, options)
             chosen = {kernel: launchers.Interpreted(kernel, function) for kernel, function in variant.functions.items()}
@@ -293,6 +301,11 @@ class Kernel(TileLangMembers):
             pairs = zip(variant.lowered.kernels, built.kernels, strict=True)
             chosen = {kernel: launchers.on_gpu(kernel, binary, device) for kernel, binary in pairs}
         return self._dispatcher.runner(variant.specialization, chosen, device), variant
+
+    def _evaluate(self, *operands: Any) -> None:
+        from tl2triton.reference.evaluator import evaluate_at
+
+        evaluate_at(self.program, *self._dispatcher.meanings(operands))
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device

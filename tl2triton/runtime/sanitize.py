@@ -21,6 +21,7 @@ from tl2triton.ir import dtypes, visit
 from tl2triton.ir.dtypes import DType
 from tl2triton.ir.expr import Buffer, Expr, Op, Space
 from tl2triton.ir.program import Program
+from tl2triton.ir.schedule import without_schedule
 from tl2triton.ir.stmt import Atomic, Gemm, Stmt
 from tl2triton.reference import memory, scalars
 from tl2triton.reference.monitor import cite
@@ -39,7 +40,9 @@ def sanitize(program: Program, out_idx: Sequence[int], arguments: list[Any], lau
 
     `arguments` are the call's, with one for each output too.
     """
-    if _uses_addresses(program, arguments):
+    for call in (call for kernel in program.kernels for call in visit.c_calls(kernel.body)):
+        raise UnsupportedError(f"the sanitizer cannot follow {call.op.name}, which is CUDA C", call.loc)
+    if _uses_addresses(without_schedule(program), arguments):
         return _evaluate_in_place(program, out_idx, arguments)
     expected = placed(arguments, "cpu")
     reference.sanitize(program, expected, outputs=out_idx, triton_caller=call_triton)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tl2triton.errors import Location, UnsupportedError
 from tl2triton.hardware.device import target_named
 from tl2triton.hardware.target import Target
+from tl2triton.ir import visit
 from tl2triton.ir.algebra import is_power_of_two
 from tl2triton.ir.expr import Buffer
 from tl2triton.ir.printer import show
@@ -139,9 +140,11 @@ def resolve(
     flags = (attrs.get("tilelang_compile_flags"), by_name.get(pass_configs.COMPILE_FLAGS))
     options = _checked(options)
     options = replace(options, fast_math=True) if by_name.get(pass_configs.FAST_MATH) else options
-    options, ignored_flags = compile_flags.apply(
-        (word for given in flags for word in compile_flags.split(given)), options
-    )
+    words = [word for given in flags for word in compile_flags.split(given)]
+    options, ignored_flags = compile_flags.apply(words, options)
+    if any(visit.c_calls(kernel.body) for kernel in program.kernels):
+        program = replace(program, c_flags=(*program.c_flags, *compile_flags.for_c(words)))
+        ignored_flags = {flag: why for flag, why in ignored_flags.items() if not any(compile_flags.for_c([flag]))}
     for stmt, load in pass_configs.accesses_across_rows(program) if by_name.get(pass_configs.UNCHECKED) else ():
         message = f"{show(load)} may pass the end of a row; it then reads 0 or writes nothing, where TileLang goes on"
         _warn(program, stmt.loc, f"{pass_configs.UNCHECKED} is ignored, and {message} into the next row")
