@@ -13,7 +13,7 @@ from tl2triton.errors import UnsupportedError
 _MARK = re.compile(rf"(?:mov\.b32 \S+, 0; )?// ({IN}|{OUT}) (\d+) (%\w+)")
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _FUNCTION = re.compile(r"(\.extern )?\.(?:func|entry) (?:\([^)]*\) ?)?(\w+) ?(\([^)]*\))?[^;{]*([;{])")
-_VARIABLE = re.compile(r"(?<![\w.])(?:\.(\w+)\s+)?(\.(?:global|const|shared)\s+\.[^;]*;)")
+_VARIABLE = re.compile(r"(?<![\w.])(?:\.(\w+) )?(\.(?:global|const|shared) \.[^;=\[]* (\w+)(?:[\[ ][^;]*)?;)")
 _CALL = re.compile(
     r"\{\s*((?:(?:\.reg|\.param|st\.param)(?:[^;{}]|\{[^;]*\})*;\s*)*)"
     r"call(?:\.uni)?\s*(?:\(\w+\),)?\s*([\w$]+)(?:,\s*\([^)]*\))?;((?:\s*ld\.param[^;]*;)*)\s*\}"
@@ -80,7 +80,9 @@ class Module:
         text = _COMMENT.sub(lambda found: found[1] or " ", _MARK.sub(_marked, ptx))
         text = " ".join(_REGISTER.sub(r"%c_\1", text).replace("$", "_S").split())
         self._functions: dict[str, tuple[list[str], str]] = {}
-        self.declarations = [_declaration(*found) for found in _VARIABLE.findall(text)]
+        mentions = Counter(re.findall(r"\w+", text))
+        used = (found for found in _VARIABLE.finditer(text) if mentions[found[3]] > 1)
+        self.declarations = [_declaration(found[1], found[2]) for found in used]
         text = _VARIABLE.sub("", text)
         for head in _FUNCTION.finditer(text):
             if head[1]:
