@@ -11,6 +11,7 @@ from tl2triton.errors import CompileError
 from tl2triton.frontend import values
 from tl2triton.frontend.builder import active
 from tl2triton.ir.schedule import AsyncWait, Commit, Directive, Expect, ProxyFence, SetOccupancy, SetRegisters
+from tl2triton.language import scopes
 from tl2triton.language.annotating import among
 from tl2triton.language.barriers import barrier_slot
 from tl2triton.language.directives import annotate_block
@@ -78,7 +79,7 @@ class Hint:
         self.__name__, self._reason = name, reason
         self.__doc__ = "Part of the schedule." if name in DIRECTIVES else f"Accepted as a hint: {reason}."
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Hint:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         builder = active()
         if builder and self.__name__ in DIRECTIVES:
             # No result depends on a hint, so one that cannot be read is no reason to refuse a program.
@@ -89,7 +90,7 @@ class Hint:
             annotate_block(f"T.{self.__name__}", attrs)
         elif builder:
             builder.note(f"T.{self.__name__}", "ignored", self._reason)
-        return self
+        return scopes.block() if builder and self.__name__ in ("block", "sblock") else self
 
     def __getattr__(self, name: str) -> Hint:
         if name.startswith("_") or not self.__name__.startswith("WS"):
