@@ -88,6 +88,7 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predi
     """Each thread copies `num_elems` adjacent elements, or writes zeros where `predicate` is false."""
     target, source = (arrays.pointer(end, "an operand of T.ptx_cp_async") for end in (dst_access_ptr, src_access_ptr))
     element, count = target.array.buffer.dtype, values.integer(num_elems, "num_elems")
+    count = build.mul(count, target.array.dtype.lanes)
     if source.array.buffer.dtype.bits != element.bits:
         raise CompileError(f"T.ptx_cp_async cannot copy {source.array.dtype} to {target.array.dtype}")
     wanted = current().settled(values.truth(True if predicate is None else predicate))
