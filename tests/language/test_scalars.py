@@ -342,9 +342,9 @@ def test_what_has_no_meaning_is_refused():
         T.import_source("int my_decode(int x) { return x; }")
         X[0] = T.call_extern("int32", "my_decode", X[0])  # here
 
-    @fails("nearest only", zeros(1), error=UnsupportedError)
+    @fails("not a rounding mode", zeros(1))
     def _(X):
-        X[0] = T.ieee_add(1.0, X[0], "rz")  # here
+        X[0] = T.ieee_add(1.0, X[0], "up")  # here
 
     @fails("widths differ", zeros(1))
     def _(X):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.errors import CompileError
 from tl2triton.frontend import values
 from tl2triton.frontend.values import Value, elementwise
 from tl2triton.ir import build, ops
 from tl2triton.ir.dtypes import FLOAT32, FLOAT64, integer
 from tl2triton.ir.expr import Const, Expr
-from tl2triton.language import scalars
+from tl2triton.language import directed, scalars
 from tl2triton.language.annotating import also_named
 
 __all__ = [
@@ -278,10 +278,15 @@ def fast_rcp(x: Any) -> Any:
     return apply("fast_divide", 1, x)
 
 
-def _nearest(name: str, mode: str) -> None:
-    if mode != "rn":
-        hint = "T.call_triton can apply libdevice's function for that mode"
-        raise UnsupportedError(f"T.{name} rounds to nearest only, not with rounding_mode={mode!r}", hint=hint)
+def _in_mode(mode: Any, nearest: Any, redirect: Callable[..., Expr], *operands: Any) -> Any:
+    """The nearest result, or else what `redirect` makes of the mode, that result and the operands."""
+    if mode not in ("rn", "rz", "ru", "rd"):
+        raise CompileError(f"{mode!r} is not a rounding mode", hint="use rn, rz, ru or rd")
+    if mode == "rn":
+        return nearest
+    if (kind := values.parts_of(nearest)[0].dtype) not in (FLOAT32, FLOAT64):
+        raise CompileError(f"the rounding mode {mode!r} needs float32 or float64, got {kind}")
+    return elementwise(lambda *lanes: redirect(mode, *(build.cast(x, kind) for x in lanes)), nearest, *operands)
 
 
 def _exactly(name: str, *operands: Any) -> Any:
@@ -295,15 +300,13 @@ def _exactly(name: str, *operands: Any) -> Any:
 
 
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
-    """x + y, rounded to nearest."""
-    _nearest("ieee_add", rounding_mode)
-    return apply("fma", x, 1, y)
+    """x + y, rounded to nearest ("rn"), towards zero ("rz"), upwards ("ru") or downwards ("rd")."""
+    return ieee_fmaf(x, 1, y, rounding_mode)
 
 
 def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
-    """x - y, rounded to nearest."""
-    _nearest("ieee_sub", rounding_mode)
-    return apply("fma", y, -1, x)
+    """x - y, rounded as by T.ieee_add."""
+    return ieee_fmaf(y, -1, x, rounding_mode)
 
 
 def _unfused_product(x: Any, y: Any) -> Expr:
@@ -315,33 +318,28 @@ def _unfused_product(x: Any, y: Any) -> Expr:
 
 
 def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
-    """x * y, rounded to nearest before anything is added to it."""
-    _nearest("ieee_mul", rounding_mode)
-    return elementwise(_unfused_product, x, y)
+    """x * y, rounded as by T.ieee_add before anything is added to it."""
+    return _in_mode(rounding_mode, elementwise(_unfused_product, x, y), directed.product, x, y)
 
 
 def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Any:
-    """x * y + z, rounded once to nearest."""
-    _nearest("ieee_fmaf", rounding_mode)
-    return apply("fma", x, y, z)
+    """x * y + z, rounded once as by T.ieee_add."""
+    return _in_mode(rounding_mode, apply("fma", x, y, z), directed.fused, x, y, z)
 
 
 def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Any:
-    """x / y, rounded to nearest."""
-    _nearest("ieee_fdiv", rounding_mode)
-    return _exactly("divide", x, y)
+    """x / y, rounded as by T.ieee_add."""
+    return _in_mode(rounding_mode, _exactly("divide", x, y), directed.quotient, x, y)
 
 
 def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Any:
-    """1 / x, rounded to nearest."""
-    _nearest("ieee_frcp", rounding_mode)
-    return _exactly("divide", 1, x)
+    """1 / x, rounded as by T.ieee_add."""
+    return ieee_fdiv(1, x, rounding_mode)
 
 
 def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Any:
-    """The square root, rounded to nearest."""
-    _nearest("ieee_fsqrt", rounding_mode)
-    return _exactly("sqrt", x)
+    """The square root, rounded as by T.ieee_add."""
+    return _in_mode(rounding_mode, _exactly("sqrt", x), directed.root, x)
 
 
 def ieee_frsqrt(x: Any) -> Any:

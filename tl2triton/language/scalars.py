@@ -12,6 +12,7 @@ from tl2triton.frontend.values import Symbolic, Value, dtype, elementwise, plain
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, E5M2, INT32, INT64, UINT32
 from tl2triton.ir.expr import Expr
+from tl2triton.language import stochastic
 
 __all__ = [
     "And",
@@ -47,6 +48,7 @@ __all__ = [
     "if_then_else",
     "index_to_coordinates",
     "infinity",
+    "is_f8f6f4_family",
     "is_float4",
     "is_float4_e2m1_unpacked",
     "is_float4_e2m1fn",
@@ -57,12 +59,15 @@ __all__ = [
     "min",
     "min_value",
     "popcount",
+    "q_multiply_shift",
+    "q_multiply_shift_per_axis",
     "reinterpret",
     "shift_left",
     "shift_right",
     "truncdiv",
     "truncmod",
     "tvm_thread_invariant",
+    "validate_gemm_ab_dtypes",
 ]
 
 PrimExpr, Ref, Var = Symbolic, values.Ref, functions.Variable
@@ -85,12 +90,35 @@ def is_float4_e2m1_unpacked(value: Any) -> bool:
     return dtype(value).is_float4_e2m1_unpacked()
 
 
+def is_f8f6f4_family(value: Any) -> bool:
+    """Whether a dtype is a float of 8, 6 or 4 bits."""
+    return dtype(value).scalar_name.startswith(("float8", "float6_", "float4"))
+
+
+def validate_gemm_ab_dtypes(
+    a_dtype: Any, b_dtype: Any, *, a_in_tmem: bool = False, allow_f8f6f4_mixed: bool = False
+) -> None:
+    """Raises ValueError if TileLang's products cannot take this pair of operand types."""
+    may_mix = allow_f8f6f4_mixed and is_f8f6f4_family(a_dtype) and is_f8f6f4_family(b_dtype)
+    if dtype(a_dtype) != dtype(b_dtype) and not a_in_tmem and not may_mix:
+        raise ValueError(f"a product cannot mix {a_dtype} with {b_dtype}; only the f8f6f4 family may be mixed")
+
+
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None, span: Any = None) -> Any:
-    """Converts a value. To an integer it truncates; to a float it rounds to nearest even. fp8 always saturates."""
+    """Converts a value. To an integer it truncates; to a float it rounds to nearest even. fp8 always saturates.
+
+    With `round="rs"`, the random word `rbits` chooses between the two neighbours of an fp32.
+    """
     to = values.dtype(dtype)
-    if round not in ("", "rn") or rbits is not None:
+    if round not in ("", "rn", "rs"):
         hint = "T.call_triton can apply your own conversion"
-        raise UnsupportedError(f"T.cast rounds to nearest even only, not with round={round!r}", hint=hint)
+        raise UnsupportedError(f'T.cast rounds with "rn" or "rs" only, not with round={round!r}', hint=hint)
+    if (round == "rs") != (rbits is not None):
+        raise CompileError('T.cast takes round="rs" and rbits together, or neither')
+    if round == "rs":
+        if not sat:
+            raise CompileError("stochastic rounding always saturates, so it cannot take sat=False")
+        return stochastic.rounded(value, to, rbits)
     if round and to.scalar_name == "tfloat32":
         return _rounded_to_tf32(values.cast(value, values.dtype("float32").with_lanes(to.lanes)), sat)
     return values.cast(value, to)
@@ -243,6 +271,20 @@ def __fns(mask: Any, base: Any, offset: Any) -> Any:
         reached = values.cast(popcount(word << (32 - step - place)), "int32")
         place = lazy.kept(place + Select(reached < rank, step, 0))
     return values.cast(Select((rank >= 1) & (rank <= total), place, -1), UINT32.name)
+
+
+def q_multiply_shift(x: Any, y: Any, q: Any, s: Any) -> Any:
+    """x * y * 2**s as int32, where y has q bits of fraction. A tie is rounded upwards."""
+    return q_multiply_shift_per_axis(x, y, max(s, 0), max(-s, 0), q, True, True)
+
+
+def q_multiply_shift_per_axis(
+    x: Any, y: Any, ls: Any, rs: Any, q: Any, is_lshift_required: Any, is_rshift_required: Any
+) -> Any:
+    """`T.q_multiply_shift` with the two shifts apart. As in TileLang, the right one is made whatever its flag."""
+    one, wide, factor, left, right = (values.cast(operand, "int64") for operand in (1, x, y, ls, rs + q))
+    product = Select(is_lshift_required, wide << left, wide) * factor
+    return values.cast(product + (one << right - 1) >> right, "int32")
 
 
 def isnullptr(x: Any, span: Any = None) -> Any:
