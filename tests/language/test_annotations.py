@@ -10,7 +10,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tests.support import assert_same
-from tests.tracing import counting, fails, program, run, zeros
+from tests.tracing import counting, fails, ints, program, run, zeros
 from tl2triton import UnsupportedError
 from tl2triton.ir import visit
 from tl2triton.ir.stmt import Arrive, Atomic
@@ -54,6 +54,7 @@ def calls(X, given):
         "Persistent": ([4], 2, 0),
         "thread_binding": (1, "threadIdx.x"),
         "call_extern call_pure_extern call_intrin": ("float32", "expf", 1.0),
+        "Call": ("float32", "tirx.exp", [1.0]),
         "tma_scatter4": (four, X, 0, [0, 1, 2, 3]),
     }
     for names, args in arguments.items():
@@ -223,10 +224,47 @@ def test_an_address_outside_global_memory_is_refused():
         T.make_tensor_from_addr(addr=X[0], shape=(4,), storage_scope="shared")  # here
 
 
-def test_an_offset_in_another_type_is_refused():
-    @fails("counts its offset in int8", zeros(4), error=UnsupportedError)
-    def _(X):
-        T.tvm_access_ptr("int8", X.data, 4, 1, 1)  # here
+@pytest.mark.parametrize(("unit", "size"), [("int8", 1), ("float32", 4), ("float16x4", 8)])
+def test_an_access_pointer_counts_in_its_own_type(unit, size):
+    @run(counting(2, 8), out := zeros(4))
+    def _(X, Y):
+        tile, kind = T.alloc_shared((2, 4), "int32"), T.type_annotation(unit)
+        source = T.tvm_access_ptr(kind, X.data, 40 // size, 1, 1)
+        T.ptx_cp_async(T.tvm_access_ptr(kind, tile.data, 16 // size, 1, 2), source, 16 // size)
+        T.copy(tile[1, :], Y)
+
+    assert out.tolist() == [10, 11, 12, 13]
+
+
+def test_a_predicate_keeps_threads_from_their_iterations():
+    @run(ints(3, 0), out := zeros(2, 32), threads=32)
+    def _(X, Y):
+        mirrored, few = T.Fragment((32,), lambda i: (31 - i, 0)), T.get_thread_binding() < X[0]
+        for i in T.Parallel(32, loop_layout=mirrored, annotations={"parallel_loop_predicate": few}):
+            Y[0, i] = 1
+        for n in T.serial(2):
+            for i in T.Parallel(32, annotations={"parallel_loop_predicate": X[n] > 0}):
+                Y[1, i] += n + 1
+
+    assert out.tolist() == [[0] * 29 + [1] * 3, [1] * 32]
+
+
+@pytest.mark.parametrize(("op", "expected"), [("sum", [11, 27]), ("max", [5, 7])])
+def test_a_seed_counts_once(op, expected):
+    @run(counting(2, 4), out := zeros(2), threads=32)
+    def _(X, Y):
+        total = T.alloc_reducer((2,), "int32", op)
+        T.reducer_init(total)
+        for i, j in T.Parallel(2, 4):
+            T.reducer_update(total[i], X[i, j])
+        T.finalize_reducer(total, Y, annotations={"seed": X[1, 1]})
+
+    assert out.tolist() == expected
+
+    @fails("both a seed", zeros(2))
+    def _(Y):
+        T.reducer_init(total := T.alloc_reducer((2,), "int32", op), 1)
+        T.finalize_reducer(total, Y, annotations={"seed": 1})  # here
 
 
 def test_each_conversion_to_tfloat32_rounds_and_only_a_named_mode_takes_ties_to_even():

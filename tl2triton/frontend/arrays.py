@@ -28,6 +28,10 @@ def _from_end(index: Expr, size: Expr) -> Expr:
     return index if current().scope.proves(positive) else build.select(positive, index, build.add(index, size))
 
 
+def _has_step(key: Any) -> bool:
+    return isinstance(key, slice) and key.step is not None and constant_of(integer(key.step, "a step")) != 1
+
+
 class Array:
     """A tensor or an on-chip buffer. `extents` has one more axis than `shape` if the dtype is a vector."""
 
@@ -45,6 +49,8 @@ class Array:
         """Where the program put it, which is the buffer's space unless its shape is known only at run time."""
         self.combiner: str | None = None
         """How a reducer combines its updates."""
+        self.has_start = False
+        """Whether a reducer was given a value to start from."""
 
     @property
     def name(self) -> str:
@@ -116,8 +122,9 @@ class Array:
     def _span(self, key: Any, axis: int) -> tuple[Expr, Expr]:
         if not isinstance(key, slice):
             return self._index(key, axis), ONE
-        if key.step is not None and constant_of(integer(key.step, "a step")) != 1:
-            raise UnsupportedError(f"a slice of {self.name} has a step", hint="index it in a T.Parallel loop")
+        if _has_step(key):
+            hint = "as in TileLang, only the last axis of a store's target may; use a T.Ramp or a T.Parallel loop"
+            raise UnsupportedError(f"a slice of {self.name} has a step", hint=hint)
         start = ZERO if key.start is None else self._index(key.start, axis)
         stop = self.extents[axis] if key.stop is None else self._index(key.stop, axis)
         length = constant_of(build.sub(stop, start))
@@ -142,6 +149,20 @@ class Array:
         columns = (values.broadcast(values.parts_of(key), lanes) for key in keys)
         return tuple(self.element(self._region(row).origin) for row in zip(*columns, strict=True))
 
+    def _stepped(self, key: slice, value: Any) -> Any:
+        """The lanes of a last index `start:stop:step` that `value` is stored to."""
+        step = values.static(key.step, f"the step of a slice of {self.name}")
+        if step == 0 or (step < 0 and (key.start is None or key.stop is None)):
+            raise CompileError(f"a slice of {self.name} needs a positive step, or a negative one and both its ends")
+        start = ZERO if key.start is None else self._index(key.start, -1)
+        stop = self.extents[-1] if key.stop is None else self._index(key.stop, -1)
+        length = values.static(build.sub(stop, start), f"the length of a slice of {self.name} that has a step")
+        # For a negative step, TileLang's count is not Python's.
+        lanes, given = (length + step - 1) // step, len(values.parts_of(value))
+        if not 1 <= lanes <= max(LANES) or (given != lanes and (given > 1 or step < 0)):
+            raise CompileError(f"this slice of {self.name} has {lanes} element(s), but its value has {given} lane(s)")
+        return values.wrap([build.add(start, lane * step) for lane in range(lanes)])
+
     def __getitem__(self, key: Any) -> Any:
         keys = self._keys(key)
         if self.buffer.space is Space.BARRIER:
@@ -157,6 +178,8 @@ class Array:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         keys = self._keys(key)
+        if keys and _has_step(keys[-1]) and not any(isinstance(item, slice) for item in keys[:-1]):
+            keys[-1] = self._stepped(keys[-1], value)
         if any(isinstance(item, Vector) for item in keys):
             return values.store(self._gathered(keys), value)
         region = self._region(keys)

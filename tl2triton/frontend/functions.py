@@ -152,6 +152,7 @@ def trace(
             # A body that reads its tensors' shapes needs numbers, and has nothing left to declare.
             if not (probing and builder.unknown_consts and not builder.addresses):
                 result = call(arguments)
+                builder.close(1)  # Ends a kernel that T.launch_thread began.
     builder.root = None
     return builder, result
 

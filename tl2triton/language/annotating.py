@@ -42,7 +42,7 @@ _IGNORED = {
     "it is for another kind of device": "enable_offset multi_buffer_eligible tl.cpu_grid_dim",
     "it means nothing to this operation": """
         barrier emit_arrive l2_hit_ratio_map layout_map leader_scope_threads memory_order nan_propagate padding_map
-        safe_value_map
+        parallel_loop_predicate safe_value_map seed
     """,
 }
 _REFUSED = {
@@ -52,8 +52,6 @@ _REFUSED = {
     ("makes a copy gather or scatter rows", "use T.tma_gather4 or T.tma_scatter4"): """
         gather4_col gather4_rows is_gather4 is_scatter4
     """,
-    ("keeps threads out of a loop", "put the loop's body under an `if`"): "parallel_loop_predicate",
-    ("starts a reducer", "give the value to T.reducer_init"): "seed",
     ("sets up a buffer", "use T.alloc_var, T.alloc_reducer or T.alloc_barrier"): """
         barrier_init reducer_info reducer_info_v2 tl.local_var_init
     """,

@@ -112,9 +112,17 @@ def Parallel(
     """A nest of loops whose iterations are unordered and are shared among the block's threads."""
     sizes = _extents(extents, "T.Parallel")
     keywords = {"coalesced_width": coalesced_width, "prefer_async": prefer_async}
-    given = annotated("T.Parallel", annotations, ["parallel_loop_layout"], **keywords)
+    given = annotated("T.Parallel", annotations, ["parallel_loop_layout", "parallel_loop_predicate"], **keywords)
     layout = loop_layout or given.get("parallel_loop_layout")
-    return DeviceLoop(lambda builder: flow.open_parallel(builder, sizes, owner_rule(layout, len(sizes))))
+
+    def enter(builder: Builder) -> Sequence[Expr]:
+        # A thread that the predicate keeps out leaves its iterations undone, so the test is inside the loop.
+        wanted = builder.settled(values.truth(given.get("parallel_loop_predicate", True)))
+        axes = flow.open_parallel(builder, sizes, owner_rule(layout, len(sizes)))
+        builder.guard(wanted)
+        return axes
+
+    return DeviceLoop(enter)
 
 
 def grid(*extents: Any) -> DeviceLoop:

@@ -39,6 +39,7 @@ def reducer_init(reducer: Any, init: Any = None) -> None:
     builder.launched().reducing.pop(buffer, None)
     copies.fill(region, build.identity(op, buffer.dtype) if init is None else init)
     builder.launched().reducing[buffer] = builder.here()
+    region.array.has_start = init is not None
 
 
 def reducer_update(target: Any, value: Any) -> None:
@@ -57,9 +58,15 @@ def reducer_update(target: Any, value: Any) -> None:
 
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
-    """Ends a reducer's updates, and copies the result to `dst` if that is given."""
-    annotated("T.finalize_reducer", annotations, batch=batch)
-    region, _ = _reducer(reducer, "T.finalize_reducer")
+    """Ends a reducer's updates, and copies the result to any `dst`. A `seed` is one more update of each element."""
+    seed = annotated("T.finalize_reducer", annotations, ["seed"], batch=batch).get("seed")
+    region, op = _reducer(reducer, "T.finalize_reducer")
     current().launched().reducing.pop(region.array.buffer, None)
+    if seed is not None:
+        if region.array.has_start:
+            raise CompileError(f"{region.array.name} has both a seed and a value from T.reducer_init", hint="give one")
+        term, axes = current().settled(build.cast(values.expr(seed), region.array.buffer.dtype)), region.long_axes
+        with copies.each_element([region.extents[axis] for axis in axes], region) as at:
+            copies.write(region, at, axes, build.binary(op, region.at(at, axes), term))
     if dst is not None:
         copies.copy(region, dst)

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import flow, hooks, values
-from tl2triton.frontend.builder import current
+from tl2triton.frontend import arrays, flow, hooks, values
+from tl2triton.frontend.builder import active, current
 from tl2triton.frontend.functions import Macro
-from tl2triton.ir import build, stmt
+from tl2triton.ir import build, stmt, visit
 from tl2triton.ir.expr import Var
 from tl2triton.ir.schedule import unscheduled
-from tl2triton.language import scalars
+from tl2triton.language import externs, scalars
+from tl2triton.language.annotating import annotated
+from tl2triton.language.scopes import env_thread, launch_thread, where
 
 __all__ = [
     *("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE"),
     *("BufferLoad", "Else", "If", "Then", "While", "attr", "bind", "break_loop", "buffer_store"),
     *("continue_loop", "evaluate", "inline", "let", "meta_class", "meta_var"),
+    *("Any", "Call", "Let", "Ptr", "StringImm", "buffer_var", "get_let_value", "has_let_value", "var"),
+    "env_thread",
+    "launch_thread",
+    "where",
 ]
 
 Add, Sub, Mul, FloorDiv, FloorMod = operator.add, operator.sub, operator.mul, scalars.floordiv, scalars.floormod
@@ -30,6 +37,31 @@ Min, Max, Mod = scalars.min, scalars.max, scalars.truncmod
 def Div(a: Any, b: Any) -> Any:
     """Division as in C."""
     return a / b if any(values.parts_of(x)[0].dtype.is_float for x in (a, b)) else scalars.truncdiv(a, b)
+
+
+def Call(dtype: Any, op: str, args: Any, annotations: Any = None, span: Any = None) -> Any:
+    """`T.call_intrin`, with the operands in a list."""
+    is_extern = isinstance(op, str) and op.rpartition(".")[2] in ("call_extern", "call_pure_extern")
+    annotated("T.Call", annotations)
+    return externs.call_extern(dtype, *(args if is_extern else (op, *args)))
+
+
+def StringImm(value: str, span: Any = None) -> str:
+    """The string itself."""
+    return str(value)
+
+
+def Ptr(dtype: Any, storage_scope: str = "global") -> Any:
+    """The old spelling of `T.handle(dtype)`: the type of a pointer parameter."""
+    return values.dtype("handle")
+
+
+buffer_var = Ptr
+
+
+def var(dtype: Any, name: str = "") -> Any:
+    """The old spelling of `T.Var(name, dtype)`."""
+    return scalars.Var(name or "value", dtype)
 
 
 def BufferLoad(buffer: Any, indices: Any) -> Any:
@@ -58,11 +90,45 @@ def bind(value: Any, type_annotation: Any = None) -> Any:
 
 def let(v: Any, value: Any) -> Any:
     """Gives a value to a scalar that was declared as, say, `T.int32()`, for the rest of the block."""
-    builder, var = current(), values.expr(v)
-    if not isinstance(var, Var) or not builder.is_known_at_launch(var) or var in builder.params.values():
-        raise CompileError(f"T.let needs a scalar that has no value yet, got {values.describe(v)}")
-    builder.emit(stmt.Let(var, build.cast(values.expr(value), var.dtype)))
+    name = _unbound(v, "T.let")
+    current().emit(stmt.Let(name, build.cast(values.expr(value), name.dtype)))
     return nullcontext(v)
+
+
+def Let(expr: Any, where: Mapping[Any, Any]) -> Any:
+    """`expr`, with a value for each scalar in `where` that was declared as, say, `T.int32()`."""
+    given = {}
+    for key, value in where.items():
+        name = _unbound(key, "T.Let")
+        given[name] = values.expr(values.cast(value, name.dtype.name))
+    return values.wrap([visit.substitute(part, given) for part in values.parts_of(expr)])
+
+
+def _unbound(scalar: Any, what: str) -> Var:
+    builder, name = current(), values.expr(scalar)
+    if not isinstance(name, Var) or not builder.is_known_at_launch(name) or name in builder.params.values():
+        raise CompileError(f"{what} needs a scalar that has no value yet, got {values.describe(scalar)}")
+    return name
+
+
+def get_let_value(var: Any) -> Any:
+    """The expression or the slice that a name was bound to, else None."""
+    if isinstance(var, arrays.Region) and var.reserved is not None:
+        return replace(var, reserved=None, read=())
+    builder = active()
+    if builder is None or not isinstance(var, values.Value):
+        return None
+    for item in (item for frame in builder.frames for item in frame.items):
+        if isinstance(item, stmt.Let) and item.var is values.expr(var):
+            found = values.Value(item.value)
+            found.origin = var.origin
+            return found
+    return None
+
+
+def has_let_value(var: Any) -> bool:
+    """Whether a name was bound to an expression or a slice."""
+    return get_let_value(var) is not None
 
 
 @contextmanager
@@ -132,10 +198,12 @@ class attr:
         self._entry = {attr_key: node}
 
     def __enter__(self) -> None:
-        self._outer = current().attributes
+        self._outer, self._depth = current().attributes, None if current().launch else len(current().frames)
         current().attributes = {**self._outer, **self._entry}
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None and self._depth:
+            current().close(self._depth)  # Ends a kernel that T.launch_thread began.
         current().attributes = self._outer
 
 

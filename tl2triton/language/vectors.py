@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import arrays, values
+from tl2triton.frontend import arrays, parameters, values
 from tl2triton.frontend.arrays import Array, Pointer
 from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import UINT32
-from tl2triton.ir.expr import Load
+from tl2triton.ir.expr import Load, Space
 
 __all__ = [
     "Broadcast",
@@ -39,6 +41,7 @@ __all__ = [
     "sts64",
     "sts128",
     "tvm_access_ptr",
+    "type_annotation",
     "vectorcombine",
     "vectorhigh",
     "vectorlow",
@@ -110,14 +113,32 @@ def address_of(obj: Any, span: Any = None) -> Pointer:
     return access_ptr(obj)
 
 
+def type_annotation(dtype: Any) -> Any:
+    """A value that stands for its type, as in `T.tvm_access_ptr`."""
+    return values.cast(0, dtype)
+
+
 def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Pointer:
-    """`T.access_ptr` in TVM's spelling."""
-    start = access_ptr(data, offset=offset)
-    unit = values.dtype(getattr(ptype, "dtype", ptype)) if isinstance(ptype, str | values.Value) else start.array.dtype
-    if unit.bits != start.array.dtype.bits and build.as_int(values.expr(offset)) != 0:
-        message = f"T.tvm_access_ptr counts its offset in {unit}, but {start.array.name} is {start.array.dtype}"
-        raise UnsupportedError(message, hint="take a T.view of that type")
-    return start
+    """The address of element `offset` of the memory at `data`, taken to have the type `ptype`."""
+    start = access_ptr(data)
+    is_typed = isinstance(ptype, values.Symbolic) or (isinstance(ptype, str) and ptype != "handle")
+    unit = values.dtype(getattr(ptype, "dtype", ptype)) if is_typed else start.array.dtype
+    if (unit.element, unit.lanes) != (start.array.dtype.element, start.array.dtype.lanes):
+        start = _retyped(start, unit)
+    return access_ptr(start, offset=build.mul(values.integer(offset, "an offset"), unit.lanes))
+
+
+def _retyped(start: Pointer, unit: values.dtype) -> Pointer:
+    """The same address, in a flat view of another type."""
+    array, old, new = start.array, start.array.dtype.bits, unit.bits * unit.lanes
+    skipped = build.add(build.flatten(start.indices, build.row_major(array.extents)), start.offset)
+    if array.buffer.strides or array.space is Space.POINTER or (skipped is not arrays.ZERO and old % unit.bits):
+        message = f"T.tvm_access_ptr cannot take this address in {array.name} as one of {unit}"
+        raise UnsupportedError(message, hint="give it the `data` of a contiguous buffer")
+    count = reduce(build.mul, array.extents, build.as_expr(old // math.gcd(old, new)))
+    count = build.binary("floordiv", count, new // math.gcd(old, new))
+    flat = parameters.view_of(array, parameters.TensorType([count], unit))
+    return access_ptr(flat, offset=build.mul(skipped, old // unit.bits))
 
 
 def handle_add_byte_offset(handle: Any, offset: Any) -> Any:
