@@ -10,7 +10,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tests.support import assert_same
-from tests.tracing import counting, fails, ints, program, run, zeros
+from tests.tracing import counting, execute, fails, ints, program, run, zeros
 from tl2triton import UnsupportedError
 from tl2triton.ir import visit
 from tl2triton.ir.stmt import Arrive, Atomic
@@ -234,6 +234,21 @@ def test_an_access_pointer_counts_in_its_own_type(unit, size):
         T.copy(tile[1, :], Y)
 
     assert out.tolist() == [10, 11, 12, 13]
+
+
+def test_a_shared_buffer_of_a_run_time_shape_takes_a_layout():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def staged(X: T.Tensor((n, 4), "int32"), Y: T.Tensor((n, 4), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((n, 4), "int32")
+            T.annotate_layout({tile: T.Layout((n, 4), lambda i, j: (j, i))})
+            T.copy(X, tile)
+            T.copy(tile, Y)
+
+    execute(staged, counting(3, 4), out := zeros(3, 4))
+    assert_same(out, counting(3, 4))
 
 
 def test_a_predicate_keeps_threads_from_their_iterations():

@@ -26,6 +26,35 @@ def test_launched_threads_make_kernels():
     assert [kernel.threads for kernel in twice.program.kernels] == [24, 24]
 
 
+def test_bound_loops_make_a_kernel():
+    @T.prim_func
+    def numbered(Y: T.Tensor((3, 4), "int32")):
+        for b in T.thread_binding(1, 3, thread="blockIdx.x"):
+            for t in T.thread_binding(4, thread="threadIdx.x"):
+                Y[b, t] = b * 4 + t
+
+    execute(numbered, out := zeros(3, 4))
+    assert out.tolist() == [[0] * 4, [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+def test_a_safe_value_lasts_for_its_block():
+    @run(ints(5), ints(6), out := zeros(5, 2), threads=2)
+    def _(X, Z, Y):
+        T.copy(X[0:2], Y[0, :])
+        with T.sblock("outer"):
+            with T.sblock("inner"):
+                T.copy(X[0:2], Y[1, :])
+                T.annotate_safe_value({X: -2, Z: -3})
+                T.copy(Z[0:2], Y[2, :])
+            T.annotate_safe_value({X: -1})
+            X[0] = 7
+            T.sync_threads()
+            T.copy(X[0:2], Y[3, :])
+        T.copy(X[0:2], Y[4, :])
+
+    assert out.tolist() == [[5, 0], [5, -2], [6, -3], [7, -1], [7, 0]]
+
+
 def test_a_launch_must_agree_with_its_kernel():
     @run(out := zeros(32), threads=32)
     def _(Y):

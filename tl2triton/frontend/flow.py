@@ -69,6 +69,8 @@ class DeviceLoop:
     """Its iterations, if they are constant; around a T.Kernel it is unrolled."""
     assignable: bool = False
     """Whether `name = loop` opens it for the rest of the block."""
+    launches: bool = False
+    """Whether it begins a kernel where there is none."""
 
     def __iter__(self) -> Iterator[Any]:
         """For a plain Python function, whose `break` or `return` would skip the end of the loop."""
@@ -79,7 +81,7 @@ class DeviceLoop:
 
     def iterations(self) -> Iterator[Any]:
         builder = current()
-        if builder.launch is None:
+        if builder.launch is None and not self.launches:
             if self.unrolled is None and not builder.probing:
                 hint = "give it constant bounds, or call the kernel in a Python loop"
                 raise UnsupportedError("a loop around T.Kernel must be serial, with constant bounds", hint=hint)
@@ -227,7 +229,7 @@ class Looping:
         self._builder = current()
         self._iterable = iterable.iterations() if isinstance(iterable, DeviceLoop) else iterable
         self._outside = self._inside = len(self._builder.frames)
-        self._on_device = isinstance(iterable, DeviceLoop) and self._builder.launch is not None
+        self._on_device = isinstance(iterable, DeviceLoop) and (self._builder.launch is not None or iterable.launches)
         if has_else and self._on_device:
             raise UnsupportedError("a run-time loop cannot have `else`", hint="keep a flag in a T.alloc_var")
 

@@ -17,6 +17,8 @@ from tl2triton.ir.program import BufferLayout, Swizzle
 from tl2triton.ir.stmt import Stmt, Store
 from tl2triton.language.annotating import annotated
 from tl2triton.language.layout import Fragment, Layout
+from tl2triton.language.safe_values import VIEWED
+from tl2triton.language.scopes import innermost_block
 
 __all__ = [
     "annotate_compile_flags",
@@ -56,7 +58,9 @@ def annotate_layout(layout_map: Any) -> None:
         layout = layout if isinstance(layout, Layout) else Layout(array.shape, layout)
         if len(layout.axes) != array.rank:
             layout = _fitted(layout, array)
-        if not array.buffer.on_chip:
+        if array.space is not array.buffer.space:
+            current().note(f"the layout of {array.name}", "ignored", "its shape is known only at run time")
+        elif not array.buffer.on_chip:
             _move_addresses(launch, array, layout)
         elif isinstance(layout, Fragment):
             if (owner := layout.owner()) and array.combiner is None:
@@ -97,6 +101,8 @@ def _move_addresses(launch: Launch, array: Array, layout: Layout) -> None:
         stored = replace(tensor, shape=(build.row_major((1, *tensor.shape))[0],), base=tensor.root)
 
     def moved(node: Expr) -> Expr:
+        if isinstance(node, Load) and VIEWED.get(node.buffer) is tensor:
+            raise UnsupportedError(f"{array.name} has a layout, so its safe value must be that of the whole kernel")
         if not isinstance(node, Load) or node.buffer is not tensor:
             return node
         if is_permutation:
@@ -123,10 +129,12 @@ def _fallback(array: Array, value: Any) -> Expr:
 
 
 def annotate_safe_value(safe_value_map: Any) -> None:
-    """Gives the value that a read outside a tensor has in place of 0."""
+    """Gives the value that a read outside a tensor has in place of 0, throughout its T.sblock or T.Kernel."""
     launch, entries = _entries(safe_value_map, "T.annotate_safe_value")
     for array, value in entries:
-        if array.buffer.space is Space.GLOBAL:
+        if array.buffer.space is Space.GLOBAL and (block := innermost_block()):
+            block.safe_values[array.buffer] = _fallback(array, value)
+        elif array.buffer.space is Space.GLOBAL:
             launch.annotate("safe_values", array.buffer, _fallback(array, value))
         else:
             current().note(array.name, "its safe value is unused", "only reads of a tensor are checked")

@@ -15,7 +15,7 @@ from tl2triton.frontend.flow import DeviceLoop
 from tl2triton.ir import build
 from tl2triton.ir.expr import Expr
 from tl2triton.ir.stmt import Pipeline
-from tl2triton.language import launch
+from tl2triton.language import launch, scopes
 from tl2triton.language.annotating import among, annotated
 from tl2triton.language.layout import owner_rule
 
@@ -160,16 +160,16 @@ def Persistent(
 
 
 def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> DeviceLoop:
-    """A loop with one iteration for each thread along "threadIdx.x", "threadIdx.y" or "threadIdx.z"."""
+    """A loop with one iteration for each thread or block along "threadIdx.x", "blockIdx.y" and so on."""
     annotated("T.thread_binding", annotations)
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
     first, end = _extents((0, start) if stop is None else (start, stop), "T.thread_binding")
     names = [f"threadIdx.{axis}" for axis in "xyz"]
-    if thread not in names:
-        raise UnsupportedError(f"T.thread_binding cannot bind {thread!r}", hint="T.Kernel gives the block indices")
 
     def enter(builder: Builder) -> list[Expr]:
+        if thread not in names or scopes.takes_launches(builder):
+            return [build.add(first, values.expr(scopes.launch_thread(thread, build.sub(end, first))))]
         dim, count = names.index(thread), values.static(build.sub(end, first), "the extent of T.thread_binding")
         if count > (threads := launch.get_thread_extent(dim)):
             raise UnsupportedError(f"T.thread_binding needs {count} threads along {thread}, the kernel has {threads}")
@@ -177,7 +177,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
         builder.guard(build.binary("lt", own, count))
         return [build.add(first, own)]
 
-    return DeviceLoop(enter, assignable=True)
+    return DeviceLoop(enter, assignable=True, launches=True)
 
 
 def loop_break() -> None:

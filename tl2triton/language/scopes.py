@@ -1,24 +1,25 @@
-"""The scopes of TVM's script: launched threads, and blocks with a predicate."""
+"""The scopes of TVM's script: launched threads, and blocks with their predicates and safe values."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tl2triton import limits
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, values
-from tl2triton.frontend.builder import Builder, current
+from tl2triton.frontend.builder import Builder, Frame, current
 from tl2triton.frontend.values import Symbolic, Value
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32
-from tl2triton.ir.expr import Expr
+from tl2triton.ir.expr import Buffer, Expr
 from tl2triton.ir.printer import show
 from tl2triton.ir.stmt import Assume, Block, If, Let
-from tl2triton.language import launch
+from tl2triton.language import launch, safe_values
 
 _TAGS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"]
 _LAUNCHED, _BLOCK = "launched threads", "open block"
@@ -77,6 +78,11 @@ def launch_thread(thread: Any, extent: Any) -> Any:
     return _Launched(values.expr(named), depth)
 
 
+def takes_launches(builder: Builder) -> bool:
+    """Whether no T.Kernel has set the extents."""
+    return builder.launch is None or _LAUNCHED in builder.attributes
+
+
 def _begin(builder: Builder) -> int:
     """Opens a kernel that lasts as long as the block around it. Its extents come one by one, so nothing is assumed."""
     depth, outer = len(builder.frames), builder.attributes
@@ -115,15 +121,37 @@ def _extend(builder: Builder, declared: set[int], place: int, size: Expr) -> Non
     started.kernel, started.thread_extents = replace(started.kernel, threads=math.prod(extents)), tuple(extents)
 
 
+@dataclass
+class OpenBlock:
+    """A `T.sblock`: the frame that holds it, and how many items and names that had before it."""
+
+    frame: Frame
+    items: int
+    names: int
+    depth: int | None = None
+    """How many frames stay open after it, if a `T.where` or a kernel has begun inside."""
+    safe_values: dict[Buffer, Expr] = field(default_factory=dict)
+
+
+def innermost_block() -> OpenBlock | None:
+    """The `T.sblock` that is open, if it is inside the kernel."""
+    builder = current()
+    found = builder.attributes.get(_BLOCK)
+    inside = itertools.dropwhile(lambda frame: frame.kind != "kernel", builder.frames)
+    return found if found and found.frame in inside else None
+
+
 @contextmanager
 def block() -> Iterator[None]:
-    """The body of a `T.sblock`, with which a `T.where` or a kernel that begins in it ends."""
+    """The body of a `T.sblock`, with which a `T.where`, a safe value or a kernel that begins in it ends."""
     builder = current()
-    outer, frame = builder.attributes, builder.frames[-1]
-    ends = [] if builder.launch else [len(builder.frames)]
-    builder.attributes = {**outer, _BLOCK: (frame, len(frame.items), len(frame.bound), ends)}
+    outer, frame, depth = builder.attributes, builder.frames[-1], len(builder.frames)
+    own = OpenBlock(frame, len(frame.items), len(frame.bound), None if builder.launch else depth)
+    builder.attributes = {**outer, _BLOCK: own}
     yield
-    builder.close(min(ends, default=len(builder.frames)))
+    builder.close(depth if own.safe_values else own.depth or len(builder.frames))
+    for tensor, value in own.safe_values.items():
+        frame.items[own.items :] = safe_values.scoped(builder.launched(), frame.items[own.items :], tensor, value)
     builder.attributes = outer
 
 
@@ -132,12 +160,10 @@ def where(predicate: Any) -> None:
     builder, test = current(), values.truth(predicate)
     started = builder.launched("T.where")
     kernel = next(frame for frame in builder.frames if frame.kind == "kernel")
-    frame, first, bound, ends = builder.attributes.get(_BLOCK, (None, 0, 0, []))
-    if frame not in builder.frames[builder.frames.index(kernel) :]:
-        frame, first, bound, ends = kernel, 0, len(started.kernel.blocks) + 1, []
-    if frame is not builder.frames[-1]:
+    own = innermost_block() or OpenBlock(kernel, 0, len(started.kernel.blocks) + 1)
+    if (frame := own.frame) is not builder.frames[-1]:
         raise CompileError("T.where must be directly inside T.sblock or T.Kernel, once", hint="use `if`")
-    test, earlier, names = builder.expanded(test), frame.items[first:], frame.bound[bound:]
+    test, earlier, names = builder.expanded(test), frame.items[own.items :], frame.bound[own.names :]
     if not test.variables.isdisjoint(names):
         raise CompileError("the condition of T.where is needed before its block, which computes it", hint="use `if`")
     by_thread, loc = builder.differs_by_thread(test), builder.here()
@@ -147,8 +173,8 @@ def where(predicate: Any) -> None:
             raise UnsupportedError("T.where keeps threads from their share of a tile operation", loc, "use `if`")
         return (branch,)
 
-    del frame.items[first:], frame.bound[bound:]
-    ends.append(len(builder.frames))
+    del frame.items[own.items :], frame.bound[own.names :]
+    own.depth = len(builder.frames)
     builder.open_statement("branch", If(test, ()), finish)
     builder.frames[-1].items += earlier
     builder.frames[-1].bound += names
