@@ -336,6 +336,13 @@ def test_the_indices_of_blocks_and_clusters():
     assert (out - 2200).tolist() == [[0, 2], [1, 3], [10, 12], [11, 13]]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_step_towards_a_wider_float_is_one_of_the_first_type(dtype):
+    x = torch.tensor([1.0, -1.0, 0.0], dtype=dtype)
+    stepped = applied(lambda a: T.nextafter(a, T.float32(a) - 1e-6), x)
+    assert torch.equal(stepped, x.nextafter(x - 1))
+
+
 def test_what_has_no_meaning_is_refused():
     @fails("my_decode", zeros(1), error=UnsupportedError)
     def _(X):

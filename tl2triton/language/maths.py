@@ -215,10 +215,12 @@ def ldexp(x: Any, exponent: Any) -> Any:
 
 
 def nextafter(x: Any, y: Any) -> Any:
-    """The next value after x in the direction of y."""
+    """The next value after x in the direction of y. A float x keeps its type; a 16-bit one sees all of a wider y."""
 
-    def neighbour(*operands: Any) -> Expr:
-        a, b = map(Value, build.unify(*operands))
+    def neighbour(start: Any, goal: Any) -> Expr:
+        a, b = map(Value, build.unify(start, goal))
+        if isinstance(start, Expr) and start.dtype.is_float:
+            a, b = Value(start), b if start.dtype.bits == 16 else b.astype(start.dtype.name)
         if not a.dtype.element.is_float or a.dtype.bits < 16:
             raise CompileError(f"T.nextafter needs a float of 16 bits or more, got {a.dtype}")
         word = values.dtype(f"int{a.dtype.bits}")
@@ -226,7 +228,8 @@ def nextafter(x: Any, y: Any) -> Any:
         moved = scalars.Select(
             a == 0, copysign(scalars.reinterpret(word(1), a.dtype), b), scalars.reinterpret(step, a.dtype)
         )
-        return values.expr(scalars.Select(isnan(a) | isnan(b), a + b, scalars.Select(a == b, b, moved)))
+        spoilt, reached = (a + b).astype(a.dtype), b.astype(a.dtype)
+        return values.expr(scalars.Select(isnan(a) | isnan(b), spoilt, scalars.Select(a == b, reached, moved)))
 
     return elementwise(neighbour, x, y)
 
