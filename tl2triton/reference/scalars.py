@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tl2triton.ir import ops
-from tl2triton.ir.dtypes import BOOL, E8M0, FLOAT32, FLOAT64, DType
+from tl2triton.ir.dtypes import BOOL, E5M2, E8M0, FLOAT32, FLOAT64, DType
 
 Array = np.ndarray[Any, Any]
 
@@ -16,6 +16,8 @@ _NARROW_INTEGERS = {"int4": np.int8, "uint4": np.uint8}
 
 
 def constant(value: Any, dtype: DType) -> Array:
+    if dtype is E5M2:  # A conversion would saturate its infinity.
+        return np.array([value], dtype.numpy)
     return convert(np.array([value], np.float64 if dtype.is_float else np.uint64 if value > 0 else np.int64), dtype)
 
 
