@@ -343,6 +343,15 @@ def test_a_step_towards_a_wider_float_is_one_of_the_first_type(dtype):
     assert torch.equal(stepped, x.nextafter(x - 1))
 
 
+def test_an_infinity_of_fp8_is_not_saturated():
+    @run(out := zeros(4, dtype=torch.float8_e5m2))
+    def _(Y):
+        T.fill(Y, T.infinity("float8_e5m2"))
+        Y[1] = T.reinterpret(T.uint8(0xFC), "float8_e5m2")
+
+    assert out.float().tolist() == [math.inf, -math.inf, math.inf, math.inf]
+
+
 def test_what_has_no_meaning_is_refused():
     @fails("my_decode", zeros(1), error=UnsupportedError)
     def _(X):

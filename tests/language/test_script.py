@@ -138,6 +138,20 @@ def test_expressions():
     assert out.tolist() == [64, 3, 1, -187, -96000, 5, 5, -1000]
 
 
+def test_outputs_and_pass_configs_are_attributes():
+    @T.prim_func
+    def pair(X: T.Tensor((1,), "int32")):
+        T.annotate_pass_configs({"tl.enable_fast_math": True})
+        A, B = T.empty((1,), "int32"), T.empty((1,), "int32")
+        with T.Kernel(1, threads=1):
+            A[0], B[0] = X[0], -X[0]
+        return B, A
+
+    assert pair.attrs["tilelang_out_idx"] == [-1, -2]
+    assert pair.attrs["tilelang_pass_configs"] == {"tl.enable_fast_math": True}
+    assert [out.item() for out in execute(pair, ints(3))] == [-3, 3]
+
+
 def test_a_pointer_parameter():
     @T.prim_func
     def second(X: T.Ptr("int32"), Y: T.Tensor((1,), "int32")):

@@ -190,7 +190,13 @@ def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
         tuple(builder.notes),
         loc,
     )
-    return PrimFunc(program, {"global_symbol": builder.name, **builder.attrs})
+    from_end = [position - len(params) for position in outputs]
+    implied = {
+        "global_symbol": builder.name,
+        "tilelang_out_idx": from_end,
+        "tilelang_pass_configs": builder.pass_configs,
+    }
+    return PrimFunc(program, {key: value for key, value in implied.items() if value} | builder.attrs)
 
 
 def _returned(builder: Builder, result: Any, loc: Location) -> list[Buffer]:

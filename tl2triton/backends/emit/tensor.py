@@ -97,6 +97,8 @@ def constant(value: bool | int | float, dtype: DType) -> Tensor:
         return Tensor(Literal(shortest if 2.0**-126 <= abs(shortest) <= FLOAT32.highest else float(value)), dtype)
     if dtype in (INT32, BOOL):
         return Tensor(Literal(value), dtype)
+    if dtype is dtypes.E5M2 and math.isinf(value):  # A conversion would saturate it.
+        return reinterpreted(constant(0x7C if value > 0 else 0xFC, dtypes.UINT8), dtype)
     negative_zero = dtype.is_float and value == 0 and math.copysign(1, value) < 0
     if negative_zero or dtype is BFLOAT16 or (dtype.is_float and dtype.bits == 8):
         return converted(constant(value, FLOAT32), dtype)
