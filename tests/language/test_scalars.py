@@ -336,15 +336,31 @@ def test_the_indices_of_blocks_and_clusters():
     assert (out - 2200).tolist() == [[0, 2], [1, 3], [10, 12], [11, 13]]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_step_towards_a_wider_float_is_one_of_the_first_type(dtype):
+    x = torch.tensor([1.0, -1.0, 0.0], dtype=dtype)
+    stepped = applied(lambda a: T.nextafter(a, T.float32(a) - 1e-6), x)
+    assert torch.equal(stepped, x.nextafter(x - 1))
+
+
+def test_an_infinity_of_fp8_is_not_saturated():
+    @run(out := zeros(4, dtype=torch.float8_e5m2))
+    def _(Y):
+        T.fill(Y, T.infinity("float8_e5m2"))
+        Y[1] = T.reinterpret(T.uint8(0xFC), "float8_e5m2")
+
+    assert out.float().tolist() == [math.inf, -math.inf, math.inf, math.inf]
+
+
 def test_what_has_no_meaning_is_refused():
     @fails("my_decode", zeros(1), error=UnsupportedError)
     def _(X):
         T.import_source("int my_decode(int x) { return x; }")
         X[0] = T.call_extern("int32", "my_decode", X[0])  # here
 
-    @fails("nearest only", zeros(1), error=UnsupportedError)
+    @fails("not a rounding mode", zeros(1))
     def _(X):
-        X[0] = T.ieee_add(1.0, X[0], "rz")  # here
+        X[0] = T.ieee_add(1.0, X[0], "up")  # here
 
     @fails("widths differ", zeros(1))
     def _(X):

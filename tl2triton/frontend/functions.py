@@ -152,6 +152,7 @@ def trace(
             # A body that reads its tensors' shapes needs numbers, and has nothing left to declare.
             if not (probing and builder.unknown_consts and not builder.addresses):
                 result = call(arguments)
+                builder.close(1)  # Ends a kernel that T.launch_thread began.
     builder.root = None
     return builder, result
 
@@ -190,7 +191,13 @@ def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
         loc,
         tuple(builder.c_sources.values()) if any(visit.c_calls(kernel.body) for kernel in builder.kernels) else (),
     )
-    return PrimFunc(program, {"global_symbol": builder.name, **builder.attrs})
+    from_end = [position - len(params) for position in outputs]
+    implied = {
+        "global_symbol": builder.name,
+        "tilelang_out_idx": from_end,
+        "tilelang_pass_configs": builder.pass_configs,
+    }
+    return PrimFunc(program, {key: value for key, value in implied.items() if value} | builder.attrs)
 
 
 def _returned(builder: Builder, result: Any, loc: Location) -> list[Buffer]:

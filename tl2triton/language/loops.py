@@ -15,7 +15,7 @@ from tl2triton.frontend.flow import DeviceLoop
 from tl2triton.ir import build
 from tl2triton.ir.expr import Expr
 from tl2triton.ir.stmt import Pipeline
-from tl2triton.language import launch
+from tl2triton.language import launch, scopes
 from tl2triton.language.annotating import among, annotated
 from tl2triton.language.layout import owner_rule
 
@@ -112,9 +112,17 @@ def Parallel(
     """A nest of loops whose iterations are unordered and are shared among the block's threads."""
     sizes = _extents(extents, "T.Parallel")
     keywords = {"coalesced_width": coalesced_width, "prefer_async": prefer_async}
-    given = annotated("T.Parallel", annotations, ["parallel_loop_layout"], **keywords)
+    given = annotated("T.Parallel", annotations, ["parallel_loop_layout", "parallel_loop_predicate"], **keywords)
     layout = loop_layout or given.get("parallel_loop_layout")
-    return DeviceLoop(lambda builder: flow.open_parallel(builder, sizes, owner_rule(layout, len(sizes))))
+
+    def enter(builder: Builder) -> Sequence[Expr]:
+        # A thread that the predicate keeps out leaves its iterations undone, so the test is inside the loop.
+        wanted = builder.settled(values.truth(given.get("parallel_loop_predicate", True)))
+        axes = flow.open_parallel(builder, sizes, owner_rule(layout, len(sizes)))
+        builder.guard(wanted)
+        return axes
+
+    return DeviceLoop(enter)
 
 
 def grid(*extents: Any) -> DeviceLoop:
@@ -152,16 +160,16 @@ def Persistent(
 
 
 def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> DeviceLoop:
-    """A loop with one iteration for each thread along "threadIdx.x", "threadIdx.y" or "threadIdx.z"."""
+    """A loop with one iteration for each thread or block along "threadIdx.x", "blockIdx.y" and so on."""
     annotated("T.thread_binding", annotations)
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
     first, end = _extents((0, start) if stop is None else (start, stop), "T.thread_binding")
     names = [f"threadIdx.{axis}" for axis in "xyz"]
-    if thread not in names:
-        raise UnsupportedError(f"T.thread_binding cannot bind {thread!r}", hint="T.Kernel gives the block indices")
 
     def enter(builder: Builder) -> list[Expr]:
+        if thread not in names or scopes.takes_launches(builder):
+            return [build.add(first, values.expr(scopes.launch_thread(thread, build.sub(end, first))))]
         dim, count = names.index(thread), values.static(build.sub(end, first), "the extent of T.thread_binding")
         if count > (threads := launch.get_thread_extent(dim)):
             raise UnsupportedError(f"T.thread_binding needs {count} threads along {thread}, the kernel has {threads}")
@@ -169,7 +177,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
         builder.guard(build.binary("lt", own, count))
         return [build.add(first, own)]
 
-    return DeviceLoop(enter, assignable=True)
+    return DeviceLoop(enter, assignable=True, launches=True)
 
 
 def loop_break() -> None:
