@@ -240,3 +240,19 @@ def test_arms_that_differ_only_in_constant_offsets_stay_apart():
                 Z[0, t - 64] = total
 
     check(main, whole_numbers(9, 32), 7, out_idx=[1, 2])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_four_products_of_bytes_become_one_instruction(dtype):
+    @T.prim_func
+    def main(X: T.Tensor((32, 10), "int8"), W: T.Tensor((32, 16), dtype), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            x, t, total = T.alloc_local(16, "int8"), T.get_thread_binding(), T.alloc_var("int32", init=0)
+            for i in T.unroll(16):
+                x[i] = T.reshape(X, (20, 16))[t % 20, i]
+            for i in T.unroll(14):
+                total += T.cast(x[i], "int32") * T.cast(W[t, i], "int32")
+            Y[t] = total
+
+    x, w = (torch.randint(256, (32, n), dtype=torch.uint8) for n in (10, 16))
+    assert calls(check(main, x.view(torch.int8), w.view(getattr(torch, dtype)), out_idx=[2]), r"dp4a\w+") == 3

@@ -256,6 +256,14 @@ def pair_operation(name: str, kind: str) -> Assembly:
     return pure(f"{name}_{kind}x2", [f"{name}.rn.{kind}x2 $0, {{x}}, {{y}};"], [UINT32], x=UINT32, y=UINT32)
 
 
+@cache
+def dot_bytes(left: DType, right: DType) -> Assembly:
+    kinds = ".".join("s32" if dtype.kind == "int" else "u32" for dtype in (left, right))
+    return pure(
+        f"dp4a.{kinds}", [f"dp4a.{kinds} $0, {{x}}, {{y}}, {{total}};"], [INT32], x=UINT32, y=UINT32, total=INT32
+    )
+
+
 PERMUTE = pure(
     "permute_bytes", ["prmt.b32 $0, {low}, {high}, {order};"], [UINT32], low=UINT32, high=UINT32, order=INT32
 )

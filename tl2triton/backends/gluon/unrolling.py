@@ -13,7 +13,7 @@ from tl2triton.backends.gluon.stmts import Acquire, Fill, Plan
 from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
-from tl2triton.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, While
+from tl2triton.ir.stmt import Block, For, Gemm, If, Intrinsic, Let, Parallel, Stmt, Store, While
 from tl2triton.passes.analysis.rewriting import inlined, own_loads
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.context import Context
@@ -98,6 +98,7 @@ class Unrolling:
             for chosen in (self.needed, self.wanted):
                 if isinstance(stmt, Let | For) and stmt.var in chosen:
                     chosen.update(*(node.variables for node in visit.expressions(stmt)))
+        self._outputs = {var for stmt in visit.walk(body) if isinstance(stmt, Intrinsic) for var in stmt.outputs}
         self.cost = cache(self._cost)
         self.bounds = cache(self._bounds)
 
@@ -113,7 +114,8 @@ class Unrolling:
         cost = trips * self.block_cost(loop.body)
         if loop.var in self.needed or (loop.var in self.wanted and trips <= _MAX_INDEXING_TRIPS and cost <= 8192):
             return True
-        return trips <= 1 or cost <= (2048 if loop.kind in ("unroll", "vectorized") else 160)
+        is_raw = any(isinstance(stmt, Intrinsic) for stmt in visit.walk(loop.body))
+        return trips <= 1 or cost <= (2048 if loop.kind in ("unroll", "vectorized") else 1024 if is_raw else 160)
 
     def factor(self, loop: For) -> int:
         """How many steps of a loop that stays one run together, so that their loads overlap."""
@@ -139,5 +141,9 @@ class Unrolling:
             return inner + 4 if self.stays(stmt) else inner * self.bounds(stmt)
         if isinstance(stmt, Parallel):
             return inner * self.plan.layouts[stmt.axes[0]].slots
+        if isinstance(stmt, Store) and stmt.value in self._outputs and stmt.target.buffer.space is Space.LOCAL:
+            return 0
+        if isinstance(stmt, Intrinsic):
+            return max(len(stmt.outputs) * stmt.outputs[0].dtype.bits // 32, 1) if stmt.outputs else 1
         own = 1 + sum(node.size for node in visit.expressions(stmt) if node.dtype.is_float) // 64
         return 256 if isinstance(stmt, Gemm | Fill) else inner + own * (not isinstance(stmt, If))

@@ -10,7 +10,21 @@ from tl2triton.backends.gluon.prefetch import is_zero
 from tl2triton.backends.gluon.products import PTX_TYPES
 from tl2triton.ir import build, dtypes, visit
 from tl2triton.ir.algebra import Scope, conjuncts, is_power_of_two, padded
-from tl2triton.ir.dtypes import BFLOAT16, BOOL, E4M3, E5M2, FLOAT16, FLOAT32, UINT16, UINT32, UINT64, DType
+from tl2triton.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    E4M3,
+    E5M2,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 from tl2triton.ir.expr import Apply, Const, Expr, Op, Var
 from tl2triton.lir.nodes import Assembly
 
@@ -70,12 +84,41 @@ class Packer:
             return node
         if node.name == "select" and is_zero(node.args[2]) and self._is_zero_unless(node.args[1], node.args[0]):
             return node.args[1]
+        if node.name == "add" and node.dtype is INT32:
+            return self._dotted(node) or node
         source = node.args[0].dtype
         if node.name == "cast" and source in _NARROW and (node.dtype is FLOAT32 or node.dtype in _NARROW):
             return build.cast(self._widened(node.args[0]), node.dtype)
         if node.name in _EXACT_IN_FP32 and source in (BFLOAT16, E4M3, E5M2):
             return build.cast(Op(node.name, tuple(map(self._widened, node.args)), FLOAT32), node.dtype)
         return node
+
+    def _byte_factors(self, node: Expr) -> list[Expr]:
+        """Those of a product of two bytes of words."""
+        node = self.meaning(node)
+        factors = [self.meaning(x) for x in node.args] if isinstance(node, Op) and node.name == "mul" else []
+        found = [x.args[0] for x in factors if isinstance(x, Op) and x.name == "cast" and self._field(x.args[0])]
+        return found if len(found) == 2 and all(x.dtype in (INT8, UINT8) for x in found) else []
+
+    def _dotted(self, total: Expr) -> Expr | None:
+        """A sum that ends in four such products, as one instruction."""
+        pairs: list[list[Expr]] = []
+        while len(pairs) < 4:
+            node = self.meaning(total)
+            if factors := self._byte_factors(node):
+                total = build.const(0)
+            elif isinstance(node, Op) and node.name == "add":
+                last = int(bool(self._byte_factors(node.args[1])))
+                factors, total = self._byte_factors(node.args[last]), node.args[1 - last]
+            if not factors:
+                return None
+            pairs.insert(0, factors)
+        sides = list(zip(*pairs, strict=True))
+        if any(
+            len({x.dtype for x in side}) > 1 or len({(self._field(x) or [0])[0] for x in side}) > 2 for side in sides
+        ):
+            return None
+        return _apply(ptx.dot_bytes(*(side[0].dtype for side in sides)), *map(self._packed, sides), total)
 
     def _is_zero_unless(self, value: Expr, test: Expr) -> bool:
         while value not in self.zero_unless:
