@@ -105,7 +105,7 @@ def _lanes(kernel):
     return planned.num_warps * kernel.target.warp_size if has_scratch and kernel.target is not PORTABLE else None
 
 
-def _compare(kernel, want, tolerance, runner):
+def compare(kernel, want, tolerance, runner):
     if runner != "ptx":
         with barriers.watched(_lanes(kernel)):
             _call(kernel, want, tolerance, "cuda" if runner == "gpu" else "cpu")
@@ -174,7 +174,7 @@ def judge_valid(source, compiles=False, runner=RUNNER):
         with warnings.catch_warnings(), mock.patch.object(sequence, "prove_order", prove):
             warnings.filterwarnings("error", category=RuntimeWarning, module="tl2triton")
             kernel = _compiled(function, options, runner)
-            _compare(kernel, want, 0, runner)
+            compare(kernel, want, 0, runner)
             if compiles:
                 kernel.build()
         return any(lowered.backend == "gluon" for lowered in kernel.lowered().kernels)
@@ -196,7 +196,7 @@ def judge_damaged(source, compiles=False, runner=RUNNER):
         # Damage can make a value fractional, and so make the order of a sum matter.
         want = expected(function.program)
         try:
-            _compare(kernel, want, 1e-2, runner)
+            compare(kernel, want, 1e-2, runner)
         except AssertionError:
             _reject_undefined_arithmetic(function.program)
             raise

@@ -1,6 +1,7 @@
 """Calls into CUDA C, and kernels that are written in it."""
 
 import ast
+from random import Random
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import tl2triton
 import tl2triton.language as T
 from tests import support
 from tests.backends import gluon
+from tests.fuzz.calls import judge_with_calls
+from tests.fuzz.campaign import GENERATORS
 from tests.rewrites import whole_numbers
 from tl2triton.compat import nvrtc
 from tl2triton.errors import CompileError, UnsupportedError
@@ -199,9 +202,9 @@ def test_a_call_beside_a_product_leaves_it_its_producer():
 
 
 def test_a_header_and_a_macro_come_from_the_flags(tmp_path):
-    (tmp_path / "scale.h").write_text("#include <cstdint>\n__device__ int32_t scale(int32_t x) { return x * FACTOR; }")
+    (tmp_path / "scale.h").write_text("#include <cstdint>\n__device__ int32_t scale(int32_t x) { return x * T; }")
     x, y = torch.arange(200, dtype=torch.int32), torch.zeros(200, dtype=torch.int32)
-    run(applied('#include "scale.h"', "scale"), x, y, compile_flags=["-I", str(tmp_path), "-DFACTOR=7"])
+    run(applied('#include "scale.h"', "scale"), x, y, compile_flags=["-I", str(tmp_path), "-DT=7"])
     support.assert_same(y, 7 * x)
 
 
@@ -292,3 +295,26 @@ def test_tilelangs_own_helper_compiles_a_whole_source():
     assert ".entry shift" in ptx and ".maxntid 64" in ptx
     with pytest.raises(RuntimeError, match="THREADS"):
         nvrtc.compile_cuda(KERNEL.replace("96", "THREADS"), arch=80)
+
+
+def test_threads_that_go_their_own_ways_fill_a_queue_in_shared_memory():
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=64, prelude="TL_DEVICE void push(int *q, int *n, int x) { q[atomicAdd(n, 1)] = x; }"):
+            t, queue, count = T.get_thread_binding(), T.alloc_shared(512, "int32"), T.alloc_shared(1, "int32")
+            total = T.alloc_var("int32", init=0)
+            count[0] = 0
+            for _ in T.serial(X[t]):
+                T.call_extern("handle", "push", queue.data, count.data, t)
+            for i in T.serial(count[0]):
+                total += queue[i]
+            Y[0] = total
+
+    x, y = torch.randint(8, (64,), dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    run(main, x, y)
+    assert y.item() == (x * torch.arange(64)).sum()
+
+
+@pytest.mark.parametrize(("family", "seed"), [("general", 1), ("threads", 2), ("products", 3), ("roles", 4)])
+def test_calls_leave_a_random_programs_result_as_it_was(family, seed):
+    assert judge_with_calls(GENERATORS[family](Random(seed)), Random(seed)) == "right"

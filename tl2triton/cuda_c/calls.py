@@ -39,8 +39,13 @@ def compile_calls(
     text = "".join(f'#line 1 "{name}"\n{part}\n\n' for name, (part, _) in parts.items())
     needs = (name for name, pattern in _FLOAT_HEADERS.items() if re.search(f'{pattern}|#\\s*include\\s*"', text))
     head = "".join(f"#define TL2TRITON_{name}\n" for name in needs)
+    # A macro with a name such as N would spoil the prelude, so it follows it.
+    own = {flag: found for flag in program.c_flags if (found := re.fullmatch(r"-([DU])([A-Za-z][^=]*)(=.*)?", flag))}
+    head += "#include <prelude.cuh>\n"
+    for kind, name, value in (found.groups() for found in own.values()):
+        head += f"#undef {name}\n" if kind == "U" else f"#define {name} {(value or '=1')[1:]}\n"
     try:
-        ptx, _ = nvrtc.compile_source(f"{head}#include <prelude.cuh>\n{text}", capability, (*flags, *program.c_flags))
+        ptx, _ = nvrtc.compile_source(head + text, capability, (*flags, *(x for x in program.c_flags if x not in own)))
     except nvrtc.Rejected as error:
         raise _error(error, parts) from None
     with located(calls[0].loc):

@@ -232,7 +232,7 @@ def _joined(builder: Builder, kernel: program.Kernel, body: Block) -> Block:
         if is_whole is not build.TRUE:
             builder.require(is_whole, message)
     reaches = any(getattr(stmt, "block", None) is not None for stmt in visit.walk(body))
-    return (ClusterSync(loc=kernel.loc), *body) if reaches else body
+    return (ClusterSync(relaxed=True, loc=kernel.loc), *body) if reaches else body
 
 
 def _at_launch(builder: Builder, node: Expr) -> Expr:
