@@ -315,6 +315,6 @@ def test_threads_that_go_their_own_ways_fill_a_queue_in_shared_memory():
     assert y.item() == (x * torch.arange(64)).sum()
 
 
-@pytest.mark.parametrize(("family", "seed"), [("general", 1), ("threads", 2), ("products", 3), ("roles", 4)])
+@pytest.mark.parametrize(("family", "seed"), [("general", 1), ("streams", 103), ("products", 3), ("roles", 4)])
 def test_calls_leave_a_random_programs_result_as_it_was(family, seed):
     assert judge_with_calls(GENERATORS[family](Random(seed)), Random(seed)) == "right"

@@ -250,9 +250,10 @@ class _Placer:
             is_role = (
                 isinstance(stmt, If) and has_events(stmt) and bool(self.divergence(stmt.condition) & place.team.cuts)
             )
-            found = [*self._entering(stmt, place, state, is_role), *self._signalling(stmt, place, state)]
-            if found := [hazard for hazard in found if not (hazard.is_guessed and place.in_divergent_loop)]:
-                within_warps = all(hazard.within_warps for hazard in found)
+            if found := [*self._entering(stmt, place, state, is_role), *self._signalling(stmt, place, state)]:
+                # Where threads cannot meet, TileLang has no barrier either, so C code must need none.
+                can_meet = place.region.is_converged and place.region.span == place.team
+                within_warps = all(hazard.within_warps or (hazard.is_guessed and not can_meet) for hazard in found)
                 if place.in_divergent_loop and not within_warps:
                     raise Inexpressible("threads must meet inside a loop that they leave at different times", stmt.loc)
                 roles_later = (place.repeats and any(map(has_events, body))) or (
