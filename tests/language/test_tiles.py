@@ -463,3 +463,11 @@ def test_mismatched_tiles_are_reported():
     @fails("no memory of scope", error=UnsupportedError)
     def _():
         T.alloc_shared(4, "float16", scope="wmma.matrix_a")  # here
+
+
+def test_a_slice_of_one_element_is_added_to_a_whole_tile():
+    @run(counting(4), out := counting(6), threads=32)
+    def _(X, Y):
+        T.atomic_add(Y[1:5], X[3:4])
+
+    assert out.tolist() == [0, 4, 5, 6, 7, 5]

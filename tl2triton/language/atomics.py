@@ -82,6 +82,8 @@ def _update(op: str, dst: Any, value: Any, order: Any, return_prev: bool, annota
     if return_prev:
         raise CompileError(f"{what} returns the previous value of one element only, not of a tile")
     how, target = partial(_statement, op, order=order), arrays.region(dst, f"the destination of {what}").settled()
+    if isinstance(value, Region) and not value.long_axes and target.long_axes:
+        value = value.at((), ())
     if isinstance(value, Array | Region):
         # A tile is added once for the block even from a local, unless each thread names a place of its own.
         return copies.transfer(value, target, what, how, once=not any(map(_may_differ_by_thread, target.origin)))
