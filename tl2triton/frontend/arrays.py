@@ -328,6 +328,8 @@ def array(value: Any, what: str) -> Array:
 def pointer(value: Any, what: str) -> Pointer:
     if isinstance(value, Pointer):
         return value
+    if isinstance(value, Barrier):
+        return Pointer(Array(value.buffer, dtype("uint64")), (value.index,))
     box = region(value, what)
     return Pointer(box.array, box.origin)
 
