@@ -14,8 +14,10 @@ from tl2triton.language.checks import *
 from tl2triton.language.clusters import *
 from tl2triton.language.copies import *
 from tl2triton.language.cuda_c import *
+from tl2triton.language.descriptors import *
 from tl2triton.language.directives import *
 from tl2triton.language.elements import *
+from tl2triton.language.emitter_kinds import *
 from tl2triton.language.emitters import *
 from tl2triton.language.externs import *
 from tl2triton.language.launch import *
@@ -32,8 +34,11 @@ from tl2triton.language.scalars import *
 from tl2triton.language.schedulers import *
 from tl2triton.language.statements import *
 from tl2triton.language.tensor_cores import *
+from tl2triton.language.tensor_maps import *
 from tl2triton.language.threads import *
 from tl2triton.language.vectors import *
+from tl2triton.language.wgmma import *
+from tl2triton.language.wgmma_emitters import *
 
 WSID = "tl.ws_op_id"
 """The key under which TileLang's annotations name an operation for a warp schedule."""

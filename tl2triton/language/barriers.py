@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from tl2triton.errors import CompileError
+from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import values
-from tl2triton.frontend.arrays import Array, Barrier
+from tl2triton.frontend.arrays import Array, Barrier, Pointer
 from tl2triton.frontend.builder import current
 from tl2triton.frontend.values import Value
-from tl2triton.ir import build
+from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32, UINT32, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Space
 from tl2triton.ir.printer import show
-from tl2triton.ir.stmt import Arrive, Sync, Wait
+from tl2triton.ir.stmt import Arrive, Block, Stmt, Sync, Wait
+from tl2triton.language import tables
 from tl2triton.language.annotating import also_named
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "barrier_arrive",
     "barrier_wait",
     "cp_async_barrier_noinc",
+    "create_barriers",
     "create_list_of_mbarrier",
     "get_mbarrier",
     "mbarrier_arrive",
@@ -35,6 +38,8 @@ __all__ = [
     "named_barrier_arrive",
     "ptx_arrive_barrier",
     "ptx_arrive_barrier_expect_tx",
+    "ptx_init_barrier_thread_count",
+    "ptx_wait_barrier",
     "sync_global",
     "sync_grid",
     "sync_threads",
@@ -103,6 +108,52 @@ def create_list_of_mbarrier(*counts: Any) -> None:
     current().launched("a barrier").numbered_barriers = alloc_barrier(counts[0] if len(counts) == 1 else counts)
 
 
+def create_barriers(barrier_count: Any) -> None:
+    """Barriers that are named by their number. `T.ptx_init_barrier_thread_count` gives each its count."""
+    launch = current().launched("a barrier")
+    launch.numbered_barriers = made = alloc_barrier([1] * values.static(barrier_count, "barrier_count"))
+    launch.rewrites.append(_Counts(made.buffer, are_required=True))
+
+
+@dataclass
+class _Counts:
+    """Those that a program gives some barriers after allocating them."""
+
+    buffer: Buffer
+    are_required: bool = False
+    given: dict[int, int] = field(default_factory=dict)
+
+    def __call__(self, body: Block) -> Block:
+        for stmt in _users(body, self.buffer) if self.are_required else ():
+            if not self.given or build.as_int(stmt.index) not in (None, *self.given):
+                raise CompileError("this barrier has no count", stmt.loc, "call T.ptx_init_barrier_thread_count first")
+        return body
+
+
+def _users(body: Iterable[Stmt], buffer: Buffer) -> list[Any]:
+    return [stmt for stmt in visit.walk(body) if getattr(stmt, "barrier", None) is buffer]
+
+
+def ptx_init_barrier_thread_count(barrier_id: Any, thread_count: Any) -> None:
+    """Gives a barrier the number of arrivals that end a phase, once and before its first use."""
+    builder, (buffer, index), count = current(), barrier_slot(barrier_id), values.static(thread_count, "a count")
+    rewrites, slots, named = builder.launched().rewrites, tables.possible(index), builder.expanded(index).variables
+    if count < 1 or slots is None or not set(slots) <= set(range(buffer.count)):
+        raise CompileError(f"{buffer.name} has {buffer.count} barrier(s); cannot give `{show(index)}` {count} arrivals")
+    counts = next((x for x in rewrites if isinstance(x, _Counts) and x.buffer is buffer), None)
+    if counts is None:
+        rewrites.append(counts := _Counts(buffer))
+    earlier = _users((x for frame in builder.frames for x in frame.items if isinstance(x, Stmt)), buffer)
+    is_used = any(build.as_int(stmt.index) in (None, *slots) for stmt in earlier)
+    repeats = any(x.kind == "loop" and getattr(x.head, "var", None) not in named for x in builder.frames)
+    tests = (builder.expanded(frame.condition) for frame in builder.frames if frame.kind == "branch")
+    varies = any(test.loads or test.variables - named - {builder.launched().kernel.thread} for test in tests)
+    if is_used or repeats or varies or any(counts.given.setdefault(slot, count) != count for slot in slots):
+        message = "a barrier's count is fixed here, but this may start it anew, or only in some calls"
+        raise UnsupportedError(message, hint="give each barrier one count, outside loops and before its first use")
+    object.__setattr__(buffer, "arrive_counts", tuple(counts.given.get(*x) for x in enumerate(buffer.arrive_counts)))
+
+
 def get_mbarrier(index: Any) -> Barrier:
     """One barrier of `T.create_list_of_mbarrier`."""
     barriers = current().launched("a barrier").numbered_barriers
@@ -112,6 +163,8 @@ def get_mbarrier(index: Any) -> Barrier:
 
 
 def barrier_slot(value: Any) -> tuple[Buffer, Expr]:
+    if isinstance(value, Pointer) and value.array.space is Space.BARRIER:
+        value = Barrier(value.array.buffer, build.add(value.indices[0], value.offset))
     value = value[0] if isinstance(value, Array) and value.buffer.space is Space.BARRIER else value
     value = value if isinstance(value, Barrier) else get_mbarrier(value)
     if (index := build.as_int(value.index)) is not None and not 0 <= index < value.buffer.count:
@@ -164,6 +217,11 @@ def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
 
 
 barrier_wait = mbarrier_wait_parity
+
+
+def ptx_wait_barrier(barrier_id: Any) -> None:
+    """Waits until the barrier's first phase has ended."""
+    mbarrier_wait_parity(barrier_id, 0)
 
 
 @contextmanager

@@ -4,36 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from tl2triton.errors import CompileError
 from tl2triton.frontend import arrays, flow, values
-from tl2triton.frontend.arrays import Array, Pointer
+from tl2triton.frontend.arrays import Array, Region
 from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import FLOAT32
 from tl2triton.ir.expr import Space
 from tl2triton.ir.intrinsics import COLUMNS, WARP, Mma
 from tl2triton.language import launch, tensor_cores
+from tl2triton.language.lane_layouts import IndexMap, get_ldmatrix_offset, of_right, of_total
 from tl2triton.language.layout import Fragment
 
 __all__ = ["TensorCoreIntrinEmitter", "get_ldmatrix_offset"]
 
 _NAMES = {dtype: name for name, dtype in tensor_cores.TYPES.items()}
-
-
-def get_ldmatrix_offset(
-    matrix: str, row_idx: Any, col_idx: Any, stride: Any, dtype: Any = "float16", transposed: bool = False
-) -> tuple[Any, Any]:
-    """The row and the column, in a tile of 16 rows of 32 bytes, of the 16 bytes that lane `row_idx` names."""
-    bits = values.dtype(dtype).bits
-    if matrix not in ("A", "B") or bits > 32 or (bits != 16 and bool(transposed) != (matrix == "B")):
-        raise ValueError(f"ldmatrix cannot load a {'transposed ' * bool(transposed)}{matrix} of {dtype}")
-    run, lane = 128 // bits, row_idx
-    within = col_idx % run if bits >= 16 else col_idx * 8 // bits
-    if transposed:
-        return lane // 16 * 8 + lane % 8, lane // 8 % 2 * run + within
-    return lane % 16, lane // 16 * run + within
 
 
 @contextmanager
@@ -42,11 +30,27 @@ def unrolled(*counts: int) -> Iterator[list[Any]]:
         yield [values.Value(var) for var in flow.open_nest(current(), list(map(build.const, counts)), "unroll")]
 
 
+def element_of(region: Region, *at: Any) -> Any:
+    """The one that lies so far from a region's origin along its last axes."""
+    if len(region.extents) < len(at):
+        raise CompileError(f"an emitter reads {len(at)} dimensions of this operand, got {region!r}")
+    indices = region.indices([values.integer(x, "an index") for x in at], range(len(region.extents))[-len(at) :])
+    return region.array[tuple(values.Value(current().scope.simplify(index)) for index in indices)]
+
+
+def store_register(operand: Any, offset: Any, value: Any) -> None:
+    own = arrays.pointer(operand, "an emitter's registers")
+    tensor_cores.check_written(own, [values.expr(value)])
+    values.store(tensor_cores.registers(own, offset, own.array.dtype.bits, "a register"), value)
+
+
 class TensorCoreIntrinEmitter:
     """Warps, as `block_row_warps` by `block_col_warps`. Each has `warp_row_tiles` by `warp_col_tiles` of C."""
 
     M_DIM = n_dim = 16
     WARP_SIZE = WARP
+    dtype_abbrv: ClassVar = {str(dtype): name for dtype, name in _NAMES.items()}
+    _selector: int | None = None
 
     def __init__(
         self,
@@ -76,7 +80,7 @@ class TensorCoreIntrinEmitter:
             raise ValueError(f"the tensor cores up to Hopper's take no {unknown[0]}")
         self.a_dtype_abbrv, self.b_dtype_abbrv = ("tf32" if x is FLOAT32 else _NAMES[x] for x in (left, right))
         self.accum_dtype_abbrv = _NAMES[total]
-        self.k_dim = self.micro_size_k = 256 // left.bits
+        self.k_dim = self.micro_size_k = (256 if self._selector is None else 512) // left.bits
         self.M_DIM = self.micro_size_x = 8 if left.bits == 64 else 16
         self.n_dim = self.micro_size_y = 8 if left.bits == 64 or warp_col_tiles % 16 else 16
         sizes = {"chunk": self.k_dim, "warp_row_tiles": self.M_DIM, "warp_col_tiles": self.n_dim}
@@ -85,10 +89,10 @@ class TensorCoreIntrinEmitter:
                 raise ValueError(f"{name} must be a positive multiple of {step} for {left}, got {getattr(self, name)}")
         self.warp_rows = self.mma_num_inst_m = warp_row_tiles // self.M_DIM
         self.warp_cols = self.mma_num_inst_n = warp_col_tiles // self.n_dim
-        self.local_size_a, self.local_size_b = self.M_DIM * self.k_dim // WARP, self.n_dim * self.k_dim // WARP
+        self._op = Mma(self.M_DIM, self.k_dim, left, right, total, selector=self._selector)
+        self.local_size_a, self.local_size_b = self._op.counts[0], self.n_dim * self.k_dim // WARP
         self.local_size_out = self.M_DIM * self.n_dim // WARP
         self.mma_prefix = f"m{self.M_DIM}n8k{self.k_dim}"
-        self._op = Mma(self.M_DIM, self.k_dim, left, right, total)
 
     def get_thread_binding(self) -> Any:
         return launch.get_thread_binding() if self.thread_var is None else self.thread_var
@@ -100,26 +104,25 @@ class TensorCoreIntrinEmitter:
             return thread_id % WARP, warp % columns, warp // columns % rows
         return thread_id % WARP, warp // rows % columns, warp % rows
 
+    def get_store_index_map(self, inverse: bool = False) -> IndexMap:
+        """From a lane and a position to the row and the column in a tile of C, or back."""
+        made = IndexMap(self._of_c)
+        return made.inverse((WARP, self.local_size_out)) if inverse else made
+
     # A lane's part of one tile of each matrix: its place along M or N, and then along K or N.
 
     def _of_a(self, lane: Any, position: Any) -> tuple[Any, Any]:
         return self._op.of_left(lane, position)
 
     def _of_b(self, lane: Any, position: Any) -> tuple[Any, Any]:
-        count = self._op.counts[1]
-        k, column = self._op.of_right(lane, position % count)
-        return position // count * COLUMNS + column, k
+        return of_right(self._op, lane, position)
 
     def _of_c(self, lane: Any, position: Any) -> tuple[Any, Any]:
-        count = self._op.counts[2]
-        row, column = self._op.of_total(lane, position % count)
-        return row, position // count * COLUMNS + column
+        return of_total(self._op, lane, position)
 
     def _load(self, matrix: str, local: Any, shared: Any, k: Any) -> None:
         """`ldmatrix` transposes only elements of 16 bits; others are then read one by one."""
         is_a, region = matrix == "A", arrays.region(shared, f"operand {matrix} of the emitter").settled()
-        if len(region.extents) < 2:
-            raise CompileError(f"operand {matrix} of the emitter must be a matrix, got {region!r}")
         lane, column, row = self.extract_thread_binding(self.get_thread_binding())
         first = row * self.warp_row_tiles if is_a else column * self.warp_col_tiles
         tiles, step = (self.warp_rows, self.M_DIM) if is_a else (self.warp_cols, self.n_dim)
@@ -128,26 +131,22 @@ class TensorCoreIntrinEmitter:
         is_k_first = self.a_transposed if is_a else not self.b_transposed
 
         def element(along: Any, deep: Any) -> Any:
-            at = (k + deep, along) if is_k_first else (along, k + deep)
-            indices = region.indices(
-                [values.integer(index, "an index") for index in at], range(len(region.extents))[-2:]
-            )
-            return region.array[tuple(values.Value(current().scope.simplify(index)) for index in indices)]
+            return element_of(region, *((k + deep, along) if is_k_first else (along, k + deep)))
 
         with unrolled(tiles) as (tile,):
             start, own = first + tile * step, arrays.pointer(local, f"the registers of operand {matrix}")
             if region.space is not Space.SHARED or bits == 64 or (is_k_first and bits != 16):
                 for position in range(count):
                     along, deep = place(lane, position)
-                    held = tensor_cores.registers(own, tile * count + position, own.array.dtype.bits, "a register")
-                    values.store(held, element(start + along, deep))
+                    store_register(own, tile * count + position, element(start + along, deep))
                 return
             # Word m of a lane is in matrix m, whose corner is where the first lane's word m lies.
-            words = count * bits // 32
-            along, deep = place(0, lane // 8 % words * self._op.run)
-            along, deep = (along, deep + lane % 8) if is_k_first else (along + lane % 8, deep)
-            target = Pointer(own.array, own.indices, values.expr(values.Value(own.offset) + tile * count))
-            tensor_cores.ptx_ldmatrix(is_k_first, words, element(start + along, deep), target)
+            words, run = min(count * bits // 32, 4), self._op.run
+            for word in range(0, count // run, words):
+                along, deep = place(0, (lane // 8 % words + word) * run)
+                along, deep = (along, deep + lane % 8) if is_k_first else (along + lane % 8, deep)
+                offset = values.expr(values.Value(own.offset) + tile * count + word * run)
+                tensor_cores.ptx_ldmatrix(is_k_first, words, element(start + along, deep), replace(own, offset=offset))
 
     def ldmatrix_a(self, A_local_buf: Any, A_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
         """Loads the warp's rows of A, for step `ki` of chunk `rk`."""
@@ -166,13 +165,16 @@ class TensorCoreIntrinEmitter:
         self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
     ) -> None:
         """One step of one tile. A fragment holds all the steps of its operand, and a local array only this one."""
-        a = (inst_m_idx + _step(A_local_buf, k_inner) * self.warp_rows) * self.local_size_a
-        b = (inst_n_idx + _step(B_local_buf, k_inner) * self.warp_cols) * self.local_size_b
-        c = (inst_m_idx * self.warp_cols + inst_n_idx) * self.local_size_out
-        kinds, (_, each_b, each_c) = (self.a_dtype_abbrv, self.b_dtype_abbrv, self.accum_dtype_abbrv), self._op.counts
-        for part in range(self.n_dim // COLUMNS):
-            operands = A_local_buf, a, B_local_buf, b + part * each_b, C_local_buf, c + part * each_c
+        kinds = self.a_dtype_abbrv, self.b_dtype_abbrv, self.accum_dtype_abbrv
+        for operands in self._operands(A_local_buf, B_local_buf, C_local_buf, inst_m_idx, inst_n_idx, k_inner):
             tensor_cores.ptx_mma(self.accum_dtype, self.mma_prefix, "row", "col", *kinds, *operands)
+
+    def _operands(self, A: Any, B: Any, C: Any, i: Any, j: Any, k_inner: Any) -> Iterator[tuple[Any, ...]]:
+        """The registers of each instruction of a tile."""
+        a = (i + _step(A, k_inner) * self.warp_rows) * self.local_size_a
+        b = (j + _step(B, k_inner) * self.warp_cols) * self.local_size_b
+        c, (_, each_b, each_c) = (i * self.warp_cols + j) * self.local_size_out, self._op.counts
+        return ((A, a, B, b + part * each_b, C, c + part * each_c) for part in range(self.n_dim // COLUMNS))
 
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Writes the warp's result to a matrix, or to a matrix of tiles. With both `pid`s, to that block's place."""
@@ -190,14 +192,20 @@ class TensorCoreIntrinEmitter:
     def _warp(self, row: Any, column: Any) -> Any:
         return row * self.block_col_warps + column if self.is_m_first else column * self.block_row_warps + row
 
+    def _of_row(self, i: Any) -> tuple[Any, Any]:
+        """The row of warps that has a row of C, and its tile there."""
+        return i // self.warp_row_tiles, i % self.warp_row_tiles // self.M_DIM
+
     def make_mma_store_layout(self, local_buf: Any) -> Fragment:
         """The layout of a fragment that holds C."""
 
+        inverse = self.get_store_index_map(inverse=True)
+
         def forward(i: Any, j: Any) -> tuple[Any, Any]:
-            (row, i), (column, j) = divmod(i, self.warp_row_tiles), divmod(j, self.warp_col_tiles)
-            tile, y, x = i // self.M_DIM * self.warp_cols + j // self.n_dim, i % self.M_DIM, j % self.n_dim
-            position = x // COLUMNS * self._op.counts[2] + y // 8 * 2 + x % 2
-            return self._warp(row, column) * WARP + y % 8 * 4 + x % COLUMNS // 2, tile * self.local_size_out + position
+            (row, down), (column, j) = self._of_row(i), divmod(j, self.warp_col_tiles)
+            lane, position = inverse.map_indices((i % self.M_DIM, j % self.n_dim))
+            tile = down * self.warp_cols + j // self.n_dim
+            return self._warp(row, column) * WARP + lane, tile * self.local_size_out + position
 
         return Fragment(local_buf.shape, forward)
 
@@ -205,25 +213,21 @@ class TensorCoreIntrinEmitter:
         """The layout of a fragment that holds a chunk of A or of B. The warps that share a part each have a copy."""
         if matrix not in ("A", "B"):
             raise ValueError(f'matrix must be "A" or "B", got {matrix!r}')
-        is_a, run = matrix == "A", self._op.run
-        size, step = (self.warp_row_tiles, self.M_DIM) if is_a else (self.warp_col_tiles, self.n_dim)
+        is_a = matrix == "A"
+        step, count = (self.M_DIM, self.local_size_a) if is_a else (self.n_dim, self.local_size_b)
         copies, is_k_first = (
             (self.block_col_warps, self.a_transposed) if is_a else (self.block_row_warps, not self.b_transposed)
         )
+        depth, inverse = count * WARP // step, IndexMap(self._of_a if is_a else self._of_b).inverse((WARP, count))
 
         def forward(i: Any, j: Any, copy: Any = 0) -> tuple[Any, Any]:
             along, k = (j, i) if is_k_first else (i, j)
-            tile, half, deep = (
-                k // self.k_dim * (size // step) + along % size // step,
-                along % step // 8,
-                k % self.k_dim,
-            )
-            quarters = deep // (4 * run)
-            word = quarters * (step // 8) + half if is_a else half * (self.k_dim // (4 * run)) + quarters
-            warp = self._warp(along // size, copy) if is_a else self._warp(copy, along // size)
-            return warp * WARP + along % 8 * 4 + deep // run % 4, tile * (
-                step * self.k_dim // WARP
-            ) + word * run + k % run
+            lane, position = inverse.map_indices((along % step, k % depth))
+            if is_a:
+                row, tile = self._of_row(along)
+                return self._warp(row, copy) * WARP + lane, (k // depth * self.warp_rows + tile) * count + position
+            column, tile = divmod(along // step, self.warp_cols)
+            return self._warp(copy, column) * WARP + lane, (k // depth * self.warp_cols + tile) * count + position
 
         return Fragment(local_buf.shape, forward, replicate=copies)
 
