@@ -53,7 +53,8 @@ def contiguous_axis(tile: Tile, scope: Scope) -> int | None:
     for along, across in ((0, 1), (1, 0)):
         rows, columns = row - Linear({tile.axes[across]: 1}), column - Linear({tile.axes[along]: 1})
         # One instruction's step may start inside a panel.
-        multiple = depth_of(tile) if tile.extents[along] == depth_of(tile) else width
+        extent = tile.extents[along]
+        multiple = min(extent, width) if extent in (depth_of(tile), 2 * depth_of(tile)) else width
         if is_fixed(rows, 8) and is_fixed(columns, multiple) and all(is_fixed(form, 1) for form in outer):
             return along
     return None
