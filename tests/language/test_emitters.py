@@ -132,6 +132,45 @@ def test_the_sparse_emitters_multiply_the_dense_matrix(by, dtype, words):
     support.assert_same(found, dense @ y.float().T)
 
 
+@pytest.mark.parametrize("form", ["rs", "sp_rs", "sp_ss"])
+def test_raw_wgmma_takes_registers_as_a_warps_mma_does(form):
+    emitter = T.SparseTensorCoreIntrinEmitter(
+        "float16", "int16", "float16", "float32", False, True, False, 4, 1, 16, 8, 32
+    )
+    kept, places, dense = sparse(64, 32, torch.half, torch.int16)
+    y = whole_numbers(8, 32, dtype=torch.half)
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 16), "float16"),
+        E: T.Tensor((64, 2), "int16"),
+        B: T.Tensor((8, 32), "float16"),
+        C: T.Tensor((64, 8), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((8, 32), "float16")
+            own, e, c = T.alloc_local(8, "float16"), T.alloc_local(2, "int16"), T.alloc_local(4, "float32")
+            left, right = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
+            T.annotate_layout({a: T.make_swizzled_layout(a), b: T.make_swizzled_layout(b)})
+            T.copy(A, a)
+            T.copy(B, b)
+            emitter.ldmatrix_a(own, a, 0)
+            emitter.ldmatrix_e(e, E, 0)
+            T.initialize_wgmma_descriptor(left, a.data, 3, 1, 16)
+            T.initialize_wgmma_descriptor(right, b.data, 2, 1, 32)
+            kinds, rest = ("fp16", "fp16", "fp32"), (right.data, 0, c.data, 0, 0, 1, 1)
+            if form == "rs":
+                T.ptx_wgmma_rs("float32", "m64n8k16", True, *kinds, own.data, 0, *rest)
+            elif form == "sp_rs":
+                T.ptx_wgmma_sp_rs("float32", "m64n8k32", True, *kinds, own.data, 0, e.data, 0, 0, *rest)
+            else:
+                T.ptx_wgmma_sp_ss("float32", "m64n8k32", True, True, *kinds, left.data, 0, e.data, 0, 1, *rest)
+            emitter.stmatrix(c, C)
+
+    product = kept.float() @ y[:, :16].float().T if form == "rs" else dense @ y.float().T
+    support.assert_same(evaluated(main, kept, places, y, shape=(64, 8)), product)
+
+
 def one_step(emitter, a, b, sizes):
     @T.prim_func
     def main(A: T.Tensor(a, emitter.a_dtype), B: T.Tensor(b, emitter.b_dtype), C: T.Tensor((32, 32), "float32")):

@@ -70,7 +70,7 @@ def test_the_emitter_makes_wgmma(form, options):
     program, operands, product = emitted(form, **options)
     kernel = gluon.check(program, *operands, out_idx=[2])
     support.assert_same(kernel.result, product)
-    assert gluon.calls(kernel, r"wgmma_f16\w+") and not gluon.calls(kernel, r"mma_m\w+")
+    assert gluon.calls(kernel, r"wgmma_f16\w+") and not gluon.calls(kernel, r"(mma|ld_shared)_\w+")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,28 @@ def test_the_emitter_makes_wgmma(form, options):
 def test_the_emitter_finds_each_tile(form, options):
     program, operands, product = emitted(form, **options)
     support.assert_same(evaluated(program, *operands, shape=product.shape), product)
+
+
+def test_warp_groups_that_take_turns_each_make_their_own_rows():
+    emitter = T.WGMMATensorCoreIntrinEmitter("float16", "float16", "float32", False, True, 8, 1, 16, 8)
+
+    @T.prim_func
+    def main(A: T.Tensor((128, 16), "float16"), B: T.Tensor((16, 16), "float16"), C: T.Tensor((128, 8), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            c, layouts = T.alloc_fragment((128, 8), "float32"), [T.make_swizzled_layout(x) for x in (a, b)]
+            emitter._assign_a_shared_layout(layouts[0])._assign_b_shared_layout(layouts[1])
+            T.annotate_layout({a: layouts[0], b: layouts[1], c: emitter.make_mma_store_layout(c)})
+            T.copy(A, a)
+            T.copy(B, b)
+            for turn in T.serial(2):
+                if T.get_thread_binding() // 128 == turn:
+                    emitter.wgmma(a, b[turn * 8 : turn * 8 + 8, :], c, clear_accum=True)
+            T.copy(c, C)
+
+    x, y = whole_numbers(128, 16, dtype=torch.half), whole_numbers(16, 16, dtype=torch.half)
+    product = x.float().view(2, 64, 16) @ y.float().view(2, 8, 16).mT
+    support.assert_same(evaluated(main, x, y, shape=(128, 8)), product.view(128, 8))
 
 
 def by_hand(layout, fields, step, moves=False, sign=1, threads=128, prefix="m64n8k16"):

@@ -139,12 +139,14 @@ class Descriptor:
             raise UnsupportedError(message, hint="take a T.view of that type")
         if not k_major and dtype.bits != 16:
             raise CompileError(f"wgmma transposes only operands of 16 bits, got {dtype}")
+        if k_major and 0 < 8 * self.format[0] < shape[1] * dtype.bits:
+            raise UnsupportedError(f"the rows of this wgmma are longer than their swizzle of {self.format[0]} bytes")
         size, extra = dtype.bits // 8, common(builder.settled(values.integer(words, "an offset")))
 
         assert self.frame
         self.is_variable |= self.frame.closed
         held = Value(builder.snapshot(self.variable))
-        offsets = held, held if self.is_variable else common(self.offset)
+        offsets = held, common(held if self.is_variable else self.offset)
         starts = [Value(tables.simplified((offset + extra) * (WORD // size))) for offset in offsets]
 
         def place(along: Any, k: Any) -> list[Expr]:

@@ -139,5 +139,5 @@ class SparseTensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
         kinds = self.a_dtype_abbrv, self.b_dtype_abbrv, self.accum_dtype_abbrv
         with unrolled(self.warp_rows, self.warp_cols) as (i, j):
             for operands in self._operands(A_local_buf, B_local_buf, C_local_buf, i, j, k_inner):
-                places = E_local_buf, i * self.local_size_e, self.SPARSE_SELECTOR
-                tensor_cores.ptx_mma_sp(self.accum_dtype, self.mma_prefix, "row", "col", *kinds, *operands, *places)
+                args = *kinds, *operands, E_local_buf, i * self.local_size_e, self.SPARSE_SELECTOR
+                tensor_cores.ptx_mma_sp(self.accum_dtype, self.mma_prefix, "row", "col", *args)

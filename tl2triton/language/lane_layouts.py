@@ -84,13 +84,15 @@ def _smooth(run: int) -> Map:
 
 
 def _operand_maps(dtype: DType, matrix: str, rows: int = 16) -> dict[str, Map]:
-    """TileLang numbers the registers of a 4-bit A as it does those of B."""
+    """From the elements of a 4-bit A, TileLang maps to the registers as it does for B."""
     op = _op(dtype)
-    place = op.of_left if matrix == "a" and dtype is not INT4 else partial(of_right, op)
+    place = op.of_left if matrix == "a" else partial(of_right, op)
     count = rows * op.depth // WARP
     tile, lanes = f"{rows}x{op.depth}", f"32x{count}"
     flipped = tile if dtype.bits > 8 else f"{op.depth}x{rows}"
-    straight, transposed = (_of_elements(place, count, flag) for flag in (False, True))
+    straight, transposed = (
+        _of_elements(partial(of_right, op) if dtype is INT4 else place, count, flag) for flag in (False, True)
+    )
     return {
         f"mma_load_{matrix}_{lanes}_to_shared_{tile}_layout": _of_lanes(place),
         f"shared_{tile}_to_mma_{matrix}_{lanes}_layout": straight,

@@ -19,7 +19,7 @@ from tl2triton.ir.expr import Buffer, Expr, Load, Space, Var
 from tl2triton.ir.intrinsics import WARP
 from tl2triton.ir.program import BufferLayout
 from tl2triton.ir.schedule import Copy
-from tl2triton.ir.stmt import Block, For, Gemm
+from tl2triton.ir.stmt import Block, Gemm
 from tl2triton.language import directives, tables
 from tl2triton.language.layout import Fragment, Layout, make_swizzled_layout
 from tl2triton.language.tables import Digits
@@ -123,11 +123,8 @@ class Registers:
             return
         builder, own = current(), current().launched().kernel.thread
         rank, firsts = values.expr(self.thread()), dict[tuple[int, ...], tuple[int, list[Expr]]]()
-        shared = {frame.head.var for frame in builder.frames if isinstance(frame.head, For)}
-        shared.update(builder.launched().kernel.blocks, builder.free)
         nodes = [builder.expanded(node) for node in sources or ()]
-        agree = sources is not None and all(node.variables <= {own, *shared} for node in nodes)
-        agree &= not any(load.buffer.space in (Space.LOCAL, Space.FRAGMENT) for node in nodes for load in node.loads)
+        agree = sources is not None and all(tables.is_common(node, own) for node in nodes)
         for thread in tables.active_threads() if agree else ():
             number, *seen = (visit.substitute(node, {own: build.const(thread)}) for node in (rank, *nodes))
             held = tuple(index(build.as_int(number), 0) for index in self.indices)
@@ -174,7 +171,7 @@ class Shared:
         """In elements from the start of the buffer."""
         load = pointer.element(0)
         offset, bits = Value(tables.simplified(self.offset_of(*map(Value, load.indices)))), load.dtype.bits
-        line = tables.possible(values.expr(offset * bits // 1024 % max(self.swizzle // 16, 1)))
+        line = tables.possible(tables.simplified(offset // (1024 // bits) % max(self.swizzle // 16, 1)))
         return offset if line == [0] else swizzled(offset, self.swizzle, bits)
 
     def at(self, offset: Any, swizzle: int) -> list[Expr]:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from tl2triton.frontend import values
-from tl2triton.frontend.builder import current
-from tl2triton.ir import ops
-from tl2triton.ir.algebra import conjuncts
+from tl2triton.frontend.builder import active, current
+from tl2triton.ir import ops, visit
+from tl2triton.ir.algebra import Scope, conjuncts
 from tl2triton.ir.dtypes import BOOL
-from tl2triton.ir.expr import Const, Expr, Op, Var, post_order
+from tl2triton.ir.expr import Const, Expr, Op, Space, Var, post_order
+from tl2triton.ir.stmt import For, Jump, Stmt
 
 _MOST_CASES = 1 << 16
 _OPERATIONS: dict[str, Any] = {
@@ -85,8 +86,33 @@ def active_threads() -> list[int]:
     return list(teams())[-1]
 
 
+def is_common(node: Expr, *also: Var) -> bool:
+    """Whether threads are sure to give an expression one value, but for the variables `also`."""
+    builder = current()
+    node, known = builder.expanded(node), {*builder.launched().kernel.blocks, *builder.free, *also}
+    for head in (frame.head for frame in builder.frames if isinstance(frame.head, For)):
+        if all(not x.loads and builder.expanded(x).variables <= known - {*also} for x in visit.expressions(head)):
+            known.add(head.var)
+    return node.variables <= known and not any(x.buffer.space in (Space.LOCAL, Space.FRAGMENT) for x in node.loads)
+
+
+def come_together() -> bool:
+    """Whether all of the active threads are sure to come here, if any does."""
+    builder, thread = current(), current().launched().kernel.thread
+    frames = [frame for frame in builder.frames if frame.kind not in ("function", "kernel")]
+    tests = [part for frame in frames for part in conjuncts(builder.expanded(frame.condition))]
+    loops = [frame.head for frame in frames if frame.kind != "branch"]
+    earlier = visit.walk(item for frame in builder.frames for item in frame.items if isinstance(item, Stmt))
+    return (
+        all(is_common(test) or tabulated(test, grid([thread], [1])) is not None for test in tests)
+        and all(isinstance(loop, For) and is_common(loop.var) for loop in loops)
+        and not any(isinstance(stmt, Jump) for stmt in earlier)
+    )
+
+
 def simplified(index: Any) -> Expr:
-    return current().scope.simplify(values.integer(index, "an index"))
+    builder = active()
+    return (builder.scope if builder else Scope()).simplify(values.integer(index, "an index"))
 
 
 @dataclass(frozen=True)

@@ -144,5 +144,7 @@ def ptx_cp_async_bulk(
     dtype: Any, shared_ptr: Any, shared_offset: Any, global_ptr: Any, global_offset: Any, bytes: Any, barrier_id: Any
 ) -> None:
     """A TMA load of adjacent bytes. The offsets count elements."""
-    ends = (tensor_cores.start_of(*x, "an operand") for x in ((shared_ptr, shared_offset), (global_ptr, global_offset)))
-    _load_bytes(*ends, barrier_id, bytes)
+    dst, src = (
+        tensor_cores.start_of(*x, "an operand") for x in ((shared_ptr, shared_offset), (global_ptr, global_offset))
+    )
+    _load_bytes(dst, src, barrier_id, bytes)

@@ -17,12 +17,13 @@ from tl2triton.frontend.builder import current
 from tl2triton.frontend.values import Value
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, DType
-from tl2triton.ir.expr import Space
+from tl2triton.ir.expr import Space, Var
 from tl2triton.ir.intrinsics import WARP, Mma
 from tl2triton.ir.stmt import Gemm
 from tl2triton.language import lane_layouts, memory, products, storage, tables, tensor_cores
 from tl2triton.language.barriers import WARP_GROUP
 from tl2triton.language.descriptors import Descriptor, Matrix
+from tl2triton.language.warp_groups import join_groups
 
 __all__ = ["ptx_wgmma_rs", "ptx_wgmma_sp_rs", "ptx_wgmma_sp_ss", "ptx_wgmma_ss", "wgmma_mma"]
 
@@ -62,6 +63,8 @@ class _Group:
     """One warp group's part in an instruction."""
 
     first: int
+    is_known: bool = True
+    """Whether its operands follow from the thread index and from what all threads share."""
 
     @property
     def thread(self) -> Value:
@@ -73,6 +76,7 @@ class _Group:
         found = {visit.substitute(node, {own: build.const(self.first + n)}) for n in range(WARP_GROUP)}
         if len(found) > 1:
             raise UnsupportedError("the threads of a warp group give this wgmma different offsets or flags")
+        self.is_known &= tables.is_common(node, own)
         return Value(found.pop())
 
     def place(self, place: Place, position: Any, thread: Any = None) -> tuple[Any, Any]:
@@ -97,11 +101,11 @@ class _Group:
         *outer, top, left = (index(start, slot) for index in registers.indices)
         return Matrix(held.array, (ROWS, columns), lambda i, j: [*outer, top + i, left + j])
 
-    def staged(self, held: Pointer, place: Place, columns: int, dtype: DType, what: str) -> Array:
+    def staged(self, held: Pointer, place: Place, columns: int, dtype: DType, what: str, unused: Any = False) -> Array:
         tile = memory.alloc_fragment((ROWS, columns), dtype.name)
         own = tensor_cores.registers(held, 0, columns // 2 * dtype.bits, what)
         for position, value in enumerate(values.repacked(own, dtype)):
-            tile[self.place(place, position)] = Value(value)
+            tile[self.place(place, position)] = Value(build.select(values.truth(unused), build.const(0, dtype), value))
         return tile
 
     def metadata(self, held: Pointer, op: Mma) -> Array:
@@ -137,7 +141,7 @@ def multiply(
         raise CompileError("a wgmma of integers cannot negate an operand")
     if total.array.space is Space.FRAGMENT:
         storage.registers_of(total.array).check_copies_agree(None)
-    of_total = partial(lane_layouts.of_total, op)
+    of_total, axes = partial(lane_layouts.of_total, op), list[Var]()
     for first in warp_groups():
         group = _Group(first)
         with builder.nested():
@@ -150,9 +154,9 @@ def multiply(
                     held, op.of_left, kept, op.left, "operand A of a wgmma"
                 )
             direct = group.in_fragment(total, of_total, columns, op.total)
-            result = direct or group.staged(total, of_total, columns, op.total, "operand C of a wgmma")
             clear = group.common(build.unary("not", build.cast(values.expr(scales[0]), BOOL)))
-            options = {"transpose_B": True, "clear_accum": clear}
+            result = direct or group.staged(total, of_total, columns, op.total, "operand C of a wgmma", clear)
+            options: dict[str, Any] = {"transpose_B": True, "clear_accum": clear}
             if sparsity:
                 places = group.metadata(tensor_cores.start_of(*sparsity[:2], "the metadata of a wgmma"), op)
                 products.gemm_sp(left, places, right, result, **options)
@@ -162,6 +166,7 @@ def multiply(
             made = builder.frames[-1].items[-1]
             assert isinstance(made, Gemm)
             storage.mark_raw(made.c.axes)
+            axes += made.c.axes[:1] * group.is_known
             if is_negated:
                 negated = replace(made.b, element=build.unary("neg", made.b.element))
                 builder.frames[-1].items[-1] = replace(made, b=negated, pending=0, loc=made.loc)
@@ -170,6 +175,8 @@ def multiply(
                 sums = [values.expr(result[group.place(of_total, n)]) for n in range(columns // 2)]
                 for target, value in zip(own, values.repacked(sums, own[0].dtype), strict=True):
                     values.store([target], Value(value))
+    if len(axes) == len(warp_groups()) > 1 and tables.come_together():
+        builder.launched().rewrites.append(partial(join_groups, axes))
 
 
 def ptx_wgmma_ss(

@@ -12,6 +12,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.expr import Space
 from tl2triton.language import descriptors, memory, products, storage, tables, wgmma
+from tl2triton.language.barriers import WARP_GROUP
 from tl2triton.language.descriptors import WORD, WGMMADescriptorParams
 from tl2triton.language.emitter_kinds import SparseTensorCoreIntrinEmitter
 from tl2triton.language.emitters import TensorCoreIntrinEmitter, unrolled
@@ -170,7 +171,7 @@ class WGMMATensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
         rank = self.get_thread_binding() % self.threads - storage.registers_of(region.array).thread()
         return tables.possible(values.expr(rank)) == [0]
 
-    def _is_one_product(self, A: Any, B: Any, C: Any) -> bool:
+    def _is_one_product(self, A: Any, B: Any, C: Any, clear: Any) -> bool:
         M, N = self.block_row_warps * self.warp_row_tiles, self.block_col_warps * self.warp_col_tiles
         K, is_shared = self.wgmma_num_k_atoms * self._kept, arrays.region(A, "operand A").space is Space.SHARED
         operands = (
@@ -183,17 +184,22 @@ class WGMMATensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
             (B, (self.chunk, N), self.b_transposed, lambda _: self.b_shared_layout),
             (C, (M, N), False, self.make_mma_store_layout),
         )
+        given = [
+            values.truth(clear),
+            *(x for operand in operands for x in arrays.region(operand[0], "an operand").origin),
+        ]
         kinds = [arrays.region(x, "an operand of a wgmma").array.buffer.dtype for x in (A, B, C)]
         return (
             kinds == [self._op.left, self._op.right, self._op.total]
             and len(tables.active_threads()) == self.threads
+            and (self.threads == WARP_GROUP or (tables.come_together() and all(map(tables.is_common, given))))
             and all(
                 self._is_as_assumed(x, (n, m) if flips else (m, n), layout) for x, (m, n), flips, layout in operands
             )
         )
 
     def _product(self, A: Any, B: Any, C: Any, clear_accum: Any, wg_wait: int, E: Any = None) -> None:
-        if not self._is_one_product(A, B, C):
+        if not self._is_one_product(A, B, C, clear_accum):
             return self._by_atoms(A, B, C, clear_accum, wg_wait, E)
         options = {"transpose_A": self.a_transposed, "transpose_B": self.b_transposed, "clear_accum": clear_accum}
         if E is None:
