@@ -72,10 +72,10 @@ def _scan(stmt: Scan, team: Team, thread: Var, plan: Plan) -> Iterator[Stmt]:
         body = start, counted(step, -(-length // (run * WARP)), steps, stmt)
         mine = (
             Let(row, build.add(build.mul(turn, warps), warp), loc=loc),
-            If(build.binary("lt", row, rows), body, loc=loc),
+            *(body if rows <= warps else (If(build.binary("lt", row, rows), body, loc=loc),)),
         )
         turns = counted(turn, -(-rows // warps), mine, stmt)
-        yield If(build.binary("lt", thread, team.stop), (turns,), loc=loc)
+        yield If(build.binary("lt", thread, team.first + min(rows, warps) * WARP), (turns,), loc=loc)
     if not in_place:
         yield copy_tile(whole_tile(buffer), stmt.target, stmt)
 
