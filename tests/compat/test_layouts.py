@@ -3,9 +3,9 @@
 import pytest
 
 import tl2triton.language as T
-from tl2triton import CompileError
+from tl2triton import CompileError, UnsupportedError
 from tl2triton.compat import cute, sparse, tables, tir
-from tl2triton.compat.swizzles import SwizzleMode
+from tl2triton.language.swizzles import SwizzleMode
 
 parse = cute.Layout.parse
 
@@ -69,3 +69,15 @@ def test_metadata_layouts_permute_the_words(word, arch, more, corner):
 def test_an_index_map_applies_its_function():
     split = tir.IndexMap.from_func(lambda i, j: (i * 4 + j // 2, j % 2), index_dtype="int32")
     assert (split.map_indices([1, 3]), split.map_shape([8, 8])) == ([5, 1], [32, 2])
+
+
+def test_a_layout_has_an_inverse_and_an_equal():
+    tiled = T.Layout((8, 12), lambda i, j: [j // 4, i % 2 * 4 + j % 4, i // 2])
+    assert tiled.inverse().input_size == [3, 8, 4]
+    assert all(tiled.inverse()(*tiled(i, j)) == [i, j] for i in range(8) for j in range(12))
+    twice = T.make_gemm_fragment_8x8().replicate(2)
+    assert twice.inverse()(1, 32 + 4 * 5 + 2) == [5, 5, 1]
+    assert twice.is_equal(T.make_gemm_fragment_8x8().replicate(2))
+    assert not twice.is_equal(T.make_gemm_fragment_8x8().replicate(4))
+    with pytest.raises(UnsupportedError, match="without gaps"):
+        T.Layout((8,), lambda i: [2 * i]).inverse()

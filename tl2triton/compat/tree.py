@@ -31,8 +31,20 @@ _TOOLKIT = "compat.toolkits:find_cuda_path get_nvcc_compiler get_nvcc_version ge
 _PASS_CONFIG = "compat.pass_config:PassConfigKey"
 _SIMPLIFY = "compat.simplify:simplify_prim_func apply_simplify"
 _POLICY = "language:GemmWarpPolicy"
-_LAYOUT = ("language.layout", "compat.sparse", "compat.swizzles:SwizzleMode")
+_LAYOUT = ("language.layout", "compat.sparse", "language.swizzles:SwizzleMode")
 _MMA_LAYOUT = ("compat.layouts:make_mma_swizzle_layout", "language:get_swizzle_layout get_mma_micro_size")
+_LANE_MAPS = (*_MMA_LAYOUT, "language.lane_layouts")
+_EMITTERS = {
+    "mma": ("language:TensorCoreIntrinEmitter", "language.emitter_kinds:TransformKind INT4TensorCoreIntrinEmitter"),
+    "mma_sp": ("language:SparseTensorCoreIntrinEmitter",),
+    "wgmma": (
+        "language:TensorCoreIntrinEmitter=WGMMATensorCoreIntrinEmitter",
+        "language.wgmma_emitters:select_wgmma_inst_n",
+        "language.swizzles:SwizzleMode",
+    ),
+    "wgmma_sp": ("language:WGSparseTensorCoreIntrinEmitter",),
+    "tcgen05": ("language:TensorCoreIntrinEmitter=TCGEN05TensorCoreIntrinEmitter",),
+}
 _TARGET = ("compat.targets",)
 _ARCH = ("compat.arch",)
 _DRIVER = ("compat.cuda_driver",)
@@ -86,12 +98,12 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.cuda.debug": ("language:device_assert",),
     "tilelang.cuda.intrinsics": _MMA_LAYOUT,
     "tilelang.cuda.intrinsics.layout": _MMA_LAYOUT,
-    "tilelang.cuda.intrinsics.layout.mma_layout": _MMA_LAYOUT,
-    "tilelang.cuda.intrinsics.layout.utils": _MMA_LAYOUT,
+    "tilelang.cuda.intrinsics.layout.mma_layout": _LANE_MAPS,
+    "tilelang.cuda.intrinsics.layout.utils": _LANE_MAPS,
     **{
-        f"{package}.{kind}_macro_generator": (f"language:TensorCoreIntrinEmitter={prefix}TensorCoreIntrinEmitter",)
+        f"{package}.{kind}_macro_generator": sources
         for package in ("tilelang.cuda.intrinsics.macro", "tilelang.intrinsics")
-        for kind, prefix in (("mma", ""), ("wgmma", "WGMMA"), ("tcgen05", "TCGEN05"))
+        for kind, sources in _EMITTERS.items()
     },
     "tilelang.cuda.intrinsics.sparse_layout": ("compat.layouts:GROUP_CONFIG get_e_factor get_e_replicate_factor",),
     "tilelang.cuda.language.intrinsics": _MMA_LAYOUT,
@@ -106,8 +118,8 @@ MODULES: dict[str, tuple[str, ...]] = {
     ),
     "tilelang.env": ("compat.settings",),
     "tilelang.intrinsics": _MMA_LAYOUT,
-    "tilelang.intrinsics.mma_layout": _MMA_LAYOUT,
-    "tilelang.intrinsics.utils": _MMA_LAYOUT,
+    "tilelang.intrinsics.mma_layout": _LANE_MAPS,
+    "tilelang.intrinsics.utils": _LANE_MAPS,
     "tilelang.ir": (_POLICY,),
     "tilelang.jit": (_JIT, _KERNEL, _TARGET_LIKE, "runtime.jit:JITImpl=JitFunction", "runtime.kernel:Kernel"),
     "tilelang.jit.adapter": _ADAPTER,

@@ -43,7 +43,7 @@ from tl2triton.language.wgmma_emitters import *
 WSID = "tl.ws_op_id"
 """The key under which TileLang's annotations name an operation for a warp schedule."""
 
-_TABLES = {**elements.TYPES, **hints.HINTS, **{k: v for k, v in refusals.REFUSALS.items() if k not in globals()}}
+_TABLES = {**elements.TYPES, **hints.HINTS, **refusals.REFUSALS}
 globals().update(_TABLES)
 _PARTS = [part for name, part in sys.modules.copy().items() if name.startswith(f"{__name__}.")]
 __all__ = ["PrimFunc", "WSID", "macro", "prim_func", *_TABLES]

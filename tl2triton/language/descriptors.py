@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +20,7 @@ from tl2triton.ir.stmt import Block, Stmt, Store
 from tl2triton.language import copies, storage, tables
 from tl2triton.language.layout import Layout
 from tl2triton.language.storage import Shared
+from tl2triton.language.swizzles import SwizzleMode
 
 __all__ = [
     "WGMMADescriptorParams",
@@ -34,36 +34,6 @@ __all__ = [
 WORD = 16
 """The bytes in which a descriptor counts."""
 _BY_LAYOUT_TYPE = (0, 128, 64, 32)
-
-
-class SwizzleMode(enum.Enum):
-    """By its width in bytes."""
-
-    NONE, SWIZZLE_32B, SWIZZLE_64B, SWIZZLE_128B = storage.SWIZZLES
-
-    def is_none(self) -> bool:
-        return self.value == 0
-
-    def is_swizzle_32b(self) -> bool:
-        return self.value == 32
-
-    def is_swizzle_64b(self) -> bool:
-        return self.value == 64
-
-    def is_swizzle_128b(self) -> bool:
-        return self.value == 128
-
-    def wgmma_layout_type(self) -> int:
-        return _BY_LAYOUT_TYPE.index(self.value)
-
-    def swizzle_byte_size(self) -> int:
-        return self.value or 1
-
-    def swizzle_atom_size(self) -> int:
-        return self.value // WORD or 1
-
-    def smem_alignment(self) -> int:
-        return 8 * (self.value or WORD)
 
 
 def _offset(along: Any, k: Any, is_k_major: bool, swizzle: int, leading: int, stride: int, size: int) -> Any:
@@ -227,7 +197,7 @@ class WGMMADescriptorParams:
 
     def offset(self, along: Any, k: Any) -> Any:
         """The elements from the matrix's start to one of them, before the swizzle."""
-        width, size, panel = self.swizzle_mode.value, self.elems_in_bytes, 0
+        width, size, panel = storage.SWIZZLES[self.swizzle_mode.value], self.elems_in_bytes, 0
         if self.is_k_major and width and self.k_panel_elems is not None:
             panel, k = k // (width // size) * self.k_panel_elems, k % (width // size)
         return panel + _offset(
@@ -258,8 +228,9 @@ def compute_gmma_descriptor(
         leading, stride = step(0, word) // word, step(8, 0) // word * (rows > 8)
     atom, panel = run if width else rows, step(0, run) if width and not transposed and depth > run else None
     origin = values.plain(tables.simplified(offset_of(*map(Value, box.origin)) * size))
+    mode = SwizzleMode(storage.SWIZZLES.index(width))
     made = WGMMADescriptorParams(
-        SwizzleMode(width), leading, stride, atom, max(atom // micro_size_k, 1), size, not transposed, origin, panel
+        mode, leading, stride, atom, max(atom // micro_size_k, 1), size, not transposed, origin, panel
     )
     at = np.indices((rows, depth), sparse=True)
     if np.any(made.offset(*at) != step(*at)):

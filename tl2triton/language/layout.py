@@ -16,6 +16,7 @@ from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import INT32
 from tl2triton.ir.expr import Expr, Var
 from tl2triton.ir.printer import show
+from tl2triton.language import tables
 from tl2triton.language.annotating import also_named
 
 __all__ = [
@@ -80,10 +81,11 @@ class Layout:
     def get_forward_index(self) -> list[Any]:
         return [plain(place) for place in self.places]
 
-    index = property(get_forward_index)
-
     def get_input_shape(self) -> list[Any]:
         return [plain(extent) for extent in self.extents]
+
+    index = forward_index = property(lambda self: self.get_forward_index())
+    forward_vars, input_size = property(get_forward_vars), property(get_input_shape)
 
     def get_output_shape(self) -> list[Any]:
         return [self._extent(place) for place in self.places]
@@ -131,16 +133,24 @@ class Layout:
         return made
 
     def inverse(self) -> Layout:
-        """The map from storage back to the indices, for a layout that only reorders the axes."""
-        if type(self) is not Layout or len(self.places) != len(self.axes) or set(self.places) != set(self.axes):
-            raise UnsupportedError("only a layout that reorders the axes has an inverse", hint="write it as a T.Layout")
-        return Layout(self.get_output_shape(), lambda *at: [at[self.places.index(axis)] for axis in self.axes])
+        """The map from storage back to the indices."""
+        if len(self.places) == len(self.axes) and set(self.places) == set(self.axes):
+            return Layout(self.get_output_shape(), lambda *at: [at[self.places.index(axis)] for axis in self.axes])
+        given = tables.grid(self.axes, [values.static(plain(n), "an inverted layout's shape") for n in self.extents])
+        places = [table for place in self.places if (table := tables.tabulated(place, given)) is not None]
+        if len(places) < len(self.places) or not (digits := tables.inverted(places, list(given.values()))):
+            message = "only a layout that reorders the digits of its indices, without gaps, has an inverse"
+            raise UnsupportedError(message, hint="write it as a T.Layout")
+        return Layout([int(place.max()) + 1 for place in places], lambda *at: [index(*at) for index in digits])
 
     def is_equal(self, other: Any) -> bool:
         if type(other) is not type(self) or other.extents != self.extents or len(other.places) != len(self.places):
             return False
-        scope, theirs = self.scope(), _indices(other._at(other.places, self.axes))
+        scope, theirs = self.scope(), self._in_own_terms(other)
         return all(scope.linear(a) == scope.linear(b) for a, b in zip(self.places, theirs, strict=True))
+
+    def _in_own_terms(self, other: Any) -> tuple[Expr, ...]:
+        return _indices(other._at(other.places, self.axes))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({show(self.extents)}, {show(self.axes)} -> {show(self.places)})"
@@ -177,14 +187,26 @@ class Fragment(Layout):
         scope.bind_range(self.copy_axis, 0, self.copies)
         return scope
 
-    @property
-    def thread(self) -> Any:
-        return plain(self.places[0])
+    thread = forward_thread = property(lambda self: plain(self.places[0]))
+    replicate_size = property(lambda self: self.copies)
+
+    def inverse(self) -> Layout:
+        """The map from a thread's indices, and then the thread, to the element's indices and its copy."""
+
+        def forward(*at: Any) -> list[Any]:
+            thread, *index = self._mapped(at[:-1], at[-1])
+            return [*index, thread]
+
+        return Layout((*self.extents, self.copies), forward).inverse()
+
+    def is_equal(self, other: Any) -> bool:
+        return super().is_equal(other) and other.copies == self.copies
+
+    def _in_own_terms(self, other: Any) -> tuple[Expr, ...]:
+        return _indices(other._mapped(self.axes, Value(self.copy_axis)))
 
     def get_forward_index(self) -> list[Any]:
         return super().get_forward_index()[1:]
-
-    index = property(get_forward_index)
 
     def get_output_shape(self) -> list[Any]:
         return super().get_output_shape()[1:]

@@ -10,9 +10,9 @@ from typing import Any
 from tl2triton.compat import tables
 from tl2triton.compat.cute.layouts import Layout, modes
 from tl2triton.compat.cute.tuples import shaped
-from tl2triton.compat.swizzles import SwizzleMode
 from tl2triton.compat.utils import cdiv
 from tl2triton.errors import CompileError
+from tl2triton.language.swizzles import SwizzleMode
 
 __all__ = ["ComposedLayout", "Swizzle"]
 

@@ -6,7 +6,7 @@ import torch
 import tl2triton.language as T
 from tests import support
 from tests.backends import gluon
-from tests.language.test_wgmma import evaluated
+from tests.intrinsics.test_wgmma import evaluated
 from tests.rewrites import whole_numbers
 from tl2triton.errors import UnsupportedError
 from tl2triton.language import lane_layouts

@@ -1,4 +1,4 @@
-"""`tilelang.layout.SwizzleMode`: the hardware's swizzles of shared memory."""
+"""The hardware's swizzles of shared memory."""
 
 from __future__ import annotations
 
