@@ -40,7 +40,7 @@ def calls(X, given):
     arguments = {
         "copy async_copy tma_copy transpose atomic_add atomic_max atomic_min": (X, X),
         "serial Serial unroll Unroll vectorized Vectorized parallel Parallel Pipelined": (4,),
-        "gemm gemm_v1 gemm_v2 wgmma_gemm tcgen05_gemm": (a, a, c),
+        "gemm gemm_v1 gemm_v2 wgmma_gemm wgmma_mma tcgen05_gemm": (a, a, c),
         "gemm_sp gemm_sp_v2 wgmma_gemm_sp": sparse,
         "reduce_sum reduce_max reduce_min reduce_absmax reduce_abssum reduce_bitand reduce_bitor reduce_bitxor": (
             c,
