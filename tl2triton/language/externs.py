@@ -183,12 +183,12 @@ def call_extern(*args: Any, dtype: Any = None, span: Any = None, annotations: An
     return None if result is None or dtype in ("handle", "void", "") else values.cast(result, dtype)
 
 
-def call_intrin(*args: Any, dtype: Any = None, **rest: Any) -> Any:
+def call_intrin(*args: Any, dtype: Any = None, span: Any = None, annotations: Any = None) -> Any:
     """`T.call_extern` by one of TVM's names, such as "tir.exp"."""
     name = args[dtype is None] if len(args) > (dtype is None) else ""
     if isinstance(name, str) and "." in name and name.partition(".")[2] not in KNOWN:
         raise UnsupportedError(f"T.call_intrin of {name} needs TVM", hint="use the T function that stands for it")
-    return call_extern(*args, dtype=dtype, **rest)
+    return call_extern(*args, dtype=dtype, annotations=annotations)
 
 
 call_pure_extern = call_extern
