@@ -40,6 +40,7 @@ def parse() -> argparse.Namespace:
     add("--corpus", type=Path, metavar="DIR", help="add the open suites, from where bench/suites/fetch.sh put them")
     add("--upstream", type=Path, metavar="SITE", help="run on the tilelang package in this folder instead")
     add("--stage", choices=STAGES, default="run", help="; ".join(f"{name}: {what}" for name, what in STAGES.items()))
+    add("--skip-text", action="store_true", help="set aside the statements that inspect generated text or TVM's IR")
     add("-k", "--only", type=re.compile, default="", metavar="REGEX", help="run only the listed functions that match")
     add("-j", "--workers", type=int, default=max(1, (os.cpu_count() or 1) - 2))
     add("--timeout", type=float, default=300, help="seconds for one test function")
@@ -56,6 +57,8 @@ def parse() -> argparse.Namespace:
         parser.error("give --suite or --corpus")
     if options.stage == "time" and not options.out:
         parser.error("--stage time needs --out")
+    if options.stage == "time" and options.skip_text:
+        parser.error("--stage time has no --skip-text")
     if options.upstream and options.stage not in ("run", "time"):
         parser.error(f"--upstream has no stage {options.stage}")
     paths = [*(path for suite in options.suite for path in suite), options.misses, options.durations]
@@ -118,7 +121,7 @@ def main() -> int:
     roots = {listing.stem: str(root.resolve()) for root, listing in options.suite}
     sys.path += [str(folder.resolve()) for folder in options.libraries]
     upstream = options.upstream and options.upstream.resolve()
-    settings = Settings(roots, options.stage, options.out, options.keep_all, upstream)
+    settings = Settings(roots, options.stage, options.out, options.keep_all, upstream, options.skip_text)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         for result in run_all(todo, settings, options.workers, options.timeout, start + options.deadline):

@@ -7,17 +7,18 @@ are turned off, so that a test goes on to build its later kernels.
 from __future__ import annotations
 
 import ast
-import importlib.machinery
 import mmap
 import os
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bench.conformance import loading
 from tl2triton import reference
 from tl2triton.autotuner import decorator, trials, tuner
 from tl2triton.compat import cpu
@@ -80,20 +81,12 @@ class _WithoutChecks(ast.NodeTransformer):
 
 
 def _turn_checks_off() -> None:
-    get_code = importlib.machinery.SourceFileLoader.get_code
-
-    def get_unchecked_code(loader: Any, name: str) -> Any:
-        if not loader.path.startswith(os.getcwd() + os.sep) or name.startswith("tl2triton"):
-            return get_code(loader, name)
-        tree = _WithoutChecks().visit(ast.parse(loader.get_data(loader.path)))
-        return compile(tree, loader.path, "exec", dont_inherit=True)
-
     def agree(*args: Any, **kwargs: Any) -> bool:
         return True
 
-    importlib.machinery.SourceFileLoader.get_code = get_unchecked_code
-    os.environ["PYTEST_ADDOPTS"] = "--assert=plain"
+    loading.rewrite(_WithoutChecks().visit)
     torch.testing.assert_close = torch.allclose = torch.equal = agree
+    np.testing.assert_allclose = np.testing.assert_array_equal = agree
     for function in (compare.torch_assert_close, profiler.Profiler.assert_consistent):
         function.__code__ = agree.__code__  # Other modules already hold these functions.
     bench.do_bench.__code__ = (lambda fn, *args, **kwargs: (fn(), 1.0)[1]).__code__

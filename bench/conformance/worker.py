@@ -21,7 +21,7 @@ from typing import Any
 import pytest
 import torch
 
-from bench.conformance import dry, timing
+from bench.conformance import dry, evidence, loading, text, timing
 from bench.conformance.judge import Judge, Verdict, gpu_fault
 from bench.conformance.results import Result
 from tl2triton.cache import store
@@ -46,6 +46,7 @@ class Settings:
     keep_all: bool = False
     upstream: Path | None = None
     """The folder of upstream's package, if the tests are to run on that."""
+    skip_text: bool = False
 
 
 def _home(module: Any) -> str:
@@ -109,6 +110,8 @@ def run_test(task: Result, kernels: list[Kernel], settings: Settings) -> Result:
     with isolated(settings.roots[task.suite]):
         status = pytest.main([*_PYTEST.split(), task.test], plugins=[judge])
     verdict = judge.worst() or Verdict("crashed", f"pytest ran nothing and ended with {status!r}")
+    if settings.skip_text and (lack := evidence.lacking()) and verdict.outcome == "passed":
+        verdict = Verdict("skipped", f"without its checks of generated text, it {lack}")
     result = Result(task.suite, task.test, *verdict, kernels=len(kernels), fatal=gpu_fault() is not None)
     result.cases = {name: case.outcome for name, case in judge.cases.items()}
     if settings.out and (settings.keep_all or result.outcome != "passed"):
@@ -140,8 +143,12 @@ def prepare(settings: Settings) -> list[Kernel]:
         dry.disguise_devices()
     kernels: list[Kernel] = []
     OBSERVERS.append(kernels.append)
+    if settings.skip_text:
+        loading.rewrite(text.set_aside, prefix="test_")
     if settings.stage not in ("run", "time"):
         dry.activate(settings.stage)
+    if settings.skip_text:  # After the dry stages have replaced the call.
+        evidence.watch(upstream=bool(settings.upstream))
     return kernels
 
 

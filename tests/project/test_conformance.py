@@ -1,6 +1,8 @@
 """The conformance runner, on a small suite with one test of each fate."""
 
-from bench.conformance import results
+import ast
+
+from bench.conformance import results, text
 from tests.processes import python
 
 SUITE = """
@@ -42,6 +44,20 @@ def test_skipped():
 
 def test_idle():
     pass
+
+def test_reading(capfd):
+    assert filled(lambda: 2)[0] == 2 and "__global__" in capfd.readouterr().out
+
+def test_misreading(capfd):
+    assert "__global__" in capfd.readouterr().out
+    assert filled(lambda: 2) == [3] * 4
+
+def test_blind(capfd):
+    filled(lambda: 2)
+    assert "__global__" in capfd.readouterr().out
+
+def test_unlaunched():
+    assert torch.ones(1).item() == 1
 """
 FATES = {
     "passed": "passed",
@@ -77,3 +93,47 @@ def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
     assert again["passed"] == found["passed"] and "1 functions" in printed
     assert (again["hung"].outcome, again["hung"].reason) == ("crashed", "timed out after 3 s")
     assert "most recent call first" in again["hung"].traceback
+
+
+def test_without_generated_text_a_pass_needs_a_launch_and_a_comparison(tmp_path):
+    fates = {"reading": "passed", "misreading": "wrong", "blind": "skipped", "unlaunched": "skipped"}
+    found, _ = score(tmp_path, fates, "--skip-text", "--stage", "reference")
+    assert {name: result.outcome for name, result in found.items()} == fates
+    assert "[3] * 4" in found["misreading"].traceback
+    assert "compared no result" in found["blind"].reason and "launched no kernel" in found["unlaunched"].reason
+
+
+READING = """
+def made():
+    kernel = tilelang.compile(program())
+    return kernel, kernel.get_kernel_source()
+
+def stores(func):
+    found = []
+    post_order_visit(func.body, found.append)
+    return found
+
+def test_it():
+    @T.prim_func
+    def main(src):
+        T.fill(src, 0)
+    kernel, src = made()
+    lines = src.splitlines()  # goes
+    for line in lines:  # goes
+        assert "goto" not in line  # goes
+    with pytest.raises(ValueError):  # goes
+        tilelang.lower(main)  # goes
+    assert len(stores(main)) == 1  # goes
+    kernel(x, y)
+    torch.testing.assert_close(x, y)
+    width = src.count("float4")
+    assert y.sum().item() == width
+"""
+
+
+def test_only_the_statements_that_inspect_generated_text_are_set_aside():
+    kept = ast.unparse(text.set_aside(ast.parse(READING))).splitlines()
+    wanted = ast.unparse(ast.parse("\n".join(line for line in READING.splitlines() if not line.endswith("# goes"))))
+    assert [line for line in kept if text.MARK not in line] == wanted.splitlines()
+    marked = [kept[n - 1].strip() for n, line in enumerate(kept) if text.MARK in line]
+    assert marked == ["torch.testing.assert_close(x, y)", "assert y.sum().item() == width"]
