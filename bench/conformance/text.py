@@ -42,7 +42,9 @@ def _changed(node: ast.AST) -> set[str]:
     """The names that are bound, or whose containers are added to."""
     holders = [part.value for part in ast.walk(node) if isinstance(part, ast.Subscript) and type(part.ctx) is ast.Store]
     holders += [part.value for part in ast.walk(node) if isinstance(part, ast.Attribute) and part.attr in _MUTATORS]
-    return _names(node, ast.Store) | {holder.id for holder in holders if isinstance(holder, ast.Name)}
+    inner = [_names(part.target, ast.Store) for part in ast.walk(node) if isinstance(part, ast.comprehension)]
+    bound = _names(node, ast.Store).difference(*inner)
+    return bound | {holder.id for holder in holders if isinstance(holder, ast.Name)}
 
 
 def _subject(node: ast.AST) -> ast.AST | None:

@@ -21,9 +21,10 @@ from typing import Any
 import pytest
 import torch
 
-from bench.conformance import dry, evidence, loading, text, timing
+from bench.conformance import dry, evidence, loading, timing
 from bench.conformance.judge import Judge, Verdict, gpu_fault
 from bench.conformance.results import Result
+from bench.conformance.text import set_aside
 from tl2triton.cache import store
 from tl2triton.cli.run import Session
 from tl2triton.compat import cpu
@@ -144,7 +145,7 @@ def prepare(settings: Settings) -> list[Kernel]:
     kernels: list[Kernel] = []
     OBSERVERS.append(kernels.append)
     if settings.skip_text:
-        loading.rewrite(text.set_aside, prefix="test_")
+        loading.rewrite(set_aside, prefix="test_")
     if settings.stage not in ("run", "time"):
         dry.activate(settings.stage)
     if settings.skip_text:  # After the dry stages have replaced the call.
