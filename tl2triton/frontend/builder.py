@@ -101,6 +101,7 @@ class Builder:
         self.params: dict[str, Buffer | Var] = {}
         self.addresses: dict[Var, str] = {}
         """The variable of each pointer parameter, and the parameter's name."""
+        self.host_mapped: set[Buffer] = set()
         self.undeclared: set[str] = set()
         self.empties: list[Buffer] = []
         self.workspaces: list[Buffer] = []

@@ -190,6 +190,7 @@ def collect(source: Source, builder: Builder, result: Any) -> PrimFunc:
         tuple(builder.notes),
         loc,
         tuple(builder.c_sources.values()) if any(visit.c_calls(kernel.body) for kernel in builder.kernels) else (),
+        host_mapped=tuple(param.name for param in params if param in builder.host_mapped),
     )
     from_end = [position - len(params) for position in outputs]
     implied = {

@@ -108,6 +108,8 @@ class Program:
     c_sources: tuple[CSource, ...] = ()
     c_flags: tuple[str, ...] = ()
     """For the C compiler. Both are empty unless a kernel calls into C."""
+    host_mapped: tuple[str, ...] = ()
+    """The names of the tensor parameters that may lie in pinned host memory while the kernels run on a GPU."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

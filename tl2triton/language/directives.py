@@ -23,6 +23,7 @@ from tl2triton.language.scopes import innermost_block
 
 __all__ = [
     "annotate_compile_flags",
+    "annotate_host_mapped_buffers",
     "annotate_l2_hit_ratio",
     "annotate_layout",
     "annotate_padding",
@@ -166,6 +167,16 @@ def annotate_l2_hit_ratio(l2_hit_ratio_map: Any) -> None:
         if array.buffer.on_chip or not 0 <= float(ratio) <= 1:
             raise CompileError(f"T.annotate_l2_hit_ratio takes a tensor and a ratio in 0..1, got {array}: {ratio}")
         launch.annotate("l2_hit_ratios", array.buffer, float(ratio))
+
+
+def annotate_host_mapped_buffers(*buffers: Any) -> None:
+    """Lets these parameters be pinned CPU tensors, which a GPU reads and writes in place. The caller waits for it."""
+    builder, what = current(), "an argument of T.annotate_host_mapped_buffers"
+    for given in () if builder.probing else buffers:
+        tensor = arrays.array(given, what).buffer.root
+        if tensor not in builder.params.values():
+            raise CompileError(f"{what} must be a tensor that the caller passes, got {given.name}")
+        builder.host_mapped.add(tensor)
 
 
 def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:

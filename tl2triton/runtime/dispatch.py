@@ -221,7 +221,7 @@ class Dispatcher:
             tests.append(f"{name}.stride() == {call.strides(tensor)}" if tensor.strides else f"{name}.is_contiguous()")
             # `z.conj().imag` is a strided view whose memory has the other sign.
             tests += [f"not {name}.is_neg()"] * bool(tensor.strides and tensor.dtype.is_float)
-            tests += [f"{name}.device == {call.device}"] * ([tensor] != call.required[:1])
+            tests += [f"{name}.device == {call.home(tensor)}"] * (tensor is not call.leader)
             test = " and ".join(tests)
             yield f"(not ({call.present(tensor)}) or {test})" if tensor in call.optional else test
 

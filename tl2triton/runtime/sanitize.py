@@ -14,6 +14,7 @@ import triton.language as tl
 
 from tl2triton import reference
 from tl2triton.codegen.launcher.call import written_params
+from tl2triton.codegen.launcher.helpers import device_of, off_host
 from tl2triton.errors import SanitizerError, UnsupportedError
 from tl2triton.interpreter import numerics
 from tl2triton.interpreter import triton as interpreter
@@ -42,11 +43,13 @@ def sanitize(program: Program, out_idx: Sequence[int], arguments: list[Any], lau
     """
     for call in (call for kernel in program.kernels for call in visit.c_calls(kernel.body)):
         raise UnsupportedError(f"the sanitizer cannot follow {call.op.name}, which is CUDA C", call.loc)
+    _await_host_memory(program, arguments)
     if _uses_addresses(without_schedule(program), arguments):
         return _evaluate_in_place(program, out_idx, arguments)
     expected = placed(arguments, "cpu")
     reference.sanitize(program, expected, outputs=out_idx, triton_caller=call_triton)
     result = launch()
+    _await_host_memory(program, arguments)
     for position, output in zip(out_idx, [result] if len(out_idx) == 1 else result or (), strict=True):
         arguments[position] = output
     if not any(map(_depends_on_order, _statements(program))):
@@ -55,6 +58,12 @@ def sanitize(program: Program, out_idx: Sequence[int], arguments: list[Any], lau
             if param in written and actual is not None:
                 _compare(program, param, actual, wanted)
     return result
+
+
+def _await_host_memory(program: Program, arguments: Sequence[Any]) -> None:
+    """A read of a pinned tensor does not wait for the kernels that write it."""
+    if program.host_mapped and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device_of(*map(off_host, arguments)))
 
 
 def placed(args: Sequence[Any], device: Any) -> list[Any]:

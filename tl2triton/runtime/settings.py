@@ -57,6 +57,8 @@ def output_positions(program: Program, out_idx: Any) -> list[int]:
         param = program.params[index]
         if not isinstance(param, Buffer):
             raise ValueError(f"out_idx: expected the position of a tensor, got that of the scalar {param.name}")
+        if param.name in program.host_mapped:
+            raise ValueError(f"out_idx: {param.name} is host-mapped, so it must be preallocated by the caller")
         if operator.index(index) % count in positions:
             raise ValueError(f"out_idx: {param.name} is named twice")
         positions.append(operator.index(index) % count)

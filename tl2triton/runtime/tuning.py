@@ -12,6 +12,7 @@ import torch
 
 from tl2triton.cache import store
 from tl2triton.cache.fingerprint import fingerprint, first_fields, later_fields
+from tl2triton.codegen.launcher.helpers import off_host
 from tl2triton.errors import CompileError
 from tl2triton.failures import pass_over
 from tl2triton.ir import visit
@@ -71,7 +72,9 @@ class Rehearsal:
 
     @staticmethod
     def is_possible(program: Program, written: Sequence[int], arguments: Sequence[Any]) -> bool:
-        """Memory that is written through a bare address cannot be copied."""
+        """Memory that is written through a bare address cannot be copied, and a copy of pinned memory is not pinned."""
+        if any(program.params[n].name in program.host_mapped and off_host(arguments[n]) is None for n in written):
+            return False
         targets = visit.written(stmt for kernel in program.kernels for stmt in kernel.body)
         named = {param for param in program.params if isinstance(param, Buffer)}.union(program.workspaces)
         has_tensors = all(isinstance(arguments[position], torch.Tensor) for position in written)

@@ -81,6 +81,9 @@ class Call:
         self.touched: list[Any] = [tensor for tensor in (*program.params, *program.workspaces) if tensor in roots]
         self.optional = [tensor for tensor in self.tensors if tensor not in roots or tensor in program.pointers]
         self.required = [tensor for tensor in self.tensors if tensor not in self.optional]
+        self.mapped = [tensor for tensor in self.tensors if tensor.name in program.host_mapped]
+        self.leader = next((tensor for tensor in self.required if tensor not in self.mapped), None)
+        """The tensor that gives the call its device."""
         self.solutions = sizes.solve(program, allocated=self.outputs, optional=self.optional)
         self.sizes = [solution.size for solution in self.solutions]
         named = (*program.params, *self.sizes, *program.workspaces)
@@ -144,10 +147,17 @@ class Call:
         return f"bool({number})" if param.dtype is BOOL else number
 
     def find_device(self, checked: bool) -> str:
-        if self.required:
-            return f"{self.device} = {self._tensor(self.required[0], checked)}.device"
-        holders = [self.name[p] for p in self.inputs if isinstance(p, Buffer) or p in self.program.pointers]
-        return f"{self.device} = {self.helper('device_of')}({', '.join(holders)})"
+        if self.leader is not None:
+            return f"{self.device} = {self._tensor(self.leader, checked)}.device"
+        holders = [p for p in self.inputs if isinstance(p, Buffer) or p in self.program.pointers]
+        given = [f"{self.helper('off_host')}({self.name[p]})" if p in self.mapped else self.name[p] for p in holders]
+        return f"{self.device} = {self.helper('device_of')}({', '.join(given)})"
+
+    def home(self, tensor: Buffer) -> str:
+        """The device that a tensor must be on."""
+        if tensor in self.mapped:
+            return f"{self.helper('mapped')}({tensor.name!r}, {self.name[tensor]}, {self.device})"
+        return self.device
 
     def _tensor(self, tensor: Buffer, checked: bool) -> str:
         name = self.name[tensor]
@@ -180,7 +190,7 @@ class Call:
     def check_tensors(self) -> Iterator[str]:
         for tensor in self.tensors:
             types = ", ".join(f"torch.{name}" for name in torch_type_names(tensor.dtype))
-            args = [repr(tensor.name), self.name[tensor], f"[{types}]", self.shape(tensor), self.device]
+            args = [repr(tensor.name), self.name[tensor], f"[{types}]", self.shape(tensor), self.home(tensor)]
             line = f"{self.helper('check_tensor')}({', '.join(args + [self.strides(tensor)] * bool(tensor.strides))})"
             yield from (f"if {self.present(tensor)}:", f"    {line}") if tensor in self.optional else (line,)
 

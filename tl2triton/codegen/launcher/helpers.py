@@ -74,6 +74,20 @@ def device_of(*args: object) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def off_host(arg: object) -> object:
+    """None for a CPU tensor, which says nothing of the device where it may be host-mapped."""
+    return None if isinstance(arg, torch.Tensor) and arg.device.type == "cpu" else arg
+
+
+def mapped(name: str, tensor: object, device: torch.device) -> torch.device:
+    """Where a host-mapped argument must be. Under unified addressing, a pinned tensor's address is valid on a GPU."""
+    if device.type != "cuda" or not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+        return device
+    if tensor.numel() and not tensor.is_pinned():
+        raise ValueError(f"{name}: expected a pinned CPU tensor or one on {device}, got pageable memory; pin it")
+    return tensor.device
+
+
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
