@@ -38,7 +38,7 @@ def calls(X, given):
     image, bar = T.view(X, (1, 4, 4, 16)), T.alloc_barrier(1)
     sparse = T.alloc_shared((16, 8), "float16"), T.alloc_shared((16, 1), "int16"), a, c
     arguments = {
-        "copy async_copy tma_copy transpose atomic_add atomic_max atomic_min": (X, X),
+        "copy copy_cluster async_copy tma_copy transpose atomic_add atomic_max atomic_min": (X, X),
         "serial Serial unroll Unroll vectorized Vectorized parallel Parallel Pipelined": (4,),
         "gemm gemm_v1 gemm_v2 wgmma_gemm wgmma_mma tcgen05_gemm": (a, a, c),
         "gemm_sp gemm_sp_v2 wgmma_gemm_sp": sparse,

@@ -34,7 +34,6 @@ REASONS = {
         call_packed_lowered llvm_lookup_intrinsic_id tvm_call_cpacked tvm_call_cpacked_lowered tvm_call_packed
         tvm_call_packed_lowered
     """,
-    ("needs a kernel that reads the host's memory", "move the tensor to the device"): "annotate_host_mapped_buffers",
     ("belongs to TVM's IR and run time", "write the kernel with T.Kernel, loops and plain Python"): """
         CallEffectKind CommReducer IterVar JITFunc ProducerLoad Range Reduce TVMBackendAllocWorkspace
         TVMBackendFreeWorkspace WarpSpecializeFrame anylist_getitem anylist_resetitem anylist_setitem_call_cpacked
