@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +20,8 @@ from tl2triton.backends.gluon.ssa import Guard, Join
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.ir import build, ops, visit
 from tl2triton.ir.algebra import Scope, conjuncts
-from tl2triton.ir.dtypes import BOOL, INT32, INT64, UINT32
-from tl2triton.ir.expr import Buffer, Const, Expr, Op, Space, Var
+from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
+from tl2triton.ir.expr import Apply, Buffer, Const, Expr, Op, Space, Var
 from tl2triton.ir.intrinsics import Mma
 from tl2triton.ir.linear import Linear
 from tl2triton.ir.program import Kernel
@@ -254,7 +255,18 @@ class Builder:
             return self._defined(result)
         if result.dtype.is_float and result.name in ("div", "sqrt") and not self.context.options.fast_math:
             return self._sparing_idle_lanes(result)
-        return result
+        return self._cheaper(result) if result.dtype is FLOAT32 else result
+
+    def _cheaper(self, node: Op) -> Expr:
+        """An approximate function without the steps that it takes for the ends of the range."""
+        if node.name == "fast_divide":
+            return Apply(ptx.DIVIDE_FAST, operands(ptx.DIVIDE_FAST, node.args), FLOAT32)
+        fast = ("fast_exp", "exp") if self.context.options.fast_math else ("fast_exp",)
+        for number, power in (node.args, node.args[::-1]) if node.name == "add" else ():
+            # No subnormal shows in the sum.
+            if isinstance(number, Const) and abs(number.value) >= 1 and isinstance(power, Op) and power.name in fast:
+                return build.add(number, Op("exp2", (build.mul(power.args[0], math.log2(math.e)),), FLOAT32))
+        return node
 
     def _sparing_idle_lanes(self, node: Op) -> Expr:
         """The zeros of a lane that has no element would send its whole warp down the slow path."""

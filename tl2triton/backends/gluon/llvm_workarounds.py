@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from tl2triton.backends.gluon import ptx, ssa
 from tl2triton.ir import build
-from tl2triton.ir.dtypes import BOOL, FLOAT32
-from tl2triton.ir.expr import Expr, Var
+from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32
+from tl2triton.ir.expr import Expr, Op, Var
 
-_FEWEST, _AT_ONCE = 16, 32
+_FEWEST, _AT_ONCE, _MANY_TESTS = 16, 32, 4
 _SHORT_LOOP = 100
 """In statements, and well over what LLVM would copy."""
 
@@ -93,14 +93,39 @@ class _Hider:
         return tuple(out), results
 
 
-def pin_updates(body: ssa.Block, results: frozenset[Expr] = frozenset()) -> ssa.Block:
+def pin_updates(body: ssa.Block, results: Collection[Expr] = ()) -> ssa.Block:
     """LLVM would sink a block's `results` past its later branches, where the operands of all are live at once."""
     return tuple(_pinned(body, results))
 
 
-def _pinned(body: ssa.Block, results: frozenset[Expr]) -> Iterator[ssa.Node]:
+def _counts(body: ssa.Block, results: Collection[Expr]) -> dict[ssa.Node, list[Expr]]:
+    """For a branch or a loop, the `results` that have counted many tests by then. Each would hold a predicate."""
+    tests, place = dict[Expr, int](), dict[Expr, int]()
+
+    def counted(value: Expr) -> int:
+        if isinstance(value, Op) and value.dtype is INT32 and value.name in ("add", "cast"):
+            return 1 if value.args[0].dtype is BOOL else min(sum(map(counted, value.args)), _MANY_TESTS)
+        return tests.get(value, 0)
+
+    for position, node in enumerate(body):
+        if isinstance(node, ssa.Define):
+            tests[node.var], place[node.var] = counted(node.value), position
+        joined = (join.var for join in getattr(node, "joins", ()))
+        place |= dict.fromkeys((*getattr(node, "results", ()), *joined), position)
+    found: dict[ssa.Node, list[Expr]] = {}
+    for count in (value for value in results if counted(value) == _MANY_TESTS):
+        later = body[max(place.get(var, -1) for var in count.variables) + 1 :]
+        if fork := next((node for node in later if ssa.blocks(node)), None):
+            found.setdefault(fork, []).append(count)
+    return found
+
+
+def _pinned(body: ssa.Block, results: Collection[Expr]) -> Iterator[ssa.Node]:
     updated: list[Var] = []
+    counts = _counts(body, results)
     for node in body:
+        if ready := counts.get(node):
+            yield ssa.Instruction(ptx.computed(len(ready), INT32), tuple(ready), loc=node.loc)
         if isinstance(node, ssa.Define) and node.var in results and node.var.dtype is FLOAT32:
             updated.append(node.var)
         elif isinstance(node, ssa.Branch | ssa.Repeat):
@@ -108,7 +133,9 @@ def _pinned(body: ssa.Block, results: frozenset[Expr]) -> Iterator[ssa.Node]:
                 parts = (tuple(updated[n : n + _AT_ONCE]) for n in range(0, len(updated), _AT_ONCE))
                 yield from (ssa.Instruction(ptx.computed(len(part)), part, loc=node.loc) for part in parts)
                 updated = []
-            firsts, seconds = (frozenset(getattr(join, side) for join in node.joins) for side in ("first", "second"))
+            firsts, seconds = (
+                dict.fromkeys(getattr(join, side) for join in node.joins) for side in ("first", "second")
+            )
             if isinstance(node, ssa.Branch):
                 node = replace(node, body=pin_updates(node.body, firsts), orelse=pin_updates(node.orelse, seconds))
             else:

@@ -43,15 +43,17 @@ UNIFORM = acting("same_in_warp", ["shfl.sync.idx.b32 $0, {value}, 0, 31, -1;"], 
 """Shows ptxas that a warp's lanes agree, so that it keeps what follows from the value in uniform registers."""
 BALLOT = acting("ballot", ["vote.sync.ballot.b32 $0, {test}, {lanes};"], [UINT32], test=BOOL, lanes=UINT32)
 SYNC_WARP = acting("sync_warp", ["bar.warp.sync {lanes};"], lanes=UINT32)
+DIVIDE_FAST = pure("divide_approx", ["div.approx.f32 $0, {x}, {y};"], [FLOAT32], x=FLOAT32, y=FLOAT32)
 COMMIT = acting("commit_copies", ["cp.async.commit_group;"])
 AWAIT_ALL_COPIES = acting("wait_all_copies", ["cp.async.wait_all;"])
 PROXY_FENCE = acting("fence_async_shared", ["fence.proxy.async.shared::cta;"])
 
 
 @cache
-def computed(count: int) -> Assembly:
+def computed(count: int, dtype: DType = FLOAT32) -> Assembly:
     """No instruction. The values must have been worked out by here."""
-    return acting(f"computed_{count}", ["/* Computed. */"], **numbered("x", count, FLOAT32))
+    name = f"computed_{count}" if dtype is FLOAT32 else f"computed_{count}_{dtype}"
+    return acting(name, ["/* Computed. */"], **numbered("x", count, dtype))
 
 
 @cache

@@ -14,7 +14,7 @@ from tl2triton.backends.gluon.stmts import Combine
 from tl2triton.backends.gluon.words import from_bits, to_bits
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import BOOL, INT32, UINT32, UINT64
-from tl2triton.ir.expr import Buffer, Expr, Space, Var
+from tl2triton.ir.expr import Buffer, Expr, Op, Space, Var
 from tl2triton.ir.stmt import Collective
 
 
@@ -41,6 +41,8 @@ def collective(builder: Memory, stmt: Collective) -> Expr:
     if stmt.op == "match":
         (equal,) = builder.run(ptx.match(to_bits(value).dtype), to_bits(value), builder.lanes, acts=False)
         return equal if here is build.TRUE else build.binary("and", equal, builder.ballot(here))
+    if stmt.op == "or" and stmt.group == WARP and (test := _voted(builder, stmt.value)):
+        return builder.ballot(build.all_of([here, builder.evaluate(test)]))
     dtype = BOOL if value.dtype is BOOL else working_type(value.dtype)
     value = builder.named(
         build.select(here, build.cast(value, dtype), build.identity(stmt.op, dtype)), stmt.result.name
@@ -51,6 +53,15 @@ def collective(builder: Memory, stmt: Collective) -> Expr:
     else:
         total = _lane_by_lane(builder, stmt, value)
     return build.cast(total, stmt.result.dtype)
+
+
+def _voted(builder: Memory, value: Expr) -> Expr | None:
+    """The test, if each lane offers it as the bit of its own number."""
+    if not (isinstance(value, Op) and value.name == "shl" and value.dtype is UINT32):
+        return None
+    bit, lanes = value.args[0], builder.static(builder.evaluate(value.args[1]))
+    is_own = lanes is not None and (lanes == builder.divergence.threads.index % WARP).all()
+    return bit.args[0] if is_own and isinstance(bit, Op) and bit.name == "cast" and bit.args[0].dtype is BOOL else None
 
 
 def _butterfly(builder: Memory, op: str, value: Expr, bits: Sequence[int], hint: str, nan: bool = False) -> Expr:
