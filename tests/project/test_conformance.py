@@ -1,9 +1,14 @@
 """The conformance runner, on a small suite with one test of each fate."""
 
 import ast
+import builtins
 
-from bench.conformance import results, text
+import pytest
+
+from bench.conformance import evidence, results, text
 from tests.processes import python
+from tests.runtime_programs import scale
+from tl2triton.runtime.kernel import Kernel
 
 SUITE = """
 import os, signal, time, pytest, torch, tilelang, tilelang.language as T
@@ -44,20 +49,6 @@ def test_skipped():
 
 def test_idle():
     pass
-
-def test_reading(capfd):
-    assert filled(lambda: 2)[0] == 2 and "__global__" in capfd.readouterr().out
-
-def test_misreading(capfd):
-    assert "__global__" in capfd.readouterr().out
-    assert filled(lambda: 2) == [3] * 4
-
-def test_blind(capfd):
-    filled(lambda: 2)
-    assert "__global__" in capfd.readouterr().out
-
-def test_unlaunched():
-    assert torch.ones(1).item() == 1
 """
 FATES = {
     "passed": "passed",
@@ -95,12 +86,23 @@ def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
     assert "most recent call first" in again["hung"].traceback
 
 
-def test_without_generated_text_a_pass_needs_a_launch_and_a_comparison(tmp_path):
-    fates = {"reading": "passed", "misreading": "wrong", "blind": "skipped", "unlaunched": "skipped"}
-    found, _ = score(tmp_path, fates, "--skip-text", "--stage", "reference")
-    assert {name: result.outcome for name, result in found.items()} == fates
-    assert "[3] * 4" in found["misreading"].traceback
-    assert "compared no result" in found["blind"].reason and "launched no kernel" in found["unlaunched"].reason
+def test_without_generated_text_a_pass_needs_a_comparison_after_a_launch(monkeypatch):
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel: [2])
+    monkeypatch.setattr(builtins, text.MARK, None, raising=False)
+    evidence.watch(upstream=False)
+
+    def lacking(body):
+        tree = text.set_aside(ast.parse(f"def test(kernel):\n    {body}\ntest(kernel)"))
+        exec(compile(tree, "test", "exec"), {"kernel": Kernel(scale())})
+        return evidence.lacking()
+
+    assert lacking("y = kernel(); assert y[0] == 2 and '__global__' in kernel.get_kernel_source()") is None
+    assert lacking("y = kernel(); assert '__global__' in kernel.get_kernel_source()") == "compared no result"
+    assert lacking("y = [2]; assert y[0] == 2; kernel()") == "compared no result"
+    assert lacking("y = [2]; assert y[0] == 2") == "launched no kernel"
+    with pytest.raises(AssertionError):
+        lacking("y = kernel(); assert y[0] == 3 and '__global__' in kernel.get_kernel_source()")
+    assert evidence.lacking() == "compared no result"
 
 
 READING = """
