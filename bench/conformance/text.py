@@ -108,7 +108,13 @@ class _Flow:
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple) and None not in items:
                 self.held[scope].update(*(_changed(t) for n, t in enumerate(node.targets[0].elts) if n in items))
             elif not isinstance(node, ast.Assert):
-                self.held[scope] |= _changed(node)
+                self.held[scope].update(_changed(node), *map(_changed, self._callbacks(subject, scope)))
+
+    def _callbacks(self, node: ast.AST, scope: str) -> list[ast.AST]:
+        """The inner functions that a call is handed, as a walk over IR is."""
+        given = {getattr(arg, "id", None) for arg in node.args} if isinstance(node, ast.Call) else set()
+        inner = (part for part in self.functions[scope].body if isinstance(part, ast.FunctionDef))
+        return [part for part in inner if part.name in given and not _is_program(part)]
 
 
 class _Rewriter:

@@ -126,6 +126,10 @@ def test_it():
     with pytest.raises(ValueError):  # goes
         tilelang.lower(main)  # goes
     assert len(stores(main)) == 1  # goes
+    def visit(node):
+        seen[node] = 1
+    post_order_visit(main.body, visit)  # goes
+    assert len(seen) == 2  # goes
     kernel(x, y)
     torch.testing.assert_close(x, y)
     width = src.count("float4")
