@@ -9,6 +9,8 @@ from tests.backends import gluon
 from tests.rewrites import whole_numbers
 from tl2triton import reference
 from tl2triton.errors import CompileError, UnsupportedError
+from tl2triton.ir import visit
+from tl2triton.ir.stmt import Gemm
 
 
 def evaluated(program, *args, shape):
@@ -84,6 +86,14 @@ def test_the_emitter_makes_wgmma(form, options):
 )
 def test_the_emitter_finds_each_tile(form, options):
     program, operands, product = emitted(form, **options)
+    support.assert_same(evaluated(program, *operands, shape=product.shape), product)
+
+
+@pytest.mark.parametrize("options", [{"tile": (32, 32)}, {"warps": (8, 1), "a_transposed": True}])
+def test_adjacent_instructions_are_one_product(options):
+    program, operands, product = emitted("atoms", **options)
+    (whole,) = (stmt for stmt in visit.walk(program.program.kernels[0].body) if isinstance(stmt, Gemm))
+    assert (whole.c.extents, whole.a.extents[1]) == (product.shape, 64)
     support.assert_same(evaluated(program, *operands, shape=product.shape), product)
 
 

@@ -6,6 +6,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tl2triton.codegen.launcher.helpers import mapped
+from tl2triton.profiler.profiler import copies
 from tl2triton.runtime.kernel import Kernel
 
 SIZE = 300
@@ -74,6 +75,7 @@ def test_a_gpu_reads_and_writes_pinned_tensors_in_place(monkeypatch, names, plai
     monkeypatch.setenv("TL2TRITON_PLAIN_TRITON", plain)
     kernel = Kernel(adding(*names), tune=True)
     y, a = (X.pin_memory() if name in names else X.cuda() for name in "YA")
+    assert [x.is_pinned() for x in copies([y, a])] == [name in names for name in "YA"]
     kernel(y, a)
     kernel.sanitize(y, a)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -23,7 +23,7 @@ from tl2triton.ir.stmt import Gemm
 from tl2triton.language import lane_layouts, memory, products, storage, tables, tensor_cores
 from tl2triton.language.barriers import WARP_GROUP
 from tl2triton.language.descriptors import Descriptor, Matrix
-from tl2triton.language.warp_groups import join_groups
+from tl2triton.language.wgmma_joins import Steps, join_groups
 
 __all__ = ["ptx_wgmma_rs", "ptx_wgmma_sp_rs", "ptx_wgmma_sp_ss", "ptx_wgmma_ss", "wgmma_mma"]
 
@@ -175,8 +175,12 @@ def multiply(
                 sums = [values.expr(result[group.place(of_total, n)]) for n in range(columns // 2)]
                 for target, value in zip(own, values.repacked(sums, own[0].dtype), strict=True):
                     values.store([target], Value(value))
+    rewrites = builder.launched().rewrites
     if len(axes) == len(warp_groups()) > 1 and tables.come_together():
-        builder.launched().rewrites.append(partial(join_groups, axes))
+        rewrites.append(partial(join_groups, axes))
+    steps = next((x for x in rewrites if isinstance(x, Steps)), Steps())
+    steps.axes.update(axes)
+    rewrites[:] = [*(x for x in rewrites if x is not steps), steps]
 
 
 def ptx_wgmma_ss(

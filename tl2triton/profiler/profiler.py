@@ -17,6 +17,9 @@ from tl2triton.profiler.params import KernelParam, TensorSupplyType, get_tensor_
 def copies(values: Sequence[Any]) -> list[Any]:
     """Copies of the tensors among `values`, with the same strides, and sharing memory where those did."""
     memo: dict[Any, Any] = {}
+    for storage in (x.untyped_storage() for x in values if isinstance(x, torch.Tensor) and x.is_pinned()):
+        # A deep copy of a storage is not pinned. It looks here first.
+        memo.setdefault("torch", {})[storage._cdata] = storage.clone().pin_memory()
     return [copy.deepcopy(value.detach(), memo) if isinstance(value, torch.Tensor) else value for value in values]
 
 

@@ -258,6 +258,37 @@ def test_a_loops_updates_are_made_before_its_last_branch():
     assert calls(check(main, whole_numbers(3, 32, 32), torch.zeros(32, 32)), "computed_32") == 1
 
 
+def test_tests_are_counted_before_a_branch_and_a_vote_is_a_ballot():
+    @T.prim_func
+    def main(X: T.Tensor((n, 32, 4), "float32"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            count, lane = T.alloc_var("int32", init=0), T.get_thread_binding()
+            for step in T.serial(n):
+                for j in T.unroll(4):
+                    count += X[step, lane, j] > 0
+                if T.any_sync(X[step, lane, 0] > 1):
+                    for _ in T.serial(step):
+                        T.atomic_add(Y[lane], 100)
+            T.atomic_add(Y[lane], count)
+
+    kernel = check(main, whole_numbers(3, 32, 4), torch.zeros(32, dtype=torch.int32))
+    assert calls(kernel, "computed_1_int32") == 1 and calls(kernel, "ballot") and not calls(kernel, r"redux\w+")
+
+
+def test_a_fast_sigmoid_takes_no_steps_for_the_ends_of_the_range():
+    def sigmoid(x):
+        return T.call_extern("float32", "__fdividef", 1.0, 1 + T.call_extern("float32", "__expf", -x))
+
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                Y[i] = sigmoid(X[i])
+
+    kernel = check(main, torch.linspace(-128, 127, 256), out_idx=[1])
+    assert calls(kernel, "divide_approx") == calls(kernel, "exp2") == 2
+
+
 def test_the_loads_of_a_histogram_are_joined_across_its_atomics():
     @T.prim_func
     def main(Bins: T.Tensor((512,), "int32"), Counts: T.Tensor((8,), "int32")):
