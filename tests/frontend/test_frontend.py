@@ -302,6 +302,11 @@ def test_mistakes_are_reported_at_their_line():
     def _(Y):
         Y[0] = max(Y[0], Y[1])  # here
 
+    @fails("a comprehension cannot collect", zeros(2))
+    def _(Y):
+        [T.atomic_add(Y[i], 1) for i in T.serial(2)]
+        Y[0] = sum(1 for _ in T.unroll(4))  # here
+
     @fails("between integers", zeros(2))
     def _(Y):
         Y[0] = Y[0] / Y[1]  # here

@@ -1,6 +1,7 @@
 """Calls into CUDA C, and kernels that are written in it."""
 
 import ast
+import re
 from random import Random
 
 import pytest
@@ -206,6 +207,47 @@ def test_a_header_and_a_macro_come_from_the_flags(tmp_path):
     x, y = torch.arange(200, dtype=torch.int32), torch.zeros(200, dtype=torch.int32)
     run(applied('#include "scale.h"', "scale"), x, y, compile_flags=["-I", str(tmp_path), "-DT=7"])
     support.assert_same(y, 7 * x)
+
+
+def test_a_header_that_a_flag_includes_is_read_anew(tmp_path):
+    x, y = torch.arange(200, dtype=torch.int32), torch.zeros(200, dtype=torch.int32)
+    for factor in (3, 5):
+        (path := tmp_path / "a b.h").write_text(f"TL_DEVICE int scale(int x) {{ return x * {factor}; }}")
+        run(applied("", "scale"), x, y, compile_flags=["-include", f"'{path}'"])
+        support.assert_same(y, factor * x)
+
+
+def test_a_fragment_with_a_layout_is_passed_as_its_registers():
+    @T.prim_func
+    def main(X: T.Tensor((4, 64), "int32")):
+        with T.Kernel(1, threads=64, prelude="TL_DEVICE void add(int *to, int *x) { to[0] += x[0]; to[1] += x[1]; }"):
+            part = T.alloc_fragment((4, 64), "int32")
+            T.annotate_layout({part: T.Fragment((4, 64), lambda i, j: (j, i))})
+            T.copy(X, part)
+            T.call_extern("handle", "add", T.access_ptr(part, "rw", offset=2), part.data)
+            T.copy(part, X)
+
+    x = whole_numbers(4, 64, dtype=torch.int32)
+    run(main, y := x.clone())
+    support.assert_same(y, torch.cat([x[:2], x[2:] + x[:2]]))
+
+
+@pytest.mark.parametrize("number", ["1 + group", "1 + threadIdx.x / 128", "group ? 1 : 2"])
+def test_the_compilers_barriers_keep_clear_of_those_in_c(number):
+    source = f'TL_DEVICE void meet(int group) {{ asm volatile("bar.sync %0, 128;" :: "r"({number})); }}'
+
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), "float32")):
+        with T.Kernel(1, threads=256, prelude=source):
+            thread, row = T.get_thread_binding(), T.alloc_shared((128,), "float32")
+            T.call_extern("handle", "meet", thread // 128)
+            if thread < 128:
+                row[thread] = X[0, thread]
+                X[1, thread] = row[127 - thread]
+
+    code = run(main, x := whole_numbers(2, 128)).build("sm_90").source
+    support.assert_same(x[1], x[0].flip(0))
+    assert re.findall(r"barrier\w*\(\D*(\d)\D.*128", code) == ["3"]
 
 
 KERNEL = """

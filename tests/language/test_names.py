@@ -51,5 +51,5 @@ def test_a_refusal_names_itself_at_its_line():
 
 
 def test_a_refusal_outside_a_kernel_has_its_line_too():
-    with pytest.raises(UnsupportedError, match=r"test_names.py:\d+: T.TensorCoreIntrinEmitter"):
-        T.TensorCoreIntrinEmitter()
+    with pytest.raises(UnsupportedError, match=r"test_names.py:\d+: T.TensorCoreIntrinEmitterSM120"):
+        T.TensorCoreIntrinEmitterSM120()

@@ -29,6 +29,11 @@ def compile_calls(
 ) -> tuple[list[Compiled], list[str]]:
     """Also gives the declarations that they need."""
     wrapped, parts = [], dict[str, tuple[str, Location | None]]()
+    # The prelude stands for what a header would include, so it comes first.
+    headers = {flag: flag.partition("=")[2] for flag in program.c_flags if flag.startswith("--pre-include=")}
+    if bad := [path for path in headers.values() if '"' in path or not path.isprintable()]:
+        raise CompileError(f"C cannot include a header named {bad[0]!r}", calls[0].loc)
+    parts["source 0"] = "".join(f'#include "{path}"\n' for path in headers.values()), calls[0].loc
     for number, source in enumerate(program.c_sources, 1):
         parts[f"source {number}"] = source.text.removeprefix("\ufeff"), source.loc
     for number, call in enumerate(calls):
@@ -44,8 +49,9 @@ def compile_calls(
     head += "#include <prelude.cuh>\n"
     for kind, name, value in (found.groups() for found in own.values()):
         head += f"#undef {name}\n" if kind == "U" else f"#define {name} {(value or '=1')[1:]}\n"
+    passed = (flag for flag in program.c_flags if flag not in own and flag not in headers)
     try:
-        ptx, _ = nvrtc.compile_source(head + text, capability, (*flags, *(x for x in program.c_flags if x not in own)))
+        ptx, _ = nvrtc.compile_source(head + text, capability, (*flags, *passed))
     except nvrtc.Rejected as error:
         raise _error(error, parts) from None
     with located(calls[0].loc):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,6 +23,7 @@ _REGISTER = re.compile(r"%(rd|rs|r|p|f|fd|rq)(?=\d+\b|<)")
 """The compiler of the kernel round it names its operands alike."""
 _INSTRUCTION = re.compile(r"(?:^|[;{}]|\w:(?!:))\s*(?:@!?\S+\s+)?([a-z]\w*(?:\.[\w:]+)*)(?=[\s;])")
 _INDEX = re.compile(r"%(n?tid|n?ctaid|n?clusterid|cluster_n?ctaid)\.[xyz]")
+_BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.(?:(?:sync|arrive)\S* |red\S* [^,]*, ?)([^,; ]+)")
 _OWN_REGISTERS = re.compile(r"%(laneid|warpid|lanemask|n?smid|clock|globaltimer)")
 
 _ARITHMETIC = """
@@ -33,6 +35,9 @@ _EXCHANGES = ("activemask", "elect", "match", "mma", "movmatrix", "redux", "shfl
 _READS = ("ld", "ldu", "ldmatrix", "prefetch", "prefetchu", "nanosleep", "trap")
 _MEETINGS = ("bar", "barrier", "ldmatrix", "stmatrix", "wmma", "wgmma", "setmaxnreg")
 _SHARED_ALIGNMENT = 1024
+
+Bounds = tuple[int, int]
+_ANY = (-(1 << 31), 1 << 32)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,26 @@ class Body:
     def indices(self) -> list[str]:
         """The special registers that tell a thread's or a block's place."""
         return list(dict.fromkeys(found[0] for found in _INDEX.finditer(self.text)))
+
+    def barriers(self, given: Callable[[int], Bounds]) -> list[Bounds]:
+        """The numbers of the named barriers that it may use. `given` has the bounds of each word that comes in."""
+
+        def bounds(operand: str, depth: int = 0) -> Bounds:
+            if found := re.fullmatch(r"(-?[1-9]\d*|0)U?|<IN (\d+)>", operand):
+                return (int(found[1]), int(found[1])) if found[1] else given(int(found[2]))
+            setters = re.findall(rf"(@\S+ )?(?<![\w.])(?!bar)([a-z]+)[.\w]* {re.escape(operand)}, ?([^;]*);", self.text)
+            if len(setters) != 1 or setters[0][0] or depth > 8:
+                return _ANY
+            _, opcode, rest = setters[0]
+            (a, b), *others = (bounds(x.strip(), depth + 1) for x in rest.split(",")[:2])
+            c, d = others[0] if others else (a, b)
+            if opcode in ("mov", "selp"):
+                return min(a, c), max(b, d)
+            if opcode == "shr" and a >= 0 and c >= 0:
+                return a >> d, b >> c
+            return (a + c, b + d) if opcode == "add" else (0, d) if opcode == "and" and c >= 0 else _ANY
+
+        return [bounds(operand) for operand in _BARRIER.findall(self.text)]
 
     @property
     def is_collective(self) -> bool:

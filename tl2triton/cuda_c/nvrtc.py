@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def version() -> tuple[int, int]:
 def compile_source(source: str, capability: int, flags: tuple[str, ...]) -> tuple[str, bytes]:
     """Gives PTX and machine code. So the assembler checks the source's inline PTX too."""
     # A header of the user's may have been edited since.
-    reads_files = "#include" in source and any(flag.startswith("-I") for flag in flags)
+    reads_files = re.search(r'#\s*include\s*("|</)', source) or any(flag.startswith(("-I", "--pre-")) for flag in flags)
     return (_compile.__wrapped__ if reads_files else _compile)(source, capability, flags)
 
 

@@ -13,7 +13,7 @@ from tl2triton.ir.expr import Const, Expr
 from tl2triton.ir.intrinsics import CFunction, CPointer, CValue
 
 ENTRY = "tl2triton_call_"
-IN, OUT = "TL2TRITON_IN", "TL2TRITON_OUT"
+IN, OUT = "TL_CALL_IN", "TL_CALL_OUT"
 
 _SCALARS = {
     **{"bool": "bool", "float16": "half_t", "bfloat16": "bfloat16_t", "float32": "float", "float64": "double"},

@@ -55,6 +55,13 @@ def mention(value: Any, name: str = "", variable: Thunk | None = None) -> Any:
     return value.mention if isinstance(value, Ref) else value
 
 
+def collected(iterable: Any) -> Any:
+    """What a comprehension runs through. A loop on the device is traced once, so it would give one item."""
+    if isinstance(iterable, flow.DeviceLoop) and current().launch is not None:
+        raise CompileError("a comprehension cannot collect the steps of a loop on the device", hint="use range")
+    return iterable
+
+
 def updated(value: Any) -> Any:
     """The left side of `name += value`, which TileLang never changes in place."""
     return copy.copy(value) if isinstance(value, list | set | dict | np.ndarray) else value

@@ -204,6 +204,21 @@ class Transformer(ast.NodeTransformer):
             return node
         return _hook("mention", node, *((node.id, _lambda(_name(node.id))) if node.id in self._rebound else ()))
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        """A comprehension whose value is dropped is a loop like any other."""
+        if isinstance(node.value, ast.ListComp):
+            for clause in node.value.generators:
+                self.generic_visit(clause)
+            node.value.elt = self.visit(node.value.elt)
+            return node
+        return self.generic_visit(node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        origin = node.iter
+        self.generic_visit(node)
+        node.iter = _placed(_hook("collected", node.iter), origin)
+        return node
+
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return _hook("either", self.visit(node.test), _lambda(self.visit(node.body)), _lambda(self.visit(node.orelse)))
 

@@ -20,7 +20,7 @@ from tl2triton.ir.dtypes import INT32, INT64, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.intrinsics import CArray, CFunction, CPointer, CValue, carrier
 from tl2triton.ir.stmt import Intrinsic, Store
-from tl2triton.language import launch
+from tl2triton.language import launch, memory, storage
 
 __all__ = ["CUDASourceCodeKernel", "import_source"]
 
@@ -103,6 +103,7 @@ class _Call:
         self.args: list[Expr] = []
         self.lvalues: list[Load] = []
         self.reached: dict[Buffer, Expr] = {}
+        self.fragments: dict[Buffer, tuple[Array, list[Load]]] = {}
         self.arguments = tuple(map(self._argument, operands))
 
     def _argument(self, operand: Any) -> CValue | CPointer | str:
@@ -130,6 +131,8 @@ class _Call:
         buffer, lanes = pointer.array.buffer, pointer.array.dtype.lanes
         if buffer.space is Space.BARRIER:
             return self._pointer(Barrier(buffer, build.add(pointer.indices[0], pointer.offset)))
+        if buffer.space is Space.FRAGMENT:
+            return self._pointer(self._in_array(pointer))
         if buffer.space is Space.LOCAL:
             if buffer.root not in self.windows:
                 self.windows[buffer.root] = _Window.round(pointer)
@@ -139,12 +142,27 @@ class _Call:
             )
             self.args.append(build.binary("floordiv", current().scope.expanded(bits).expr(INT32), 8))
             return CPointer(buffer.dtype, lanes, "local", list(self.windows).index(buffer.root))
-        if buffer.space is Space.FRAGMENT or (buffer.on_chip and buffer.root.dtype.bits < 8):
-            kind = "a fragment" if buffer.space is Space.FRAGMENT else "4-bit shared memory"
-            hint = "pass its elements, or copy them to T.alloc_local or to shared bytes"
-            raise UnsupportedError(f"{buffer.name} is {kind}, which has no address that C could use", hint=hint)
+        if buffer.on_chip and buffer.root.dtype.bits < 8:
+            message = f"{buffer.name} is 4-bit shared memory, which has no address that C could use"
+            raise UnsupportedError(message, hint="pass its elements, or keep them in shared bytes")
         self._reach(Op("address", (pointer.element(0),), INT64), buffer)
         return CPointer(buffer.dtype, lanes, "shared" if buffer.on_chip else "global")
+
+    def _in_array(self, pointer: Pointer) -> Pointer:
+        """The same place in a copy of the thread's registers of a fragment."""
+        array = pointer.array
+        if current().in_parallel or not storage.layout_of(array):
+            hint = "pass its elements, copy them to T.alloc_local, or annotate its layout and call outside T.Parallel"
+            raise UnsupportedError(f"{array.name} is a fragment, which has no address that C could use here", hint=hint)
+        registers = storage.registers_of(array)
+        if array.buffer not in self.fragments:
+            registers.check_copies_agree(None)
+            copy = memory.alloc_local((registers.slots,), array.buffer.dtype.name)
+            own = registers.elements(arrays.pointer(array, "a fragment"), registers.slots, "a call into C")
+            for slot, element in enumerate(own):
+                copy[slot] = values.Value(element)
+            self.fragments[array.buffer] = copy, own
+        return arrays.pointer(self.fragments[array.buffer][0][registers.slot(pointer)], "a fragment")
 
     def _reach(self, address: Expr, buffer: Buffer) -> None:
         self.args.append(address)
@@ -175,6 +193,9 @@ class _Call:
                     builder.emit(Store(element, value))
         for element, output in zip(self.lvalues, outputs, strict=True):
             builder.emit(Store(element, build.reinterpret(output, element.dtype)))
+        for copy, own in self.fragments.values():
+            for slot, element in enumerate(own):
+                values.store([element], copy[slot])
         return lanes
 
 

@@ -159,6 +159,7 @@ KNOWN: dict[str, Callable[..., Any]] = {
     "__syncthreads": barriers.sync_threads,
     "__syncwarp": barriers.sync_warp,
     "__nanosleep": lambda nanoseconds: None,
+    "tl::prefetch_tma_descriptor": lambda descriptor: None,
     "__ldg": vectors.__ldg,
     **{f"atomic{op.title()}": partial(_atomic, op) for op in ops.COMBINERS},
     "atomicExch": partial(_atomic, "exchange"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,10 +18,15 @@ from tl2triton.profiler.params import KernelParam, TensorSupplyType, get_tensor_
 def copies(values: Sequence[Any]) -> list[Any]:
     """Copies of the tensors among `values`, with the same strides, and sharing memory where those did."""
     memo: dict[Any, Any] = {}
-    for storage in (x.untyped_storage() for x in values if isinstance(x, torch.Tensor) and x.is_pinned()):
-        # A deep copy of a storage is not pinned. It looks here first.
-        memo.setdefault("torch", {})[storage._cdata] = storage.clone().pin_memory()
-    return [copy.deepcopy(value.detach(), memo) if isinstance(value, torch.Tensor) else value for value in values]
+    pinned = functools.cache(lambda storage: storage.pin_memory())
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        made = copy.deepcopy(tensor.detach(), memo)
+        if tensor.is_pinned():
+            made.set_(pinned(made.untyped_storage()), made.storage_offset(), made.shape, made.stride())
+        return made
+
+    return [copied(value) if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def _as_list(outputs: Any) -> list[Any]:

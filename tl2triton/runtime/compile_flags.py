@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -29,12 +30,13 @@ _OBEYED: dict[str, dict[str, bool]] = {
 _PRECISE_PARTS = ("keeps_subnormals", "precise_division", "precise_roots")
 """Each takes back a part of fast math. It has no parts here, so each takes back all of it."""
 
-_FOR_C = "only macros and folders of headers are passed on, and only to calls into C"
+_FOR_C = "only macros, headers and their folders are passed on, and only to calls into C"
 _IGNORED = {
     r"prec-(div|sqrt)=false": "the correctly rounded result is within the error that it allows",
     r"(D|U|define-macro=|undefine-macro=)[A-Z_0-9]+(=.*)?": _FOR_C,
-    r"""[IL].+ | (isystem|include-path|library-path|library|std|x|ccbin|compiler-bindir)=.* | l(?!ineinfo)\w+ | expt-.*
-        | extended-lambda | (no-)?restrict | f(PIC|openmp) | (Xcompiler|compiler-options|Xlinker|Xcudafe)=.*
+    r"""[IL].+ | (isystem|(pre-)?include(-path)?|library-path|library|std|x|ccbin|compiler-bindir)=.*
+        | l(?!ineinfo)\w+ | expt-.* | extended-lambda | (no-)?restrict | f(PIC|openmp)
+        | (Xcompiler|compiler-options|Xlinker|Xcudafe)=.*
     """: _FOR_C,
     r"(arch|gpu-architecture|gpu-arch|code|gpu-code|gencode|generate-code|offload-arch)=.*": (
         "code is made for the device that holds the tensors"
@@ -50,8 +52,8 @@ _IGNORED = {
 
 _TAKES_A_VALUE = re.compile(
     r"""[DILUtx] | X(compiler|cudafe|linker|ptxas) | (compiler|ptxas)-options | (gpu-)?(arch|architecture|code)
-    | gencode | generate-code | (un)?define-macro | include(-path)? | isystem | ccbin | diag-suppress | fmad | ftz
-    | prec-(div|sqrt) | maxrregcount | mllvm | std | threads""",
+    | gencode | generate-code | (un)?define-macro | (pre-)?include(-path)? | isystem | ccbin | diag-suppress | fmad
+    | ftz | prec-(div|sqrt) | maxrregcount | mllvm | std | threads""",
     re.VERBOSE,
 )
 _FOR_PTXAS = ("Xptxas", "ptxas-options")
@@ -78,10 +80,12 @@ def _joined(words: Iterable[str]) -> Iterator[str]:
 
 
 def for_c(words: Iterable[str]) -> Iterator[str]:
-    """The flags that NVRTC gets: macros and folders of headers. The others become options."""
+    """The flags that NVRTC gets: macros, headers and folders of headers. The others become options."""
     for flag in _joined(words):
         if found := re.fullmatch(r"--?(?:([DUI])|(define-macro|undefine-macro|include-path|isystem)=)(.+)", flag):
             yield f"-{found[1] or found[2][0].upper()}{found[3]}"
+        elif found := re.fullmatch(r"--?(?:pre-)?include=(.+)", flag):
+            yield f"--pre-include={os.path.abspath(found[1]) if os.path.exists(found[1]) else found[1]}"
 
 
 def apply(words: Iterable[str], options: Options) -> tuple[Options, dict[str, str | None]]:

@@ -10,14 +10,16 @@ from tl2triton.backends.gluon import words
 from tl2triton.backends.gluon.memory import Memory
 from tl2triton.backends.gluon.stmts import Plan
 from tl2triton.cuda_c.calls import Compiled, compile_calls
-from tl2triton.cuda_c.inlining import Body
+from tl2triton.cuda_c.inlining import Body, Bounds
 from tl2triton.cuda_c.wrappers import Word
 from tl2triton.ir import build, visit
+from tl2triton.ir.algebra import Scope
 from tl2triton.ir.dtypes import BOOL, UINT32, UINT64
 from tl2triton.ir.expr import Expr, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Block, Intrinsic, Stmt, Store
 from tl2triton.lir.nodes import Assembly
+from tl2triton.passes.analysis.rewriting import whole_scope
 from tl2triton.passes.context import Context
 
 
@@ -29,6 +31,8 @@ class Inline:
     body: Body
     inputs: tuple[Word, ...]
     outputs: tuple[Word, ...]
+    barriers: tuple[Bounds, ...]
+    """The numbers of the named barriers that it may use."""
 
     @property
     def is_collective(self) -> bool:
@@ -47,7 +51,8 @@ def compile_externs(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     flags += ["--ftz=true"] * options.flush_subnormals
     compiled, declarations = compile_calls(context.program, calls, context.facts.target.capability, flags)
     plan.declarations = Assembly("declare_c_variables", tuple(declarations), (), ()) if declarations else None
-    inlined = {call: _inlined(call, result, kernel) for call, result in zip(calls, compiled, strict=True)}
+    scope = whole_scope(kernel, context)
+    inlined = {call: _inlined(call, result, kernel, scope) for call, result in zip(calls, compiled, strict=True)}
     unchanged = {var for old, new in inlined.items() for var in set(old.outputs) - set(new.outputs)}
     for call in calls:
         context.note("annotation", call.op.name, "CUDA C", "NVRTC compiled it, and its PTX stands inline", call.loc)
@@ -75,7 +80,7 @@ def _index(register: str, call: Intrinsic, kernel: Kernel) -> Expr:
     }[name]
 
 
-def _inlined(call: Intrinsic, compiled: Compiled, kernel: Kernel) -> Intrinsic:
+def _inlined(call: Intrinsic, compiled: Compiled, kernel: Kernel, scope: Scope) -> Intrinsic:
     """Keeps only the operands that the PTX reads, and the outputs that it may change."""
     wrapper, body = compiled.wrapper, compiled.body
     args, inputs, text = list(call.args), list(wrapper.inputs), body.text
@@ -83,6 +88,13 @@ def _inlined(call: Intrinsic, compiled: Compiled, kernel: Kernel) -> Intrinsic:
         text = text.replace(register, f"<IN {len(inputs)}>")
         inputs.append(((len(args),), 0))
         args.append(build.cast(_index(register, call, kernel), UINT32))
+
+    def bounds(number: int) -> Bounds:
+        (position, *more), half = inputs[number]
+        is_plain = args[position].dtype.is_integer and args[position].dtype.bits >= 32 and not (more or half)
+        return scope.bounds(args[position]) if is_plain else (0, 1 << 32)
+
+    barriers = tuple(replace(body, text=text).barriers(bounds))
     # A value of 64 bits is given back whole, if either half is.
     changed = {word[0] for number, word in enumerate(wrapper.outputs) if number not in body.kept}
     given = [number for number, word in enumerate(wrapper.outputs) if word[0] in changed]
@@ -101,7 +113,7 @@ def _inlined(call: Intrinsic, compiled: Compiled, kernel: Kernel) -> Intrinsic:
     taken, ins = compacted([inputs[number] for number in read])
     made, outs = compacted([wrapper.outputs[number] for number in given])
     return Intrinsic(
-        Inline(re.sub(r"\W+", "_", call.op.name).strip("_"), replace(body, text=text, kept={}), ins, outs),
+        Inline(re.sub(r"\W+", "_", call.op.name).strip("_"), replace(body, text=text, kept={}), ins, outs, barriers),
         tuple(call.outputs[position] for position in made),
         tuple(args[position] for position in taken),
         call.reads if body.opcodes else (),

@@ -77,7 +77,10 @@ class Scalarizer(Memory):
         self.is_fetching = self.in_parallel = False
         self.team_barriers: dict[Team, int] = {}
         stmts = list(visit.walk(kernel.body))
-        self.named_barriers = [stmt.name for stmt in stmts if isinstance(stmt, Sync) and stmt.name is not None]
+        names = (stmt.name for stmt in stmts if isinstance(stmt, Sync) and stmt.name is not None)
+        calls = (stmt.op for stmt in stmts if isinstance(stmt, Intrinsic) and isinstance(stmt.op, externs.Inline))
+        self.named_barriers = [*map(self.divergence.scope.bounds, names), *(x for op in calls for x in op.barriers)]
+        """The bounds of the numbers that the program may use."""
         self.counting: Expr | None = None
         """The barrier of the slot that is being filled."""
         self.fenced: list[ssa.Node] | None = None
@@ -226,11 +229,10 @@ class Scalarizer(Memory):
 
     def _number_of(self, team: Team) -> int:
         if team not in self.team_barriers:
-            ranges = (self.divergence.scope.bounds(name) for name in self.named_barriers)
             taken = {
                 0,
                 *self.team_barriers.values(),
-                *(n for low, high in ranges for n in range(_BARRIERS) if low <= n <= high),
+                *(n for low, high in self.named_barriers for n in range(_BARRIERS) if low <= n <= high),
             }
             if len(taken) == _BARRIERS:
                 raise Inexpressible("no named barrier is left for these warps", self.loc)

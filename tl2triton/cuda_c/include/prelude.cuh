@@ -108,11 +108,11 @@ template <class... P, class... A> TL_DEVICE void enter(void (*kernel)(P...), A..
 
 } // namespace tl2triton
 
-#define TL2TRITON_IN(bytes, offset, n)                                                                                 \
+#define TL_CALL_IN(bytes, offset, n)                                                                                   \
   {                                                                                                                    \
     unsigned word;                                                                                                     \
-    asm volatile("mov.b32 %0, 0; // TL2TRITON_IN " #n " %0" : "=r"(word));                                             \
+    asm volatile("mov.b32 %0, 0; // TL_CALL_IN " #n " %0" : "=r"(word));                                               \
     tl2triton::put(bytes, offset, word);                                                                               \
   }
-#define TL2TRITON_OUT(bytes, offset, n)                                                                                \
-  asm volatile("// TL2TRITON_OUT " #n " %0" ::"r"(tl2triton::get<unsigned>(bytes + offset)))
+#define TL_CALL_OUT(bytes, offset, n)                                                                                  \
+  asm volatile("// TL_CALL_OUT " #n " %0" ::"r"(tl2triton::get<unsigned>(bytes + offset)))
