@@ -253,8 +253,8 @@ def test_a_copy_stays_a_tile_operation_where_its_threads_agree():
 def test_a_layout_that_reorders_the_axes_has_an_inverse():
     inverse = T.Layout((2, 3, 4), lambda i, j, k: (k, i, j)).inverse()
     assert (inverse.get_input_shape(), inverse(3, 1, 2)) == ([4, 2, 3], [1, 2, 3])
-    with pytest.raises(UnsupportedError, match="reorders the axes"):
-        T.Layout((2, 3), lambda i, j: i * 3 + j).inverse()
+    with pytest.raises(UnsupportedError, match="without gaps"):
+        T.Layout((2, 3), lambda i, j: i * 4 + j).inverse()
 
 
 def test_any_of_and_all_of():

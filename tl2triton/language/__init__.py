@@ -10,6 +10,7 @@ from tl2triton.language import elements, hints, refusals
 from tl2triton.language.async_copies import *
 from tl2triton.language.atomics import *
 from tl2triton.language.barriers import *
+from tl2triton.language.c_sources import *
 from tl2triton.language.checks import *
 from tl2triton.language.clusters import *
 from tl2triton.language.copies import *

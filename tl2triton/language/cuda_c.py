@@ -1,4 +1,4 @@
-"""CUDA C in a program: its sources, calls into them, and kernels that are written in it."""
+"""Calls into CUDA C, and kernels that are written in it."""
 
 from __future__ import annotations
 
@@ -14,40 +14,20 @@ from tl2triton import limits
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend import arrays, lazy, values
 from tl2triton.frontend.arrays import Array, Barrier, Pointer
-from tl2triton.frontend.builder import active, current
+from tl2triton.frontend.builder import current
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, INT64, UINT64
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tl2triton.ir.intrinsics import CArray, CFunction, CPointer, CValue, carrier
 from tl2triton.ir.stmt import Intrinsic, Store
-from tl2triton.language import launch, memory, storage
+from tl2triton.language import c_sources, launch, memory, storage
 
-__all__ = ["CUDASourceCodeKernel", "import_source"]
+__all__ = ["CUDASourceCodeKernel"]
 
 _NAME = re.compile(r"(::)?[A-Za-z_]\w*(::\w+)*(<[^;{}#\n]*>(::\w+)*)*", re.ASCII)
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ENTRY = re.compile(r"__global__[^;{]*?\b(?!__)(\w+)\s*\(")
 _ANYWHERE = Buffer("memory", INT32, (), Space.POINTER)
 """What a bare address leads to."""
-
-
-def import_source(source: str | None = None) -> None:
-    """Puts CUDA C before the program's calls into C. It is compiled only if there is such a call."""
-    if not isinstance(source, str | None):
-        raise CompileError(f"CUDA C is imported as a string, got {values.describe(source)}")
-    if source and (builder := active()):
-        builder.import_c(source)
-
-
-def imported_code() -> str:
-    """What has been imported so far, without its comments."""
-    builder = active()
-    return _COMMENT.sub(" ", "\n".join(builder.c_sources)) if builder else ""
-
-
-def defines(name: str) -> bool:
-    """Whether the program has a device function of its own by this name."""
-    return bool(re.search(rf"(__device__|TL_DEVICE)\b[^;{{}}(=]*\b{re.escape(name)}\s*\(", imported_code()))
 
 
 @dataclass
@@ -228,12 +208,12 @@ def CUDASourceCodeKernel(
             source = Path(source).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise CompileError(f"cannot read the CUDA source {source!r}: {error}") from None
-    entries = _ENTRY.findall(_COMMENT.sub(" ", source))
+    entries = _ENTRY.findall(c_sources.COMMENT.sub(" ", source))
     if entries and entry_name not in entries:
         raise CompileError(f"the source has no kernel {entry_name!r}. Available entries: {', '.join(entries)}")
     builder = current()
     with launch.Kernel(*blocks, threads=threads, cluster_dims=cluster_dims, prelude=prelude):
-        import_source(source)
+        c_sources.import_source(source)
         builder.launched().join_blocks()
         tensors = [x for x in (*builder.params.values(), *builder.empties) if isinstance(x, Buffer)]
         sizes = {

@@ -15,7 +15,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.expr import Buffer, Expr, Load, Space
 from tl2triton.ir.program import BufferLayout, Swizzle
 from tl2triton.ir.stmt import Stmt, Store
-from tl2triton.language import cuda_c
+from tl2triton.language import c_sources
 from tl2triton.language.annotating import annotated
 from tl2triton.language.layout import Fragment, Layout
 from tl2triton.language.safe_values import VIEWED
@@ -198,7 +198,7 @@ def annotate_block(what: str, attrs: Mapping[str, Any]) -> None:
         "l2_hit_ratio_map": annotate_l2_hit_ratio,
     }
     given = annotated(what, attrs, (*obeyed, "pragma_import_c"))
-    cuda_c.import_source(given.pop("pragma_import_c", None))
+    c_sources.import_source(given.pop("pragma_import_c", None))
     for key, table in given.items():
         obeyed[key]({getattr(data, "array", data): value for data, value in table.items()})
 

@@ -16,7 +16,18 @@ from tl2triton.ir import ops
 from tl2triton.ir.dtypes import promote
 from tl2triton.ir.expr import Apply, Space
 from tl2triton.ir.stmt import Tile, TileCall
-from tl2triton.language import atomics, barriers, cuda_c, maths, memory, prefetches, scalars, threads, vectors
+from tl2triton.language import (
+    atomics,
+    barriers,
+    c_sources,
+    cuda_c,
+    maths,
+    memory,
+    prefetches,
+    scalars,
+    threads,
+    vectors,
+)
 from tl2triton.language.annotating import annotated
 from tl2triton.language.products import tile_of
 
@@ -176,7 +187,7 @@ def call_extern(*args: Any, dtype: Any = None, span: Any = None, annotations: An
         raise CompileError("T.call_extern needs a dtype and the name of a function")
     name, *operands = args
     function = KNOWN.get(name.removeprefix("tir.").removeprefix("tirx.")) if isinstance(name, str) else None
-    if function is None or cuda_c.defines(name):
+    if function is None or c_sources.defines(name):
         function = prefetches.written_in_c(name, operands)
     if function is None:
         return cuda_c.call(dtype, name, operands)

@@ -13,7 +13,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.ir.dtypes import INT64
 from tl2triton.ir.expr import Op, Space
 from tl2triton.ir.schedule import Prefetch
-from tl2triton.language import cuda_c
+from tl2triton.language import c_sources
 
 __all__ = ["prefetch_l1", "prefetch_l2", "prefetchu_l1"]
 
@@ -55,7 +55,7 @@ def written_in_c(name: Any, operands: Sequence[Any]) -> Callable[..., Any] | Non
     """Stands for an imported function that is one prefetch of its argument, so that it runs on any device."""
     if not isinstance(name, str) or len(operands) != 1 or not isinstance(pointer := operands[0], Pointer):
         return None
-    code = cuda_c.imported_code()
+    code = c_sources.imported_code()
     found = re.search(_ONLY_PREFETCHES.format(name=re.escape(name)), code, re.VERBOSE)
     if not found or len(re.findall(rf"\b{re.escape(name)}\b", code)) > 1 or re.search(r"#\s*if", code):
         return None

@@ -15,7 +15,7 @@ from tl2triton.frontend.functions import Macro
 from tl2triton.ir import build, stmt, visit
 from tl2triton.ir.expr import Var
 from tl2triton.ir.schedule import unscheduled
-from tl2triton.language import cuda_c, externs, scalars
+from tl2triton.language import c_sources, externs, scalars
 from tl2triton.language.annotating import annotated
 from tl2triton.language.scopes import env_thread, launch_thread, where
 
@@ -194,7 +194,7 @@ class attr:
         if attr_key in ("thread_extent", "virtual_thread"):
             raise UnsupportedError(f"T.attr cannot launch threads with {attr_key!r}", hint="use T.Kernel")
         if attr_key == "pragma_import_c":
-            cuda_c.import_source(value)
+            c_sources.import_source(value)
         elif attr_key not in ("reduce_scope", "if"):
             current().note(f"T.attr {attr_key or node}", "ignored", "it advises TileLang's own compiler")
         self._entry = {attr_key: node}
