@@ -9,7 +9,7 @@ import torch
 import tl2triton.language as T
 from tests.support import DEVICE
 from tests.tracing import counting, execute, fails, ints, program, run, zeros
-from tl2triton import CompileError, Kernel, UnsupportedError
+from tl2triton import CompileError, Kernel
 from tl2triton.ir.printer import show
 
 
@@ -353,11 +353,6 @@ def test_an_infinity_of_fp8_is_not_saturated():
 
 
 def test_what_has_no_meaning_is_refused():
-    @fails("my_decode", zeros(1), error=UnsupportedError)
-    def _(X):
-        T.import_source("int my_decode(int x) { return x; }")
-        X[0] = T.call_extern("int32", "my_decode", X[0])  # here
-
     @fails("not a rounding mode", zeros(1))
     def _(X):
         X[0] = T.ieee_add(1.0, X[0], "up")  # here

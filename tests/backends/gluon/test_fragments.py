@@ -136,3 +136,22 @@ def test_a_result_feeds_the_next_product_from_its_registers(arch):
     )
     # On sm_90, one more shows the threads the mbarrier of Q's load.
     assert "converted" not in kernel.explain() and barriers(kernel) == (2 if "sm_90" in kernel.explain() else 1)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
+def test_a_product_may_read_on_chip_whether_it_starts_from_zero(allocate):
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), F: T.Tensor((64,), "int32"), C: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            flags = allocate((64,), "int32")
+            T.copy(A, a)
+            T.fill(c, 7)
+            T.sync_threads()
+            T.copy(F, flags)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=flags[block + 40] > 40)
+            T.copy(c, C[block, :, :])
+
+    a = whole_numbers(64, 32).half()
+    result = check(main, a, torch.arange(64, dtype=torch.int32), out_idx=[2]).result.cpu()
+    assert torch.equal(result, a.float() @ a.float().T + torch.tensor([7.0, 0.0])[:, None, None])

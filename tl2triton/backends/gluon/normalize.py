@@ -26,7 +26,7 @@ from tl2triton.ir.schedule import (
     SetRegisters,
     unscheduled,
 )
-from tl2triton.ir.stmt import Block, If, Let, Parallel, Print, Stmt, Store, TileCall, While
+from tl2triton.ir.stmt import Block, Gemm, If, Let, Parallel, Print, Stmt, Store, TileCall, While
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
@@ -80,6 +80,17 @@ def keep_copies(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
         elif awaited or not isinstance(stmt, Directive):
             return stmt
         return ()
+
+    return replace(kernel, body=visit.transform(kernel.body, change))
+
+
+def name_clears(kernel: Kernel, context: Context) -> Kernel:
+    """Reads the memory that says whether a product starts from zero before it, since its sites are its tiles'."""
+
+    def change(stmt: Stmt) -> Stmt | Block:
+        if not isinstance(stmt, Gemm) or all(load.buffer.space is Space.LOCAL for load in stmt.clear.loads):
+            return stmt
+        return Let(clear := Var("clear", stmt.clear.dtype), stmt.clear, loc=stmt.loc), replace(stmt, clear=clear)
 
     return replace(kernel, body=visit.transform(kernel.body, change))
 

@@ -20,6 +20,7 @@ from tl2triton.backends.gluon.normalize import (
     check_expressible,
     cut_strips,
     keep_copies,
+    name_clears,
     name_scalars,
     shape_loops,
 )
@@ -78,7 +79,7 @@ CONCURRENT: Passes = (arrive_after_copies, side_by_side, track_copies)
 
 AS_WRITTEN: Passes = (arrive_after_copies, as_written, track_copies)
 # fmt: off
-PREPARE: Passes = (keep_copies, *LEGALIZE, bound_parallel_loops, name_scalars, simplify)
+PREPARE: Passes = (keep_copies, *LEGALIZE, bound_parallel_loops, name_clears, name_scalars, simplify)
 # Leave parallel loops of constant extents, products, and per-thread code.
 NORMALIZE: Passes = (settle_owners, find_reductions, shape_loops, update_once, simplify)
 ARITHMETIC: Passes = (share_reciprocals, fuse_multiply_adds, flush_subnormals)
