@@ -26,7 +26,7 @@ def test_every_spelling_names_something():
     def exists(row):
         if row.form is Form.FUNCTION:
             module, name = row.spelling.split(".")
-            return hasattr(dialect, name.upper()) if module == "dialect" else hasattr(MODULES[module], name)
+            return name in dialect.RESERVATIONS if module == "dialect" else hasattr(MODULES[module], name)
         return row.form is not Form.METHOD or any(
             hasattr(kind, row.spelling) for kind in (tl.tensor, tl.tensor_descriptor)
         )

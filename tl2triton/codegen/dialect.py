@@ -23,13 +23,15 @@ def {name}(rows: gl.constexpr, width: gl.constexpr{param}):
     if gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1) != 0:
         arena.index(0).store(gl.full([width], 0, gl.int8, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]{copies})))
 '''
+RESERVATIONS = {
+    "reserve_shared": {"param": "", "copies": ""},
+    "reserve_in_cluster": {"param": ", bits: gl.constexpr", "copies": ", [[0]] * bits"},
+}
+"""In a cluster, the layouts say that each block has a copy: one basis of zeros for each bit of its rank."""
 
 
 def reserving_function(op: str, name: str) -> str:
-    """In a cluster, the layouts say that each block has a copy: one basis of zeros for each bit of its rank."""
-    if op == "reserve_shared":
-        return _RESERVE_SHARED.format(name=name, param="", copies="")
-    return _RESERVE_SHARED.format(name=name, param=", bits: gl.constexpr", copies=", [[0]] * bits")
+    return _RESERVE_SHARED.format(name=name, **RESERVATIONS[op])
 
 
 def in_gluon(spelling: str) -> str:
