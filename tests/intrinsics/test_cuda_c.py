@@ -209,6 +209,21 @@ def test_a_header_and_a_macro_come_from_the_flags(tmp_path):
     support.assert_same(y, 7 * x)
 
 
+def test_the_standard_headers_and_cudas_own_are_there():
+    source = """
+    #include <cfloat>
+    #include <cooperative_groups.h>
+    #include <type_traits>
+    template <class T> __device__ T most(T x) {
+      static_assert(std::is_same_v<T, int64_t> && FLT_MAX == std::numeric_limits<float>::max());
+      return x + INT_MAX + cooperative_groups::this_thread_block().size();
+    }
+    """
+    x, y = torch.arange(200), torch.zeros(200, dtype=torch.int64)
+    run(applied(source, "most", "int64"), x, y)
+    support.assert_same(y, x + 2**31 - 1 + 64)
+
+
 def test_a_header_that_a_flag_includes_is_read_anew(tmp_path):
     x, y = torch.arange(200, dtype=torch.int32), torch.zeros(200, dtype=torch.int32)
     for factor in (3, 5):

@@ -13,7 +13,12 @@ from tl2triton.errors import CompileError, Location, located
 from tl2triton.ir.program import Program
 from tl2triton.ir.stmt import Intrinsic
 
-_FLOAT_HEADERS = {"FP16": r"half|\bh[a-z0-9]+\(", "BF16": r"bfloat|bf16", "FP8": r"fp8"}
+_HEADERS = {
+    "FP16": r"half|\bh[a-z0-9]+\(",
+    "BF16": r"bfloat|bf16",
+    "FP8": r"fp8",
+    "STD": r"\bstd::|(CHAR|SHRT|INT\d*|LONG)_(MAX|MIN)\b|#\s*include\s*<(?!cuda_[bfr]|c?stdint|tl_templates)",
+}
 """Each takes longer to compile than most calls do, so it is included only for a source that may use it."""
 _MOST_LINES = 12
 
@@ -42,7 +47,7 @@ def compile_calls(
         parts[f"call {number}"] = wrapped[-1].text, call.loc
     # The empty line ends a last line that goes on with a backslash.
     text = "".join(f'#line 1 "{name}"\n{part}\n\n' for name, (part, _) in parts.items())
-    needs = (name for name, pattern in _FLOAT_HEADERS.items() if re.search(f'{pattern}|#\\s*include\\s*"', text))
+    needs = (name for name, pattern in _HEADERS.items() if re.search(f'{pattern}|#\\s*include\\s*"', text))
     head = "".join(f"#define TL2TRITON_{name}\n" for name in needs)
     # A macro with a name such as N would spoil the prelude, so it follows it.
     own = {flag: found for flag in program.c_flags if (found := re.fullmatch(r"-([DU])([A-Za-z][^=]*)(=.*)?", flag))}

@@ -13,10 +13,13 @@ from tl2triton.errors import UnsupportedError
 
 _INCLUDES = (Path(__file__).with_name("include"), Path(triton.__file__).parent / "backends/nvidia/include")
 _TILELANG = """
-    atomic barrier cluster common copy copy_sm90 cuda_bf16_fallbacks cuda_bf16_wrapper cuda_fp8 debug gemm intrin ldsm
-    math reduce threadblock_swizzle
+    atomic barrier cluster common copy copy_sm90 cuda_bf16_fallbacks cuda_bf16_wrapper cuda_fp4 cuda_fp8 debug gemm
+    instruction/mma instruction/wgmma intrin ldsm math reduce scan threadblock_swizzle
 """
-_HOST = "assert.h cassert cmath cstddef cstdint cstdio cstdlib cuda.h cuda_runtime.h math.h stddef.h stdint.h stdio.h"
+_HOST = """
+    algorithm assert.h cassert cfloat climits cmath cstddef cstdint cstdio cstdlib cstring cuda.h cuda_runtime.h float.h
+    limits limits.h math.h stddef.h stdint.h stdio.h stdlib.h string.h type_traits utility
+"""
 _EMPTY_HEADERS = [*(f"tl_templates/cuda/{name}.h" for name in _TILELANG.split()), *_HOST.split()]
 """What device code takes from these is built into NVRTC, or is in `prelude.cuh`."""
 

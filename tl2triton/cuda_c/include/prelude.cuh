@@ -8,10 +8,16 @@ using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
+#ifdef TL2TRITON_STD
+// As CUDA's own headers have them under NVRTC.
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
 using int64_t = long;
 using uint64_t = unsigned long;
-using intptr_t = long;
-using uintptr_t = unsigned long;
+#endif
+using intptr_t = int64_t;
+using uintptr_t = uint64_t;
 using uint = unsigned;
 using ushort = unsigned short;
 using uchar = unsigned char;
@@ -21,10 +27,38 @@ namespace std {
 using ::int16_t, ::int32_t, ::int64_t, ::int8_t, ::size_t, ::uint16_t, ::uint32_t, ::uint64_t, ::uint8_t, ::uintptr_t;
 }
 
+// The headers are Triton's, which may be of CUDA 13 where NVRTC is of 12.
+#if __CUDACC_VER_MAJOR__ < 13
+#define __NV_SILENCE_DEPRECATION_BEGIN
+#define __NV_SILENCE_DEPRECATION_END
+struct alignas(16) double4_16a { double x, y, z, w; };
+struct alignas(32) double4_32a { double x, y, z, w; };
+#endif
+
+#define FLT_MAX 0x1.fffffep127f
+#define FLT_MIN 0x1p-126f
+#define FLT_EPSILON 0x1p-23f
+#define DBL_MAX 0x1.fffffffffffffp1023
+#define DBL_MIN 0x1p-1022
+#define DBL_EPSILON 0x1p-52
+
+#if defined(TL2TRITON_STD) && __has_include(<cuda/std/type_traits>)
+#include <cuda/std/climits>
+#include <cuda/std/cstdint>
+#include <cuda/std/limits>
+#include <cuda/std/type_traits>
+#include <cuda/std/utility>
+namespace std {
+using namespace ::cuda::std;
+}
+#endif
+
 #define __asm__ asm
 #define __volatile__ volatile
+#ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
+#endif
 #define TL_DEVICE __forceinline__ __device__
 #define TL_DEVICE_NOINLINE __noinline__ __device__
 #define TL_PATCH
