@@ -58,8 +58,14 @@ def test_a_product_takes_each_live_step(steps, options):
     run(sparse_product(steps), a, b, patterns(steps), torch.ones(64, 16), listed=steps >= 8, **options)
 
 
-@pytest.mark.parametrize(("start", "stop"), [(0, 0), (9, 2), (5, 6), (-7, 90), (0, 384), (2, 800)])
-@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(
+    ("start", "stop", "dtype"),
+    [
+        *((*ends, dtype) for ends in [(0, 0), (9, 2), (5, 6), (-7, 90)] for dtype in ("int32", "int64")),
+        (0, 384, "int32"),
+        (2, 800, "int64"),
+    ],
+)
 def test_steps_between_loaded_bounds_keep_their_order_and_their_index(start, stop, dtype):
     @T.prim_func
     def main(

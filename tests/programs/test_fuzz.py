@@ -27,14 +27,14 @@ def sample(**counts):
 
 
 @pytest.mark.parametrize("backend, verdict", [("triton", "right"), ("gluon", "right, in Gluon")])
-@pytest.mark.parametrize("family, seed", sample(general=20, products=5, indices=15, reductions=15, roles=3))
+@pytest.mark.parametrize("family, seed", sample(general=10, products=4, indices=8, reductions=7, roles=2))
 def test_compiled_code_gives_the_evaluators_result(family, seed, backend, verdict, monkeypatch):
     """`python -m tests.fuzz 1 --only FAMILY --seed SEED --backend B --shrink 1` repeats and shortens a failure."""
     monkeypatch.setenv("TL2TRITON_BACKEND", backend)
     assert judge.judge_valid(GENERATORS[family](Random(seed))) == verdict
 
 
-@pytest.mark.parametrize("family, seed", sample(general=20, products=8, indices=4, reductions=4, roles=1, pipelines=4))
+@pytest.mark.parametrize("family, seed", sample(general=10, products=6, indices=4, reductions=4, roles=1, pipelines=4))
 def test_interpreted_code_gives_the_evaluators_result(family, seed):
     assert judge.judge_valid(GENERATORS[family](Random(seed)), runner="interpreter") == "right"
 

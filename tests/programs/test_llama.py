@@ -15,6 +15,7 @@ def test_logits_and_gradients_match():
     assert done.returncode == 0 and "match the stock Llama" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_two_processes_train_a_step_with_one_cache(tmp_path):
     """The processes meet through files, and talk on the loopback interface."""
     done = python(

@@ -35,6 +35,7 @@ def dry_run(folder, *args):
     return done, json.loads(saved.read_text())
 
 
+@pytest.mark.slow
 def test_a_wrong_row_is_reported_and_the_others_are_timed(tmp_path):
     (tmp_path / "tilelang").mkdir()
     (tmp_path / "tilelang" / "__init__.py").write_text(FAULTY_UPSTREAM)
@@ -57,7 +58,10 @@ def test_a_wrong_row_is_reported_and_the_others_are_timed(tmp_path):
     assert "softmax" in chart.read_text()
 
 
-@pytest.mark.parametrize("variants", [(), ('{"soft": [{"num_warps": 1}], "gemm": [{"num_stages": 2}]}',)])
+@pytest.mark.parametrize(
+    "variants",
+    [pytest.param((), marks=pytest.mark.slow), ('{"soft": [{"num_warps": 1}], "gemm": [{"num_stages": 2}]}',)],
+)
 def test_a_sweep_reports_each_variant(tmp_path, variants):
     done, results = dry_run(tmp_path, "-k", "softmax", "--sweep", *variants)
     entries = results["sweep"]["softmax"]
