@@ -6,6 +6,7 @@ import tl2triton.language as T
 from tl2triton import CompileError, UnsupportedError
 from tl2triton.compat import cute, sparse, tables, tir
 from tl2triton.language.swizzles import SwizzleMode
+from tl2triton.language.tables import row_major
 
 parse = cute.Layout.parse
 
@@ -62,7 +63,7 @@ def test_a_swizzle_is_recognised():
 )
 def test_metadata_layouts_permute_the_words(word, arch, more, corner):
     layout = sparse.make_cutlass_metadata_layout(tir.decl_buffer((128, 16), word), "float16", arch, **more)
-    table = tables.flattened(tables.places(layout))
+    table = row_major(tables.places(layout))
     assert sorted(table.flat) == list(range(table.size)) and table[:2, :2].tolist() == corner
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import tl2triton.language as T
 from tl2triton.compat import tables
+from tl2triton.language.tables import row_major
 
 __all__ = ["plot_fragment_tv", "plot_layout"]
 
@@ -54,7 +55,7 @@ def _holders(fragment: Any) -> tuple[list[np.ndarray], np.ndarray]:
     """The thread of each element in each copy, and its place among that thread's elements."""
     threads = [tables.places(fragment, copy)[0] for copy in range(fragment.copies)]
     if index := tables.places(fragment)[1:]:
-        return threads, tables.flattened(index)
+        return threads, row_major(index)
     # A fragment that names only the threads has each one's elements in row-major order.
     local = np.zeros_like(threads[0])
     for thread in np.unique(threads[0]):
@@ -69,7 +70,7 @@ def _cells(layout: Any, view: str, grid_shape: Sequence[int] | None) -> Cells:
         shades, labels = threads[0], [f"T{owner}\nL{place}" for owner, place in zip(owners, local.flat, strict=True)]
     else:
         indices = tables.places(layout)
-        shades = tables.flattened(indices)
+        shades = row_major(indices)
         labels = list(map(str, shades.flat))
         if view == "output":
             width = int(indices[-1].max()) + 1

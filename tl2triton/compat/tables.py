@@ -37,11 +37,3 @@ def places(layout: Any, copy: int = 0) -> list[np.ndarray]:
         else:
             raise UnsupportedError(f"a layout that uses {show(node)} cannot be written out")
     return [np.broadcast_to(known[place], shape) for place in layout.places]
-
-
-def flattened(indices: list[np.ndarray]) -> np.ndarray:
-    """The offsets in row-major storage that is just large enough."""
-    offsets = indices[0]
-    for index in indices[1:]:
-        offsets = offsets * (index.max() + 1) + index
-    return offsets

@@ -56,6 +56,11 @@ class Mma(Operation):
         """The elements of A or B in one register."""
         return max(32 // self.left.bits, 1)
 
+    @property
+    def has_bad_selector(self) -> bool:
+        """Whether its selector names lanes outside a quad."""
+        return self.selector is not None and (self.selector < 0 or self.place_of_kept(1, self.depth // 2 - 1)[0] >= 4)
+
     def of_left(self, lane: Any, position: Any) -> tuple[Any, Any]:
         register, halves = position // self.run, self.rows // 8
         return lane // 4 + register % halves * 8, (register // halves * 4 + lane % 4) * self.run + position % self.run

@@ -78,6 +78,10 @@ class Kernel:
     cluster: tuple[int, ...] = (1, 1, 1)
     """The extents of a cluster, where the body joins its blocks."""
 
+    @property
+    def is_clustered(self) -> bool:
+        return self.cluster != (1, 1, 1)
+
     def safe_value(self, buffer: Buffer) -> Expr | None:
         """A view has that of its tensor, unless it has its own."""
         return self.safe_values.get(buffer, self.safe_values.get(buffer.root))

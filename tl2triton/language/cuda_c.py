@@ -104,13 +104,11 @@ class _Call:
         return CValue(first.dtype, len(parts), is_lvalue)
 
     def _pointer(self, operand: Array | Pointer | Barrier) -> CPointer:
-        if isinstance(operand, Barrier):
-            self.args.append(Op("address", (Load(operand.buffer, (operand.index,)),), INT64))
-            return CPointer(UINT64, space="shared")
         pointer = arrays.pointer(operand, "an argument of a call into C")
         buffer, lanes = pointer.array.buffer, pointer.array.dtype.lanes
         if buffer.space is Space.BARRIER:
-            return self._pointer(Barrier(buffer, build.add(pointer.indices[0], pointer.offset)))
+            self.args.append(Op("address", (Load(buffer, (build.add(pointer.indices[0], pointer.offset),)),), INT64))
+            return CPointer(UINT64, space="shared")
         if buffer.space is Space.FRAGMENT:
             return self._pointer(self._in_array(pointer))
         if buffer.space is Space.LOCAL:

@@ -192,7 +192,7 @@ class Kernel:
         builder = current()
         launch = builder.launched()
         body = builder.take(self._frame)
-        if launch.kernel.cluster != (1, 1, 1):
+        if launch.kernel.is_clustered:
             body = _joined(builder, launch.kernel, body)
         elif math.prod(launch.cluster) > 1:
             builder.note("cluster_dims", "blocks run unclustered", "the kernel uses nothing that joins them")

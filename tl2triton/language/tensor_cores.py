@@ -138,7 +138,7 @@ def _instruction(shape: Any, layouts: Sequence[Any], kinds: Sequence[Any], satur
         raise CompileError(f'an mma takes a "row" A and a "col" B of one kind, got {layouts} and {left}, {right}')
     saturates = total is INT32 and bool(values.static(saturate, "saturate"))
     op = Mma(int(found[1]), int(found[2]), left, right, total, saturates, selector)
-    if selector is not None and not (selector >= 0 and op.place_of_kept(1, op.depth // 2 - 1)[0] < 4):
+    if op.has_bad_selector:
         raise CompileError(f"a sparse mma {shape} of {left} has no selector {selector}")
     return op
 

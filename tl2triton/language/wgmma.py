@@ -44,7 +44,7 @@ def _instruction(prefix: Any, kinds: Sequence[Any], selector: int | None) -> tup
     if not is_known or columns not in range(8, 257, 8) or depth * left.bits != (256 if selector is None else 512):
         raise CompileError(f"PTX has no {'sparse ' * (selector is not None)}wgmma {prefix} of {left} into {total}")
     op = Mma(16, depth, left, right, total, selector=selector)
-    if selector is not None and not (selector >= 0 and op.place_of_kept(1, depth // 2 - 1)[0] < 4):
+    if op.has_bad_selector:
         raise CompileError(f"a sparse wgmma of {left} has no selector {selector}")
     return op, columns
 

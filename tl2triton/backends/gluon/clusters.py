@@ -31,7 +31,7 @@ def barrier(arrives: bool, waits: bool, relaxed: bool) -> Assembly:
 
 def of_clusters(kernel: Kernel) -> Kernel:
     """The launch in which each cluster is a block."""
-    if kernel.cluster == (1, 1, 1):
+    if not kernel.is_clustered:
         return kernel
     grid = tuple(
         build.binary("floordiv", blocks, size) for blocks, size in zip(kernel.grid, kernel.cluster, strict=True)

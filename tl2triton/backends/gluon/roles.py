@@ -60,7 +60,7 @@ def side_by_side(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 def must_run_as_written(kernel: Kernel, context: Context) -> bool:
     """Whether a kernel waits, and has what roles cannot take turns at: other blocks, or a warp's own instructions."""
     stmts = list(visit.walk(kernel.body))
-    if kernel.cluster != (1, 1, 1):
+    if kernel.is_clustered:
         return True
     if not any(isinstance(stmt, Intrinsic) for stmt in stmts):
         return False
@@ -70,7 +70,7 @@ def must_run_as_written(kernel: Kernel, context: Context) -> bool:
 def as_written(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
     refuse_parallel_barriers(kernel.body)
     target = context.facts.target
-    if target.capability < 90 and (has_mbarriers(kernel) or kernel.cluster != (1, 1, 1)):
+    if target.capability < 90 and (has_mbarriers(kernel) or kernel.is_clustered):
         raise Inexpressible(f"its clusters or mbarriers need sm_90, and the target is {target.name}", kernel.loc)
     plan.may_hang = {stmt.loc for stmt in visit.walk(kernel.body) if isinstance(stmt, Wait)}
     if plan.may_hang:

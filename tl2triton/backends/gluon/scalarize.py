@@ -86,7 +86,6 @@ class Scalarizer(Memory):
         self.fenced: list[ssa.Node] | None = None
         """The block in which wgmma has been shown what other roles wrote, if there has been no wait since."""
         self.has_warp_code = any(map(_uses_lanes, stmts))
-        self.in_cluster = kernel.cluster != (1, 1, 1)
         if rest := kernel.threads % WARP:
             is_last = build.binary("ge", kernel.thread, kernel.threads - rest)
             self.lanes = build.select(self.compared(is_last), build.const((1 << rest) - 1, UINT32), ALL_LANES)  # type: ignore[arg-type]
@@ -273,7 +272,7 @@ class Scalarizer(Memory):
 
     @statement.register
     def _wait_for_phase(self, stmt: Wait) -> None:
-        assembly = ptx.wait_mbarrier(stmt.loc in self.plan.may_hang, self.in_cluster)
+        assembly = ptx.wait_mbarrier(stmt.loc in self.plan.may_hang, self.kernel.is_clustered)
         self.run(assembly, self._mbarrier(stmt.barrier, stmt.index), self.evaluate(stmt.parity))
         self.recent, self.fenced = {}, None
 

@@ -29,6 +29,7 @@ from tl2triton.compat.cute.tuples import (
 )
 from tl2triton.compat.utils import cdiv
 from tl2triton.errors import CompileError
+from tl2triton.language.tables import row_major
 
 __all__ = ["Layout", "coalesce", "composition", "coshape", "cosize", "filter", "flatten", "make_column_major_layout"]
 __all__ += ["make_identity_layout", "make_layout", "make_row_major_layout", "rank", "size"]
@@ -76,7 +77,7 @@ class Layout:
     @staticmethod
     def from_tilelang(layout: Any) -> Layout | None:
         """The offsets of a `T.Layout` in row-major storage; None if no strides give them."""
-        return Layout.from_table(tables.flattened(tables.places(layout)))
+        return Layout.from_table(row_major(tables.places(layout)))
 
     @staticmethod
     def from_tilelang_hierarchical(layout: Any) -> Layout | None:

@@ -13,6 +13,7 @@ from tl2triton.compat.cute.tuples import shaped
 from tl2triton.compat.utils import cdiv
 from tl2triton.errors import CompileError
 from tl2triton.language.swizzles import SwizzleMode
+from tl2triton.language.tables import row_major
 
 __all__ = ["ComposedLayout", "Swizzle"]
 
@@ -75,7 +76,7 @@ class ComposedLayout:
     @staticmethod
     def from_tilelang(layout: Any, buffer: Any = None, least_b_bits: int | None = None) -> ComposedLayout | None:
         """With the narrowest swizzle that explains a `T.Layout`, if any does. With a `buffer`, offsets count bytes."""
-        table = tables.flattened(tables.places(layout))
+        table = row_major(tables.places(layout))
         width = int(table.max()).bit_length()
         swizzles = (Swizzle(*bits) for bits in itertools.product(range(1, width), range(width), range(1, width)))
         useful = (s for s in swizzles if s.b_bits <= s.s_shift and s.m_base + s.s_shift + s.b_bits <= width)

@@ -32,7 +32,7 @@ def needs_threads(kernel: Kernel) -> UnsupportedError | None:
         message = f"{calls[0].op.name} is CUDA C, which runs only in the Gluon back end, on NVIDIA's sm_80 and later"
         hint = "for the CPU, AMD or portable code, write it as a @T.macro or as a function for T.call_triton"
         return UnsupportedError(message, calls[0].loc, hint)
-    if kernel.cluster != (1, 1, 1):
+    if kernel.is_clustered:
         message = "the blocks of a cluster are joined only in the Gluon back end, on NVIDIA's sm_90 and later"
         return UnsupportedError(message, kernel.loc, "exchange data through a tensor and T.sync_grid")
     return None
