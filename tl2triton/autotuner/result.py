@@ -14,7 +14,8 @@ from typing import Any
 from tl2triton.runtime import jit
 
 BEST_CONFIG_PATH, LATENCY_PATH, KERNEL_PY_PATH = "best_config.json", "latency.json", "kernel.py"
-_RESULT_PATH = "result.pkl"
+_RESULT_PATH = "result.v1.pkl"
+"""Its name has the version of the format."""
 
 
 class CompileArgs(dict[str, Any]):
