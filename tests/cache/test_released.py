@@ -108,6 +108,13 @@ def test_every_public_name_resolves():
         compat.uninstall()
 
 
+def test_the_released_helpers_of_the_host_api_keep_their_modules():
+    assert pkgutil.resolve_name("tl2triton.compat.utils:array_reduce")([2, 3]) == 6
+    scopes = ("is_fragment", "is_global", "is_local", "is_local_var", "is_shared", "is_shared_dynamic")
+    paths = [*(f"utils:{name}" for name in (*scopes, "get_buffer_elems")), "testing:process_func", "testing:regression"]
+    assert all(callable(pkgutil.resolve_name(f"tl2triton.compat.{path}")) for path in paths)
+
+
 def test_a_translated_module_runs(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(triton.JITFunction, "run", lambda f, *args, grid, **_: interpret(f, grid, *args))

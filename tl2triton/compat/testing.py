@@ -16,6 +16,8 @@ import torch
 
 from tl2triton.cache import store
 from tl2triton.compat import targets
+from tl2triton.compat.regression import process_func as process_func
+from tl2triton.compat.regression import regression as regression
 from tl2triton.profiler import torch_assert_close as torch_assert_close
 
 

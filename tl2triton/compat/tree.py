@@ -156,7 +156,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "tilelang.quantize": ("compat.quantize",),
     **{f"tilelang.quantize.{part}": ("compat.quantize",) for part in ("quantization", "utils")},
     "tilelang.rocm.target": (*_TARGET, "compat.rocm"),
-    "tilelang.testing": ("compat.testing", "compat.regression"),
+    "tilelang.testing": ("compat.testing",),
     "tilelang.testing.perf_regression": ("compat.regression",),
     "tilelang.tileop": (_POLICY,),
     "tilelang.tileop.base": (_POLICY,),

@@ -11,6 +11,14 @@ from typing import Any
 import torch
 
 from tl2triton.compat import targets, tree
+from tl2triton.compat.buffers import array_reduce as array_reduce
+from tl2triton.compat.buffers import get_buffer_elems as get_buffer_elems
+from tl2triton.compat.buffers import is_fragment as is_fragment
+from tl2triton.compat.buffers import is_global as is_global
+from tl2triton.compat.buffers import is_local as is_local
+from tl2triton.compat.buffers import is_local_var as is_local_var
+from tl2triton.compat.buffers import is_shared as is_shared
+from tl2triton.compat.buffers import is_shared_dynamic as is_shared_dynamic
 from tl2triton.frontend import values
 
 
