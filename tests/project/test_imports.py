@@ -11,10 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-BASE = {"errors", "failures", "limits", "syntax", "version"}
+BASE = {"errors", "failures", "interning", "limits", "syntax", "version"}
 MAY_IMPORT = {
     "errors": set(),
     "moved": set(),
+    "interning": set(),
     **dict.fromkeys(("failures", "limits", "syntax", "version"), {"errors"}),
     "hardware": set(),
     "ir": set(),

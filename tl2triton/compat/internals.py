@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import sys
 from typing import Any, NoReturn
 
 from tl2triton.errors import Location, UnsupportedError
+from tl2triton.interning import interned
 
 _LOOK = "see what a kernel became with kernel.get_kernel_source() or kernel.explain()"
 _COMPILER = "belongs to TileLang's TVM and CUDA C compiler, which tl2triton replaces", _LOOK
@@ -61,6 +61,6 @@ class _Internal(type):
     __call__ = __getitem__ = __iter__ = __bool__ = __instancecheck__ = _refuse
 
 
-@functools.cache
+@interned
 def placeholder(path: str) -> type:
     return _Internal(path.rpartition(".")[2], (), {"__qualname__": path})

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tl2triton.errors import CompileError, UnsupportedError
 from tl2triton.frontend.builder import locating
+from tl2triton.interning import interned
 from tl2triton.ir import dtypes
 from tl2triton.ir.dtypes import DType
 
@@ -99,7 +99,7 @@ class ElementType(str):
     torch = as_torch
 
 
-@cache
+@interned
 @locating
 def _parse(cls: type[ElementType], name: str) -> ElementType:
     match = _NAME.fullmatch(name)

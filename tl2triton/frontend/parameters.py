@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +12,13 @@ from tl2triton.frontend.arrays import Array, Pointer
 from tl2triton.frontend.builder import Builder, check_size, current, locating
 from tl2triton.frontend.locations import MissingValueError
 from tl2triton.frontend.values import Value, describe, dtype
+from tl2triton.interning import InternTable
 from tl2triton.ir import build
 from tl2triton.ir.dtypes import INT32, INT64
 from tl2triton.ir.expr import Buffer, Expr, Space, Var
 from tl2triton.ir.printer import show
 
-_NAMED_SIZES: weakref.WeakValueDictionary[str, Var] = weakref.WeakValueDictionary()
+_NAMED_SIZES: InternTable[str, Var] = InternTable()
 _HINTS = frozenset(("elem_offset", "scope", "align", "offset_factor", "buffer_type", "axis_separators", "name", "span"))
 """TileLang's other keywords of a tensor."""
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import enum
 import math
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import Any
 
 from tl2triton.errors import Location
+from tl2triton.interning import InternTable
 from tl2triton.ir.dtypes import INT32, DType
 
 BULKY_DEPTH = 64
@@ -24,7 +24,7 @@ _HUGE = 1 << 62
 
 
 class _Interned(type):
-    _table: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+    _table: InternTable[tuple[Any, ...], Any] = InternTable()
 
     def __call__(cls, *fields: Any) -> Any:
         if cls is Var:

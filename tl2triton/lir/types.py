@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
+from tl2triton.interning import interned
 from tl2triton.ir.dtypes import DType
 
 
@@ -34,7 +34,7 @@ class Compound(Opaque):
     block: tuple[int, ...]
 
 
-@functools.cache
+@interned
 def _compound(kind: str, element: DType, block: tuple[int, ...]) -> Compound:
     return Compound(f"{kind}<{Type(element, block)}>", kind, 64, element, block)
 

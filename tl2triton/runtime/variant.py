@@ -18,6 +18,7 @@ from tl2triton.codegen.launcher.function import Specialization, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
 from tl2triton.failures import CompilerCrash, DoesNotFit, pass_over
 from tl2triton.hardware import triton_version
+from tl2triton.interning import InternTable
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
@@ -52,7 +53,7 @@ def argument_type(arg: Argument) -> str:
 class _Source:
     """Keeps a module's text in `linecache` for as long as a module that was made of it lives."""
 
-    live: ClassVar[weakref.WeakValueDictionary[str, _Source]] = weakref.WeakValueDictionary()
+    live: ClassVar[InternTable[str, _Source]] = InternTable()
 
     def __init__(self, path: str) -> None:
         weakref.finalize(self, lambda: path in _Source.live or linecache.cache.pop(path, None))
