@@ -86,10 +86,14 @@ class DeviceCode(Carrier):
     def inline(self, assembly: Assembly | str) -> str:
         """The name of the function that holds some PTX or, given its name, that reserves shared memory."""
         if assembly not in self._inline:
-            is_named = isinstance(assembly, str)
-            name = self._inline[assembly] = self.names.fresh(getattr(assembly, "name", str(assembly)), jit=True)
-            write: Any = dialect.reserving_function if is_named else dialect.assembly_function
-            self.definitions.append(verbatim(write(assembly, name)))
+            if isinstance(assembly, str):
+                name = self.names.fresh(assembly, jit=True)
+                text = dialect.reserving_function(assembly, name)
+            else:
+                name = self.names.fresh(assembly.name, jit=True)
+                text = dialect.assembly_function(assembly, name)
+            self._inline[assembly] = name
+            self.definitions.append(verbatim(text))
         return self._inline[assembly]
 
     def resolve(self, path: str) -> str:

@@ -5,8 +5,9 @@ A layout takes a lane, as a number, an array or a run-time value, and the positi
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tl2triton.errors import Location
 from tl2triton.ir.dtypes import UINT8, DType
@@ -16,6 +17,8 @@ COLUMNS = 8
 """Those of the result of any `Mma`."""
 ROW_BITS = 128
 """The size of a row of a matrix that `LoadMatrices` hands out."""
+
+Operand = TypeVar("Operand")
 
 
 def carrier(dtype: DType) -> DType:
@@ -60,6 +63,15 @@ class Mma(Operation):
     def has_bad_selector(self) -> bool:
         """Whether its selector names lanes outside a quad."""
         return self.selector is not None and (self.selector < 0 or self.place_of_kept(1, self.depth // 2 - 1)[0] >= 4)
+
+    def split(self, operands: Sequence[Operand]) -> list[Sequence[Operand]]:
+        """Those that carry A, B and C, and then the word of places, if there is one."""
+        parts = []
+        for dtype, count in zip((self.left, self.right, self.total), self.counts, strict=True):
+            taken = count * dtype.bits // carrier(dtype).bits
+            parts.append(operands[:taken])
+            operands = operands[taken:]
+        return [*parts, operands]
 
     def of_left(self, lane: Any, position: Any) -> tuple[Any, Any]:
         register, halves = position // self.run, self.rows // 8

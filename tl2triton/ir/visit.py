@@ -237,6 +237,11 @@ def c_calls(body: Iterable[Stmt]) -> list[Intrinsic]:
     return [stmt for stmt in walk(body) if isinstance(stmt, Intrinsic) and isinstance(stmt.op, CFunction)]
 
 
+def takes_addresses(stmt: Stmt) -> bool:
+    """Whether a statement is a call into C that may touch any element of some buffers."""
+    return isinstance(stmt, Intrinsic) and bool(stmt.reads)
+
+
 def is_collective(stmt: Stmt) -> bool:
     """Whether the threads that reach a statement exchange values in it."""
     return isinstance(stmt, Collective) or (isinstance(stmt, Intrinsic) and stmt.op.is_collective)

@@ -222,11 +222,9 @@ ClusterKernel = KernelLaunchFrame = Kernel
 
 def _joined(builder: Builder, kernel: program.Kernel, body: Block) -> Block:
     """A block must have started, and have set up its barriers, before another reaches into it."""
+    message = "the grid has part of a cluster"
     for blocks, size in zip(kernel.grid, kernel.cluster, strict=True):
-        is_whole, message = (
-            build.binary("eq", build.binary("floormod", blocks, size), 0),
-            "the grid has part of a cluster",
-        )
+        is_whole = build.binary("eq", build.binary("floormod", blocks, size), 0)
         if is_whole is build.FALSE:
             raise CompileError(f"{message}: {show(blocks)} blocks along an axis of clusters of {size}", kernel.loc)
         if is_whole is not build.TRUE:

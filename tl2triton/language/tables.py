@@ -128,16 +128,24 @@ class Digits:
         return sum(digits, self.base)
 
 
+def runs(table: np.ndarray, axis: int) -> Iterator[tuple[int, int]]:
+    """The extents and strides, fastest first, that one axis of a table has if it has any."""
+    line = np.moveaxis(table, axis, -1)[(0,) * (table.ndim - 1)] - table.flat[0]
+    while len(line) > 1:
+        extent = int(np.argmax(line != np.arange(len(line)) * line[1])) or len(line)
+        yield extent, int(line[1])
+        line = line[::extent]
+
+
 def fitted(table: np.ndarray) -> Digits | None:
     """The sum of digits that gives a table, if there is one."""
     base, terms = int(table.flat[0]), []
     for axis, extent in enumerate(table.shape):
-        line, unit = table[tuple(slice(None) if n == axis else 0 for n in range(table.ndim))] - base, 1
-        while unit < extent:
-            steps = line[::unit]
-            radix = int(np.argmax(steps != np.arange(len(steps)) * steps[1])) or None
-            terms += [(axis, unit, radix, int(steps[1]))] * bool(steps[1])
-            unit *= radix or extent
+        unit = 1
+        for radix, weight in runs(table, axis):
+            if weight:
+                terms.append((axis, unit, radix if unit * radix < extent else None, weight))
+            unit *= radix
     digits = Digits(base, tuple(terms))
     return digits if (digits(*np.indices(table.shape, sparse=True)) == table).all() else None
 

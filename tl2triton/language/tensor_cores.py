@@ -246,11 +246,8 @@ def ptx_mma_sm70(
             ((multiplicand_b, b_index), B_layout == "col"),
         )
     )
-    held, lane, sums = (
-        registers(accumulator, c_index, 8 * total.bits, "operand C of an mma"),
-        threads.get_lane_idx(),
-        [],
-    )
+    held = registers(accumulator, c_index, 8 * total.bits, "operand C of an mma")
+    lane, sums = threads.get_lane_idx(), []
     check_written(accumulator, None)
     for n, old in enumerate(values.repacked(held, total)):
         row, column = (lane % 4, n) if total is FLOAT16 else (lane % 2 + (n & 2), lane % 4 // 2 * 2 + (n & 5))

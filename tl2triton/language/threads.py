@@ -14,6 +14,7 @@ from tl2triton.frontend.values import Value
 from tl2triton.ir import build, ops
 from tl2triton.ir.dtypes import INT32, UINT32
 from tl2triton.ir.expr import Expr, Op, Var
+from tl2triton.ir.intrinsics import WARP
 from tl2triton.ir.stmt import Collective, Jump, Sync
 from tl2triton.language import launch, reductions, scalars
 from tl2triton.language.barriers import partial_mask
@@ -52,7 +53,6 @@ __all__ = [
     "warp_reduce_sum",
 ]
 
-WARP = 32
 ALL_LANES = 0xFFFFFFFF
 
 

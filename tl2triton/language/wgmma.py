@@ -142,7 +142,8 @@ def multiply(
     if total.array.space is Space.FRAGMENT:
         storage.registers_of(total.array).check_copies_agree(None)
     of_total, axes = partial(lane_layouts.of_total, op), list[Var]()
-    for first in warp_groups():
+    firsts = warp_groups()
+    for first in firsts:
         group = _Group(first)
         with builder.nested():
             builder.guard(values.expr((group.thread >= 0) & (group.thread < WARP_GROUP)))
@@ -176,7 +177,7 @@ def multiply(
                 for target, value in zip(own, values.repacked(sums, own[0].dtype), strict=True):
                     values.store([target], Value(value))
     rewrites = builder.launched().rewrites
-    if len(axes) == len(warp_groups()) > 1 and tables.come_together():
+    if len(axes) == len(firsts) > 1 and tables.come_together():
         rewrites.append(partial(join_groups, axes))
     steps = next((x for x in rewrites if isinstance(x, Steps)), Steps())
     steps.axes.update(axes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tl2triton.errors import SanitizerError, UnsupportedError
@@ -25,7 +27,7 @@ def intrinsic(machine: Machine, stmt: Intrinsic, lanes: Lanes) -> None:
     if len(threads) % WARP or (threads != (threads[::WARP] // WARP * WARP + _LANES).T.ravel()).any():
         raise SanitizerError(f"{cite(stmt.loc)}\n  only some of a warp's lanes come to this instruction")
     args = [lanes.each(machine.value(arg, lanes))[order].reshape(-1, WARP) for arg in stmt.args]
-    found = _product(stmt, args) if isinstance(stmt.op, Mma) else _matrices(stmt.op, np.stack(args, -1))
+    found = _product(stmt.op, args) if isinstance(stmt.op, Mma) else _matrices(stmt.op, np.stack(args, -1))
     for position, var in enumerate(stmt.outputs):
         lanes.values[var] = found[..., position].ravel()[np.argsort(order)]
 
@@ -36,26 +38,22 @@ def _matrices(op: LoadMatrices, rows: Array) -> Array:
     return np.ascontiguousarray(rows.view(np.uint16)[:, lane, column]).view(rows.dtype)
 
 
-def _elements(parts: list[Array], dtype: DType) -> Array:
+def _elements(parts: Sequence[Array], dtype: DType) -> Array:
     held = np.stack(parts, -1)
     if dtype.bits < 8:
         held = np.stack((held & 15, held >> 4), -1).reshape(*held.shape[:-1], -1)
     return held.view(dtype.numpy).astype(np.float64)
 
 
-def _product(stmt: Intrinsic, args: list[Array]) -> Array:
-    op, operands = stmt.op, []
-    for dtype, count in zip((op.left, op.right, op.total), op.counts, strict=True):
-        taken = count // max(8 // dtype.bits, 1)
-        operands.append(_elements(args[:taken], dtype))
-        args = args[taken:]
-    left, right, totals = operands
+def _product(op: Mma, args: list[Array]) -> Array:
+    *carried, places = op.split(args)
+    left, right, totals = map(_elements, carried, (op.left, op.right, op.total))
     warps = np.arange(len(left))[:, None, None]
     a, b = np.zeros((len(left), op.rows, op.depth)), np.zeros((len(left), op.depth, COLUMNS))
     row, column = op.of_left(_LANES, np.arange(left.shape[-1]))
     if op.selector is not None:
         holder, bit = op.place_of_kept(row // 8, column)
-        place = (args[0][:, _LANES // 4 * 4 + holder] >> bit & 3).astype(np.int64)
+        place = (places[0][:, _LANES // 4 * 4 + holder] >> bit & 3).astype(np.int64)
         column = column * 2 + place // 2 if op.left.bits == 32 else column // 2 * 4 + place
     np.add.at(a, (warps, row, column), left)
     b[(warps, *op.of_right(_LANES, np.arange(right.shape[-1])))] = right

@@ -11,6 +11,7 @@ import numpy as np
 from tl2triton.errors import SanitizerError
 from tl2triton.ir.dtypes import UINT32
 from tl2triton.ir.expr import Expr, Var
+from tl2triton.ir.intrinsics import WARP
 from tl2triton.ir.stmt import (
     Assert,
     Assume,
@@ -33,8 +34,6 @@ from tl2triton.reference.lanes import Lanes, turns
 from tl2triton.reference.machine import Machine
 from tl2triton.reference.monitor import cite
 from tl2triton.reference.scalars import Array
-
-WARP = 32
 
 
 def spread(lanes: Lanes, axes: Sequence[Var], extents: Sequence[int], origin: Array | None = None) -> Lanes:

@@ -20,7 +20,7 @@ from tl2triton.ir.dtypes import BOOL
 from tl2triton.ir.expr import Expr, Load, Space, Var
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Copy, Expect
-from tl2triton.ir.stmt import Arrive, Atomic, Block, For, Gemm, If, Intrinsic, Let, Parallel, Stmt, Sync, While
+from tl2triton.ir.stmt import Arrive, Atomic, Block, For, Gemm, If, Let, Parallel, Stmt, Sync, While
 from tl2triton.passes.analysis import effects
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.analysis.uniformity import Uniformity
@@ -63,11 +63,6 @@ def insert_barriers(kernel: Kernel, context: Context, plan: Plan) -> Kernel:
 
 def _blocks(stmt: Stmt) -> bool:
     return any(is_event(inner) and not isinstance(inner, Arrive) for inner in visit.walk((stmt,)))
-
-
-def _is_by_c(footprint: Footprint) -> bool:
-    stmt = footprint.access.stmt
-    return isinstance(stmt, Intrinsic) and bool(stmt.reads)
 
 
 def _are_apart(a: Footprint, b: Footprint) -> bool:
@@ -201,7 +196,7 @@ class _Placer:
                     self._hazards[key] = self._between(*key)
                 if (hazard := self._hazards[key]) and not (in_role and entry.in_role and _are_apart(a, b)):
                     covering = (team.holds(hazard.threads) if team else hazard.within_warps for team in entry.passed)
-                    is_guessed = _is_by_c(a) or _is_by_c(b)
+                    is_guessed = visit.takes_addresses(a.access.stmt) or visit.takes_addresses(b.access.stmt)
                     hazard = replace(hazard, drains=self._is_sending(entry), is_guessed=is_guessed)
                     yield from () if any(covering) else (hazard,)
 

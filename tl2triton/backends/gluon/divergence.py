@@ -10,13 +10,12 @@ import numpy as np
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import conjuncts
 from tl2triton.ir.expr import Buffer, Expr, Load, Op, Space, Var
+from tl2triton.ir.intrinsics import WARP
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Atomic, Block, Collective, For, If, Intrinsic, Let, Parallel, Stmt, While
 from tl2triton.passes.analysis.rewriting import whole_scope
 from tl2triton.passes.analysis.threads import Threads
 from tl2triton.passes.context import Context
-
-WARP = 32
 
 Cuts = int
 """A set of bits. Bit t says that a value may differ between the threads t - 1 and t."""

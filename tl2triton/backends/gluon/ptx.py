@@ -106,10 +106,8 @@ def wait_mbarrier(is_limited: bool, in_cluster: bool = False) -> Assembly:
 
 @cache
 def prefetch(level: str, guarded: bool) -> Assembly:
-    (suffix, predicate, guard), opcode = (
-        _guard(guarded),
-        "prefetchu.L1" if level == "uniform" else f"prefetch.global.{level}",
-    )
+    suffix, predicate, guard = _guard(guarded)
+    opcode = "prefetchu.L1" if level == "uniform" else f"prefetch.global.{level}"
     return acting(opcode + suffix, [f"{predicate}{opcode} [{{address}}];"], address=INT64, **guard)
 
 

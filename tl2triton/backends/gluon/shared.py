@@ -203,7 +203,7 @@ def _shape(
             "wgmma reads only the hardware's swizzles" if extents else "it gives two elements one place, or is sparse"
         )
         context.note("annotation", buffer.name, "its layout is replaced", reason, stated.loc)
-    if any(isinstance(access.stmt, Intrinsic) and access.stmt.reads for _, access in users):
+    if any(visit.takes_addresses(access.stmt) for _, access in users):
         # C code sees the bytes as they lie, so they lie as they would in TileLang.
         return replace(plain, swizzle=stated.swizzle if stated and stated.swizzle else width * bool(products))
     if width and (

@@ -58,7 +58,7 @@ def may_specialize(kernel: Kernel, context: Context) -> bool:
     stmts = list(visit.walk(kernel.body))
     is_scheduled = any(is_event(x) or (isinstance(x, Copy) and not x.awaited) for x in stmts)
     spans_grid = any(isinstance(x, Sync) and x.scope == "grid" for x in stmts)
-    is_plain = not kernel.is_clustered and not any(isinstance(x, Intrinsic) and x.reads for x in stmts)
+    is_plain = not kernel.is_clustered and not any(map(visit.takes_addresses, stmts))
     is_free = is_plain and context.options.schedule == "auto" and context.facts.target.has_wgmma
     return is_free and has_product(kernel.body) and not (is_scheduled or spans_grid)
 

@@ -54,13 +54,9 @@ def _multiply(builder: Memory, stmt: Intrinsic) -> list[Expr] | None:
     is_new = (op.left.is_float and op.left.bits == 8) or (op.left is FLOAT64 and op.rows == 16)
     if is_new and builder.context.facts.target.capability < 90:
         return None
-    registers: list[Expr] = []
-    for dtype, count in zip((op.left, op.right), op.counts, strict=False):
-        taken = count // max(8 // dtype.bits, 1)
-        registers, values = [*registers, *_registers(values[:taken])], values[taken:]
-    totals, places = values[: op.counts[2]], values[op.counts[2] :]
+    left, right, totals, places = op.split(values)
     totals = _registers(totals) if op.total is FLOAT16 else totals
-    results = builder.run(_mma(op), *registers, *totals, *places, hint="total", acts=False)
+    results = builder.run(_mma(op), *_registers(left), *_registers(right), *totals, *places, hint="total", acts=False)
     return [result if op.total is FLOAT16 else words.to_bits(result) for result in results]
 
 

@@ -6,21 +6,14 @@ from typing import Any
 
 import numpy as np
 
-
-def _along(offsets: np.ndarray) -> list[tuple[int, int]]:
-    """The extents and strides, fastest first, that one axis has if it has any."""
-    if len(offsets) < 2:
-        return []
-    stride = int(offsets[1])
-    extent = int(np.argmax(offsets != np.arange(len(offsets)) * stride)) or len(offsets)
-    return [(extent, stride), *_along(offsets[::extent])]
+from tl2triton.language.tables import runs
 
 
 def fit(table: np.ndarray) -> list[list[tuple[int, int]]] | None:
-    """Those of each axis; None unless they give the whole table."""
+    """The extents and strides of each axis; None unless they give the whole table."""
     if table.flat[0]:
         return None
-    axes = [_along(np.moveaxis(table, axis, -1)[(0,) * (table.ndim - 1)]) for axis in range(table.ndim)]
+    axes = [list(runs(table, axis)) for axis in range(table.ndim)]
     expected: Any = 0
     index: Any
     for index, modes in zip(np.indices(table.shape, sparse=True), axes, strict=True):

@@ -98,13 +98,13 @@ class _Warp:
 
     def product(self, op: Mma) -> list[Expr]:
         wide = (INT64 if op.saturates else INT32) if op.total is INT32 else dtypes.promote(op.total, FLOAT32)
-        args, operands = iter(self.stmt.args), []
-        for dtype, count in zip((op.left, op.right, op.total), op.counts, strict=True):
-            parts = itertools.islice(args, count // max(8 // dtype.bits, 1))
+        *carried, rest = op.split(self.stmt.args)
+        operands = []
+        for dtype, parts in zip((op.left, op.right, op.total), carried, strict=True):
             if dtype.bits < 8:
-                parts = (_field(part, shift, dtype) for part in parts for shift in (0, 4))  # type: ignore[assignment]
+                parts = [_field(part, shift, dtype) for part in parts for shift in (0, 4)]
             operands.append([self.named(build.cast(build.reinterpret(x, dtype), wide), "own") for x in parts])
-        (left, right, totals), places, quad = operands, next(args, None), build.mul(self.group, 4)
+        (left, right, totals), places, quad = operands, next(iter(rest), None), build.mul(self.group, 4)
         columns: list[dict[int, Expr]] = [{}, {}]
         for side, member, (position, value) in itertools.product(range(2), range(4), enumerate(right)):
             lane = build.mul(build.add(build.mul(self.member, 2), side), 4)
