@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tl2triton.cli import run
+from tl2triton.cli import flags, run
 from tl2triton.cli.errors import UsageError
 from tl2triton.errors import CompileError, SanitizerError
 from tl2triton.hardware.target import TARGETS
@@ -38,8 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         return made
 
     here = "this machine's GPU, else portable"
-    translate = command("translate", "write kernels as a module that needs only torch and triton", here)
-    translate.add_argument("-o", dest="output", metavar="OUT", help="the file to write (default: standard output)")
+    flags.of_translate(command("translate", "write kernels as a module that needs only torch and triton", here))
     run.configure(commands.add_parser("run", help="run unmodified TileLang code on tl2triton"))
     command("check", "compile kernels, with or without a GPU, and list what they use", "sm_90; may repeat", "append")
     explain = command("explain", "show the source beside the Triton it became, with each decision", here)
