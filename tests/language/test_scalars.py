@@ -321,7 +321,7 @@ def test_print_assert_and_assume_are_statements():
         "assert(condition=X[1] < 5, message='too large')",
         "print(message='next', values=(X[0] + 1))",
         "parallel i < 2:",
-        "print(message='X', values=(i, X[i]))",
+        "print(message='X', values=(i, X[i]), formatted=(X, [, i, ]))",
     ]
 
 

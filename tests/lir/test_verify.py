@@ -131,7 +131,7 @@ def test_an_operation_has_the_type_that_triton_gives_it(result, name, args):
         ("does not suit", "descriptor_store", (DESCRIPTOR, [N, N], B)),
         ("the counter is", "grid_sync", (PTRS,)),
         ("not of kind bool", "assert", (N, "text")),
-        ("a message is a string", "print", (1,)),
+        ("a message is a string", "print", (1, "", True, "", 0, ())),
         ("not of kind", "+", (call("user_function", Type(types.UNKNOWN), UserFunction(abs), N), N)),
         ("axes to keep", "~", (Expand(ROW, (False, False)),)),
         ("has no item 4", "~", (Item(PHILOX, 4),)),

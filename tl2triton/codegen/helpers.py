@@ -134,6 +134,35 @@ def _largest(x):
 
 
 @triton.jit
+def print_lines(line: tl.constexpr, label: tl.constexpr, has_value: tl.constexpr, ptx: tl.constexpr, turn, fields):
+    """Formats `line` with the fields of each element, highest `turn` first; the lowest int32 is no turn.
+
+    `ptx` does that on NVIDIA's GPUs. Without it, Triton prints the last field's whole tile, with 0 for no turn.
+    """
+    never: tl.constexpr = -(2**31)
+    now = _largest(turn)
+    if ptx != "":
+        while now != never:
+            words = [_as_word(field, turn == now) for field in fields]
+            tl.inline_asm_elementwise(ptx, "=r" + ",l" * len(fields), words, tl.int32, is_pure=False, pack=1)
+            now = _largest(tl.where(turn < now, turn, never))
+    elif now != never:
+        if has_value:
+            tl.device_print(label, tl.where(turn != never, fields[len(fields) - 1], 0))
+        else:
+            tl.device_print(label)
+
+
+@triton.jit
+def _as_word(x, chosen):
+    """The chosen element in 64 bits, as `printf` takes it."""
+    if len(x.shape) > 0:
+        bits = x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+        x = tl.sum(tl.where(chosen, bits, 0)).to(x.dtype, bitcast=True)
+    return x.to(tl.float64).to(tl.int64, bitcast=True) if x.dtype.is_floating() else x.to(tl.int64)
+
+
+@triton.jit
 def grid_sync(counter):
     """Waits for every program of a cooperative launch. `counter` starts at zero and counts arrivals."""
     programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)

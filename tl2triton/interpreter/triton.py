@@ -12,6 +12,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import sys
 import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -314,7 +315,16 @@ def _as_python(jit: Any) -> Callable[..., Any]:
 
 
 def _call(jit: Any, *args: Any, **keywords: Any) -> Any:
-    return _as_python(jit)(*args, **keywords)
+    is_printer = jit.arg_names == list(inspect.signature(_print_lines).parameters) if len(args) == 6 else False
+    return (_print_lines if is_printer else _as_python(jit))(*args, **keywords)
+
+
+def _print_lines(line: str, label: str, has_value: bool, ptx: str, turn: Any, fields: Any) -> None:
+    """Stands for the generated helper with these parameters, and writes what its PTX does."""
+    tiles = (_semantic.to_tensor(tile).handle.data for tile in (turn, *fields))
+    turns, *columns = (tile.ravel() for tile in np.broadcast_arrays(*tiles))
+    rows = zip(*(column[turns != np.iinfo(np.int32).min].tolist() for column in columns), strict=True)
+    sys.stdout.writelines(f"{line % row}\n" for row in rows)
 
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor", "lt", "gt")

@@ -313,8 +313,12 @@ class Wait(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Print(Stmt):
+    """Shows a message, a value, or the lanes of a vector; see `ir.printing`."""
+
     message: str
     values: tuple[Expr, ...] = ()
+    formatted: tuple[str | Expr, ...] = ()
+    """The label of a buffer's element, which is then the last value. It is no part of the fingerprint."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from tl2triton.frontend.builder import current
 from tl2triton.ir import build, stmt
 from tl2triton.ir.expr import Space
 from tl2triton.ir.printer import show
+from tl2triton.ir.printing import element_label
 
 __all__ = ["Assert", "assume", "device_assert", "print"]
 
@@ -46,7 +47,7 @@ def Assert(condition: Any, message: Any = "") -> Any:
 
 
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
-    """Prints a message, a value in each thread, or each element of a buffer."""
+    """Prints a message, a value, or each element of a buffer, with its block and, where threads differ, its thread."""
     builder = current()
     if warp_group_id or warp_id:
         builder.note("warp_group_id and warp_id", "ignored", "a tile is printed once, whichever warp holds it")
@@ -61,4 +62,6 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
                 at = flow.open_nest(builder, region.extents, "serial")
             else:
                 at = flow.open_parallel(builder, region.extents)
-            builder.emit(stmt.Print(str(msg or region.array.name), (*at, region.at(at, range(len(at))))))
+            name, axes = region.array.name, range(len(at))
+            label = element_label(f"{msg}: {name}" if msg else name, region.indices(at, axes))
+            builder.emit(stmt.Print(str(msg or name), (*at, region.at(at, axes)), label))

@@ -180,7 +180,7 @@ OPS: dict[str, Op] = {
     "reserve_in_cluster": Op("dialect.reserve_in_cluster", rules.fixed(VOID), ACTS),
     # The user's own code and checks. A function is given no pointers, but may read through an address.
     "user_function": Op("", None, READS, Trait.MATHS | Trait.LOOPS, Form.INDIRECT),
-    "print": Op("tl.device_print", rules.printing, ACTS),
+    "print": Op("helpers.print_lines", rules.printing, ACTS, Trait.LOOPS),
     "assert": Op("tl.device_assert", rules.assertion, ACTS, Trait.ASSERTS),
     "static_assert": Op("tl.static_assert", rules.assertion, ACTS),
 }

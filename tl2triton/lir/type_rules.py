@@ -14,7 +14,7 @@ from typing import Any
 from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT32, DType
 from tl2triton.ir.verify import InvalidIR
 from tl2triton.lir import types
-from tl2triton.lir.nodes import Assembly, Call, Combiner, Items, Literal, Value
+from tl2triton.lir.nodes import Assembly, Call, Combiner, Items, Literal, Value, parts
 from tl2triton.lir.types import STATIC, VOID, Compound, Opaque, Type
 
 Rule = Callable[..., Type]
@@ -348,13 +348,15 @@ def grid_sync(counter: Value) -> Type:
 
 def assertion(holds: Value, message: Value) -> Type:
     _of_kind(holds, ("bool",))
-    return printing(message)
-
-
-def printing(message: Value, *values: Value) -> Type:
     require(isinstance(_constant(message), str), "a message is a string")
-    for value in values:
-        _of_kind(value, ANY)
+    return VOID
+
+
+def printing(line: Value, label: Value, has_value: Value, ptx: Value, turn: Value, fields: Value) -> Type:
+    require(all(isinstance(_constant(text), str) for text in (line, label, ptx)), "a message is a string")
+    _constant(has_value)
+    for value in (turn, *parts(fields)):
+        _of_kind(value, NUMBERS)
     return VOID
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tl2triton.ir import sizes
 from tl2triton.ir.expr import Buffer, Var
+from tl2triton.ir.printing import with_lines
 from tl2triton.ir.program import Kernel, Program
 from tl2triton.reference import control, memory, scalars
 from tl2triton.reference.coroutines import Scheduler
@@ -63,7 +64,7 @@ def execute(program: Program, call: Call) -> None:
     with np.errstate(all="ignore"):
         for kernel in program.kernels:
             if sizes.evaluate(kernel.condition, call.values):
-                _launch(kernel, call)
+                _launch(with_lines(kernel), call)
                 call.monitor.grid_barrier()
 
 

@@ -1,4 +1,4 @@
-"""What the evaluator reports as it runs. This base class ignores all of it; the sanitizer listens."""
+"""What the evaluator reports as it runs. This base class only prints; the sanitizer listens."""
 
 from __future__ import annotations
 
@@ -30,6 +30,10 @@ class Monitor:
 
     def broken(self, promise: Assume) -> None:
         """The condition of `promise` is false."""
+
+    def write(self, text: str) -> None:
+        """`T.print` shows these lines."""
+        print(text, end="")
 
     def release(self, actor: Hashable, signal: Hashable) -> None:
         """What `actor` did so far comes before whatever follows a later `acquire` of `signal`."""

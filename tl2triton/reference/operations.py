@@ -12,6 +12,7 @@ from tl2triton.errors import SanitizerError
 from tl2triton.ir.dtypes import UINT32
 from tl2triton.ir.expr import Expr, Var
 from tl2triton.ir.intrinsics import WARP
+from tl2triton.ir.printing import Line
 from tl2triton.ir.stmt import (
     Assert,
     Assume,
@@ -21,7 +22,6 @@ from tl2triton.ir.stmt import (
     Gemm,
     Intrinsic,
     Let,
-    Print,
     Reduce,
     Scan,
     Store,
@@ -177,8 +177,13 @@ def _assume(machine: Machine, stmt: Assume, lanes: Lanes) -> None:
         machine.monitor.broken(stmt)
 
 
-def _nothing(machine: Machine, stmt: Print | Fence, lanes: Lanes) -> None:
-    """Printing is left to the generated code, and lanes in lockstep need no fence."""
+def _print(machine: Machine, stmt: Line, lanes: Lanes) -> None:
+    columns = (lanes.each(machine.value(value, lanes)).tolist() for value in stmt.values)
+    machine.monitor.write("".join(f"{stmt.message % row}\n" for row in zip(*columns, strict=True)))
+
+
+def _nothing(machine: Machine, stmt: Fence, lanes: Lanes) -> None:
+    """Lanes in lockstep need no fence."""
 
 
 OPERATIONS: dict[type, Callable[[Machine, Any, Lanes], None]] = {
@@ -193,6 +198,6 @@ OPERATIONS: dict[type, Callable[[Machine, Any, Lanes], None]] = {
     Intrinsic: intrinsic,
     Assert: _assert,
     Assume: _assume,
-    Print: _nothing,
+    Line: _print,
     Fence: _nothing,
 }

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import tl2triton
 import tl2triton.language as T
@@ -54,10 +55,15 @@ def scatter(X: T.Tensor((4, 96), "float32"), To: T.Tensor((96,), "int32"), Y: T.
         T.copy(box, Y[row, :])
 
 
+@triton.jit
+def doubled(x):
+    return x * 2
+
+
 @T.prim_func
-def prints(X: T.Tensor((32,), "float32")):
+def calls_triton(X: T.Tensor((32,), "float32")):
     with T.Kernel(1, threads=32):
-        T.print(X[0])
+        X[0] = T.call_triton(doubled, X[1])
 
 
 def scatter_call():
@@ -98,13 +104,15 @@ def test_an_unknown_back_end_is_named(monkeypatch):
 
 
 def test_the_keyword_refuses_what_the_variable_falls_back_on(monkeypatch):
-    with pytest.raises(tl2triton.UnsupportedError, match=r"(?s)test_choice.py:\d+.*cannot serve prints.*T.print"):
-        backend(prints, backend="gluon")
+    with pytest.raises(
+        tl2triton.UnsupportedError, match=r"(?s)test_choice.py:\d+.*cannot serve calls_triton.*T.call_triton"
+    ):
+        backend(calls_triton, backend="gluon")
     with pytest.raises(tl2triton.UnsupportedError, match="sm_80 and later"):
         backend(scatter, "gfx942", backend="gluon")
     monkeypatch.setenv("TL2TRITON_BACKEND", "gluon")
-    assert backend(prints) == backend(scatter, "gfx942") == "triton"
-    assert "the Gluon back end declined, since T.print" in tl2triton.compile(prints).explain(target="sm_90")
+    assert backend(calls_triton) == backend(scatter, "gfx942") == "triton"
+    assert "the Gluon back end declined, since T.call_triton" in tl2triton.compile(calls_triton).explain(target="sm_90")
 
 
 def test_cpu_tensors_are_interpreted_whatever_is_forced():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import singledispatchmethod
 
-from tl2triton.backends.emit import scalars
+from tl2triton.backends.emit import printf, scalars
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Mask
 from tl2triton.backends.emit.elements import Elements
@@ -16,6 +16,7 @@ from tl2triton.errors import located
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import BOOL, INT32
 from tl2triton.ir.expr import Var
+from tl2triton.ir.printing import Line
 from tl2triton.ir.stmt import (
     Assert,
     Assume,
@@ -27,7 +28,6 @@ from tl2triton.ir.stmt import (
     If,
     Let,
     Parallel,
-    Print,
     Stmt,
     Store,
     Sync,
@@ -135,23 +135,8 @@ class Statements(Elements):
         self.perform("assert", holds.value, _printable(stmt.text or "assertion failed"))
 
     @statement.register
-    def _print(self, stmt: Print) -> None:
-        values = [tn.typed(self.evaluate(value)) for value in stmt.values]
-        values = [tn.converted(value, scalars.working_type(value.dtype)) for value in values]
-        axes = tn.axes_of(*values)
-        masks = self.running(axes)
-        with self.branching(self.any_of(masks)) if masks else self.restoring():
-            # Triton prints whole tiles, so elements that are not running show as zero.
-            shown = [
-                tn.where(
-                    [m for m in masks if set(m.axes) <= set(v.axes)] + tn.padding_masks(v.axes),
-                    v,
-                    scalars.identity("add", v.dtype),
-                )
-                for v in values
-            ]
-            as_format = _printable(stmt.message).replace("%", "%%")
-            self.perform("print", as_format, *(value.value for value in shown))
+    def _print(self, stmt: Line) -> None:
+        printf.print_tiles(self, stmt)
 
     @statement.register
     def _parallel(self, stmt: Parallel) -> None:

@@ -26,7 +26,7 @@ from tl2triton.ir.schedule import (
     SetRegisters,
     unscheduled,
 )
-from tl2triton.ir.stmt import Block, Gemm, If, Let, Parallel, Print, Stmt, Store, TileCall, While
+from tl2triton.ir.stmt import Block, Gemm, If, Let, Parallel, Stmt, Store, TileCall, While
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.rewriting import own_loads
 from tl2triton.passes.analysis.trips import counted
@@ -47,8 +47,6 @@ def check_expressible(kernel: Kernel, context: Context) -> Kernel:
         nodes = list(post_order(*visit.expressions(stmt)))
         if isinstance(stmt, TileCall) or any(isinstance(node, Apply) for node in nodes):
             raise Inexpressible("T.call_triton needs Triton's own tiles", stmt.loc)
-        if isinstance(stmt, Print):
-            raise Inexpressible("T.print needs Triton's own tiles", stmt.loc)
         if dtype := next((node.dtype for node in nodes if node.dtype in lacking), None):
             raise Inexpressible(f"{target.name} has no exact conversion to {dtype}", stmt.loc)
     return kernel

@@ -58,6 +58,7 @@ from tl2triton.lir.printer import show
 from tl2triton.lir.verify import verify
 from tl2triton.passes.canonicalize.fma import fuse_multiply_adds
 from tl2triton.passes.canonicalize.loops import bound_parallel_loops
+from tl2triton.passes.canonicalize.prints import lay_out_prints
 from tl2triton.passes.canonicalize.reductions import find_reductions
 from tl2triton.passes.canonicalize.simplify import simplify
 from tl2triton.passes.canonicalize.subnormals import flush_subnormals
@@ -143,7 +144,7 @@ def _lower(
 
     with located(kernel.loc):
         runner = Runner(kernel, context)
-        kernel = run(runner, kernel, (check_expressible, compile_externs, plain_barriers))
+        kernel = run(runner, kernel, (check_expressible, lay_out_prints, compile_externs, plain_barriers))
         if plan.is_as_written:
             kernel = run(runner, kernel, AS_WRITTEN)
         elif concurrent:

@@ -8,7 +8,9 @@ from functools import partial, reduce, singledispatchmethod
 
 import numpy as np
 
+from tl2triton.backends.emit import printf
 from tl2triton.backends.gluon import atomics, clusters, externs, hopper, mma, ptx, rings, ssa, tensor_cores, tma, warps
+from tl2triton.backends.gluon.assembly import numbered
 from tl2triton.backends.gluon.builder import ALL_LANES, Register
 from tl2triton.backends.gluon.divergence import BETWEEN_WARPS, WARP, Region, Team
 from tl2triton.backends.gluon.matrices import by_matrices
@@ -20,8 +22,9 @@ from tl2triton.backends.gluon.unrolling import Unrolling
 from tl2triton.errors import located
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
-from tl2triton.ir.dtypes import INT32, UINT32
+from tl2triton.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT32
 from tl2triton.ir.expr import Buffer, Const, Expr, Space, Var
+from tl2triton.ir.printing import Line
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.schedule import AsyncWait, Commit, Copy, Expect, Prefetch, SetRegisters
 from tl2triton.ir.stmt import (
@@ -44,6 +47,7 @@ from tl2triton.ir.stmt import (
     Wait,
     While,
 )
+from tl2triton.lir.nodes import Assembly
 from tl2triton.passes.analysis.trips import trip_count
 from tl2triton.passes.canonicalize.intrinsics import expanded
 from tl2triton.passes.context import Context
@@ -165,6 +169,14 @@ class Scalarizer(Memory):
                 "assert", (holds, (stmt.text or "assertion failed").encode("unicode_escape").decode()), loc=self.loc
             )
         )
+
+    @statement.register
+    def _print(self, stmt: Line) -> None:
+        values = map(self.evaluate, stmt.values)
+        words = [build.reinterpret(build.cast(x, FLOAT64), INT64) if x.dtype.is_float else x for x in values]
+        params = (*numbered("field", len(words), INT64).items(), ("guard", BOOL))
+        call = Assembly("print_line", printf.assembly(stmt, f"${len(params)}"), params, ())
+        self.run(call, *words, build.all_of((*self.guard, self.writer)))
 
     # Copies and barriers
 

@@ -28,6 +28,7 @@ from tl2triton.passes.buffers.split import split_buffers
 from tl2triton.passes.canonicalize.fma import fuse_multiply_adds
 from tl2triton.passes.canonicalize.intrinsics import expand_intrinsics
 from tl2triton.passes.canonicalize.loops import align_writes, bound_parallel_loops, even_out_loops
+from tl2triton.passes.canonicalize.prints import lay_out_prints
 from tl2triton.passes.canonicalize.reductions import find_reductions
 from tl2triton.passes.canonicalize.retile import retile_fills
 from tl2triton.passes.canonicalize.simplify import simplify
@@ -55,7 +56,7 @@ from tl2triton.passes.strip_schedule import strip_schedule
 # fmt: off
 CANONICALIZE: tuple[Pass, ...] = (
     # Leave the schedule to Triton, and make one program in lockstep of the warp roles.
-    expand_intrinsics, arrive_after_copies, strip_schedule, sequence_roles,
+    lay_out_prints, expand_intrinsics, arrive_after_copies, strip_schedule, sequence_roles,
     *LEGALIZE,
     # Decide which loops are axes of tiles and which are serial, and which thread runs an iteration.
     bound_parallel_loops, assign_iterations, retile_fills, simplify,
