@@ -42,11 +42,17 @@ def test_a_second_build_compiles_nothing(monkeypatch):
     assert run_and_build() == first
 
 
-def test_entries_are_versioned_and_private(folder):
-    run_and_build()
+@pytest.mark.parametrize(("umask", "modes"), [(0o077, {0o700, 0o600}), (0o022, {0o755, 0o644}), (0, {0o755, 0o644})])
+def test_entries_are_versioned_and_only_their_owner_can_write_them(tmp_path, monkeypatch, umask, modes):
+    folder, before = tmp_path / "new" / "cache", os.umask(umask)
+    monkeypatch.setenv("TL2TRITON_CACHE_DIR", str(folder))
+    try:
+        run_and_build()
+    finally:
+        os.umask(before)
     assert [path.name for path in folder.iterdir()] == [store.FORMAT]
-    assert {path.parent.name for path in entries(folder)} == {"modules", "binaries"}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*"))} == {0o700, 0o600}
+    assert {path.parent.name for path in entries(folder)} == {"modules", "binaries", "origins"}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == modes
 
 
 def test_a_folder_that_others_can_write_to_is_not_trusted(folder):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import os
 import re
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -16,13 +17,15 @@ from tl2triton.cache import store
 from tl2triton.codegen import module
 from tl2triton.codegen.launcher.function import Specialization, launch_options
 from tl2triton.errors import CompileError, UnsupportedError, located
-from tl2triton.failures import CompilerCrash, DoesNotFit, pass_over
+from tl2triton.failures import CompilerCrash, DoesNotFit, logger, pass_over
 from tl2triton.hardware import triton_version
 from tl2triton.interning import InternTable
 from tl2triton.ir.dtypes import BOOL, DType
+from tl2triton.ir.expr import Buffer
+from tl2triton.ir.printer import show
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
-from tl2triton.passes.context import Context, Facts
+from tl2triton.passes.context import Context, Facts, Options
 from tl2triton.runtime import forks
 from tl2triton.toolchain import compiler, ttgir
 from tl2triton.toolchain.ptxas import Miscompiled
@@ -111,7 +114,33 @@ class Variant:
 
         aligned = tuple(position for position, arg in enumerate(kernel.args) if is_aligned(arg))
         types, options = tuple(map(argument_type, kernel.args)), launch_options(kernel, self.options)
-        return compiler.Request(self.functions[kernel], self.module.source, types, aligned, options, self.facts.target)
+        function, about = self.functions[kernel], partial(_about, self.lowered.source, self.facts, self.options)
+        return compiler.Request(function, self.module.source, types, aligned, options, self.facts.target, about)
+
+
+def kind_of_call(facts: Facts) -> str:
+    unusual = [f"{name} unaligned or empty" for name in sorted(facts.unaligned)]
+    unusual += [f"{name} no multiple of 16" for name in sorted(facts.ragged)]
+    unusual += ["offsets past 2**31"] * facts.wide + ["overlapping arguments"] * facts.overlapping
+    unusual += ["a large grid"] * facts.large_grid + ["a small grid"] * facts.small_grid
+    return f"one with {' and '.join(unusual)}" if unusual else "the usual one"
+
+
+def _about(program: Program, facts: Facts, options: Options) -> dict[str, str]:
+    """What a user may recognise, of all that led to some code."""
+    defaults, target = asdict(Options()), facts.target
+    return {
+        "the file": os.path.basename(program.loc.file) if program.loc else "unknown",
+        **{
+            f"the parameter {x.name}": f"{x.dtype}[{', '.join(map(show, x.shape))}]"
+            if isinstance(x, Buffer)
+            else str(x.dtype)
+            for x in program.params
+        },
+        "the call": kind_of_call(facts),
+        "the device": f"one with {target.multiprocessors} multiprocessors and {target.shared_bytes} shared bytes",
+        **{f"the option {name}": repr(value) for name, value in asdict(options).items() if value != defaults[name]},
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +215,10 @@ def build(variants: Iterable[Variant], plainly: bool = False) -> Build:
             pass_over(rejection, f"{name} falls back to a simpler plan")
         notes = [Note("launch", name, "fell back to a simpler plan", e.message, e.loc) for e in rejected.values()]
         variant.lowered = replace(variant.lowered, notes=tuple(dict.fromkeys((*variant.lowered.notes, *notes))))
-        return _with_fewer_spills(built, plainly)
+        built = _with_fewer_spills(built, plainly)
+        for note in (note for note in built.variant.lowered.notes if note.decision == "global scratch"):
+            logger.info("fallback: %s: %s; %s keeps %s in global scratch", note.loc, note.reason, name, note.subject)
+        return built
     *earlier, last = rejected.values()
     for rejection in earlier:
         if rejection.message != last.message:
@@ -213,7 +245,10 @@ def _with_fewer_spills(built: Build, plainly: bool) -> Build:
     reason = f"the other one spills {built.spills} bytes, and this one {second.spills}"
     note = Note("backend", other.lowered.source.name, other.lowered.kernels[0].backend, reason, None)
     other.lowered = replace(other.lowered, notes=(note, *(x for x in other.lowered.notes if x.kind != "backend")))
-    return second if 4 * second.spills <= built.spills else built
+    if 4 * second.spills > built.spills:
+        return built
+    logger.info("fallback: %s takes the %s back end, since %s", note.subject, note.decision, reason)
+    return second
 
 
 def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> compiler.Binary:
@@ -229,7 +264,9 @@ def _fitted(kernel: LoweredKernel, request: compiler.Request, plainly: bool) -> 
                 raise DoesNotFit(f"{message}{error}", hint=error.hint) from error
             if lack := compiler.lacking_resource(error):
                 raise DoesNotFit(message + lack, hint="use smaller tiles") from error
-            raise CompilerCrash(message + _cause(error), hint="get_kernel_source() shows the Triton code") from error
+            raise CompilerCrash(
+                message + compiler.cause(error), hint="get_kernel_source() shows the Triton code"
+            ) from error
         may_misreduce = plainly or triton_version.version() < ttgir.FIRST_RIGHT_RELEASE
         if may_misreduce and ttgir.has_scattered_reduction(binary.asm["ttgir"]):
             message = "Triton before 3.8 miscompiles a reduction of a reshaped tile"
@@ -262,10 +299,3 @@ def _names_descriptors(binary: compiler.Binary) -> bool:
     """Whether the parameters that inline PTX takes for descriptors are the ones that are declared so."""
     used = set(re.findall(r"mov\.b64 own, (\w+);", binary.assembly))
     return used <= set(re.findall(r"\.b8 (\w+)\[128\]", binary.assembly))
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
-    return ": ".join([type(error).__name__, *lines[:1]])

@@ -38,16 +38,18 @@ _ADD_BY_HALVES = (
 class Miscompiled(RuntimeError):
     """ptxas made wrong code of right PTX."""
 
-    @property
-    def hint(self) -> str:
-        return f"point TRITON_PTXAS{'' if _default().path != _newer().path else '_BLACKWELL'}_PATH at a newer ptxas"
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.hint = hint or (
+            f"point TRITON_PTXAS{'' if _default().path != _newer().path else '_BLACKWELL'}_PATH at a newer ptxas"
+        )
 
 
-def _default() -> Any:
-    """Triton's own choice for sm_90. From 3.9 on, that is the newer one."""
+def _default(capability: int = 90) -> Any:
+    """Triton's own choice. For sm_90 from 3.9 on, that is the newer one."""
     from triton.backends.nvidia.compiler import get_ptxas
 
-    return get_ptxas(90)
+    return get_ptxas(capability)
 
 
 def _newer() -> Any:
@@ -58,6 +60,14 @@ def versions(target: Target) -> str:
     """Names the assemblers that `assemble` chooses between. Builds of one version are told apart by their sizes."""
     tools = [_default(), *([_newer()] if _newer_is_usable() else [])] if target.has_wgmma else []
     return " ".join(f"{tool.version}:{os.path.getsize(shutil.which(tool.path) or tool.path)}" for tool in tools)
+
+
+def oldest_driver(target: Target, ptx: str) -> int:
+    """The major version of CUDA whose driver loads whatever `assemble` makes of some PTX; 0 for AMD."""
+    if target.backend != "cuda":
+        return 0
+    tools = [_default(target.capability), *([_newer()] if has_products(ptx) and _newer_is_usable() else [])]
+    return max(map(_release, tools))[0]
 
 
 def has_products(ptx: str) -> bool:

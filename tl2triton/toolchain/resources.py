@@ -39,7 +39,11 @@ class MachineCode:
     shared_bytes: int
 
 
-def inspect_code(compiled: Any) -> MachineCode:
+def usage_of(cubin: bytes) -> str:
+    return sass.dump(cubin, "--dump-resource-usage")
+
+
+def inspect_code(compiled: Any, usage: str | None = None) -> MachineCode:
     """Takes Triton's `CompiledKernel`."""
     language = "ptx" if "ptx" in compiled.asm else "amdgcn"
     text = compiled.asm[language]
@@ -47,7 +51,7 @@ def inspect_code(compiled: Any) -> MachineCode:
     code = re.sub(r"(?m)^\s*\..*|//.*|^\s*;.*", "", text)
     kinds = tuple(kind for kind, pattern in _INSTRUCTIONS[language].items() if re.search(rf"\s{pattern}", code))
     if language == "ptx":
-        usage, fields = sass.dump(compiled.asm["cubin"], "--dump-resource-usage"), (r"\bREG:", r"\bSTACK:")
+        usage, fields = usage or usage_of(compiled.asm["cubin"]), (r"\bREG:", r"\bSTACK:")
     else:
         usage, fields = text, (r"\.vgpr_count:\s*", r"\.private_segment_fixed_size:\s*")
     registers, stack = (max(map(int, re.findall(rf"{field}(\d+)", usage))) for field in fields)
