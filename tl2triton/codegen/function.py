@@ -111,16 +111,20 @@ class DeviceCode(Carrier):
             self.definitions.append(verbatim(text))
         return f"{self.module(module)}.{name}"
 
-    def kernel(self, kernel: LoweredKernel, hint: str) -> ast.FunctionDef:
+    def kernel(self, kernel: LoweredKernel, name: str) -> ast.FunctionDef:
         """Scalars are annotated, or Triton would type each by its value and turn a 1 into a constant."""
         params = {arg.symbol: arg.value.dtype if isinstance(arg, ScalarArg) else None for arg in kernel.args}
         with located(kernel.source.loc):
-            return self.function(hint, params, kernel.body, kernel.backend)
+            return self._define(name, params, kernel.body, kernel.backend)
 
     def function(
         self, hint: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, language: str = "triton"
     ) -> ast.FunctionDef:
-        name = self.names.fresh(hint, jit=True)
+        return self._define(self.names.fresh(hint, jit=True), params, body, language)
+
+    def _define(
+        self, name: str, params: Mapping[Symbol, dtypes.DType | None], body: Block, language: str
+    ) -> ast.FunctionDef:
         writer = _Writer(self, name, body, language == "gluon")
         args = [ast.arg(writer.name(arg), writer.literal(dtype) if dtype else None) for arg, dtype in params.items()]
         node = syntax.parse(f"@{self.module(language)}.jit\ndef {name}(): pass").body[0]
@@ -185,6 +189,7 @@ class _Writer:
                 yield Comment(f"{self._tag}  {stmt.loc.text.strip()}", stmt.loc)  # type: ignore[call-arg, arg-type]
             with located(stmt.loc):
                 statement = self._stmt(stmt)
+            statement.loc = stmt.loc  # type: ignore[attr-defined]
             yield statement
 
     def block(self, body: Block) -> list[ast.stmt]:

@@ -61,7 +61,7 @@ def generate(entries: Sequence[Entry]) -> Module:
     for entry, name in zip(entries, launchers, strict=True):
         for specialization, suffix in ((entry.usual, "kernel"), (entry.general, "general_kernel")):
             for kernel in specialization.program.kernels if specialization else ():
-                body.append(definition := device.kernel(kernel, f"{name}_{suffix}"))
+                body.append(definition := device.kernel(kernel, names.fresh(f"{name}_{suffix}", jit=True)))
                 functions[kernel] = definition.name
         program = entry.usual.program.source
         with located(program.loc):

@@ -286,6 +286,8 @@ class LoweredKernel:
     """Where the function addresses shared memory itself: all that it may have."""
     cluster: int = 1
     """The blocks that each program of the grid stands for."""
+    stage_bytes: tuple[int, int] = (0, 0)
+    """The shared memory that a stage of its pipelined loops is expected to take, and that the rest takes."""
 
     @property
     def params(self) -> tuple[Symbol, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tl2triton.errors import Location
-from tl2triton.hardware.target import PORTABLE, Target
+from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.algebra import Scope
 from tl2triton.ir.program import Kernel, Note, Program
 
@@ -34,6 +34,8 @@ class Facts:
     """Whether a dynamic second or third grid axis may pass 65,535."""
     small_grid: bool = False
     """Whether a kernel with a product has a dynamic grid of fewer than four blocks for each multiprocessor."""
+    standalone: bool = False
+    """Whether the code is for a translated module, which may meet another Triton and, if portable, any GPU."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,15 @@ class Context:
     notes: list[Note] = field(default_factory=list)
 
     @property
+    def planned_for(self) -> Target:
+        """The device to be fast on. A portable module is planned for a large one, and has fewer stages on others."""
+        is_open = self.facts.standalone and self.facts.target is PORTABLE and self.options.step_down < 2
+        return TARGETS["sm_90"] if is_open else self.facts.target
+
+    @property
     def may_reshape_products(self) -> bool:
         """Whether the passes may change a product's tiles and order without being asked."""
-        return self.options.schedule == "auto" and self.facts.target.has_wgmma and not self.options.step_down
+        return self.options.schedule == "auto" and self.planned_for.has_wgmma and not self.options.step_down
 
     def note(self, kind: Any, subject: str, decision: str, reason: str = "", loc: Location | None = None) -> None:
         note = Note(kind, subject, decision, reason, loc)

@@ -117,7 +117,8 @@ def _block_pointer(
     builder: Builder, plan: Plan, element: Load, sides: list[_Side]
 ) -> tuple[Value, tuple[int, ...] | None] | None:
     """A block pointer and the dimensions that it must check."""
-    forced, portable = builder.context.options.access, builder.context.facts.target.backend == "portable"
+    forced, facts = builder.context.options.access, builder.context.facts
+    portable = facts.standalone or facts.target.backend == "portable"
     if forced == "block_ptr" and not triton_version.has_block_pointers():
         message = f"access='block_ptr' needs Triton 3.8 or older, not {triton_version.full_version()}"
         raise UnsupportedError(message, hint="use access='pointers' or 'descriptor'")

@@ -53,6 +53,7 @@ class Plan:
     cooperative: bool = False
     programs_per_sm: int = 1
     max_registers: int | None = None
+    stage_bytes: tuple[int, int] = (0, 0)
 
 
 def candidates(program: Program, facts: Facts, options: Options) -> list[Options]:
@@ -82,6 +83,7 @@ class _Planner:
     def __init__(self, kernel: Kernel, context: Context, plan: Plan) -> None:
         self.kernel, self.context, self.plan = kernel, context, plan
         self.options, self.target = context.options, context.facts.target
+        self.device = context.planned_for
         self.use = Footprint(kernel, context)
         self.stmts, self.gemms = self.use.stmts, self.use.gemms
         self.free = self.options.schedule == "auto"
@@ -122,7 +124,7 @@ class _Planner:
         """Which blocks run together, and whether a program runs more than one."""
         plan = self.plan
         waits = any(isinstance(s, While | Sync) or (isinstance(s, Atomic) and s.result) for s in self.stmts)
-        one_matmul = self.free and len(self.gemms) == 1 and not waits and self.target.backend != "portable"
+        one_matmul = self.free and len(self.gemms) == 1 and not waits and self.device.backend != "portable"
         plan.swizzle = self.kernel.swizzle or (sweeping(self.kernel) if one_matmul else None)
         wanted = self.options.persistent
         if wanted is None:
@@ -169,7 +171,7 @@ class _Planner:
             return 1, "its loads stand in a branch, where Triton does not run them ahead"
         taken = RESERVED_SHARED_BYTES + self.use.resident_bytes(loop)
         taken += sum(self.use.final_stores().values()) if self.plan.persistent else 0
-        room, paired = ((self.target.shared_bytes // share - taken) // staged for share in (1, 2))
+        room, paired = ((self.device.shared_bytes // share - taken) // staged for share in (1, 2))
         small = (
             self.plan.num_warps <= 4 or sum(map(tile_bytes, self.use.accumulators())) <= _BYTES_IN_HALF_THE_REGISTERS
         )
@@ -179,9 +181,11 @@ class _Planner:
         elif shares and paired >= (2 if self.use.waits() else _STAGES):
             wanted, reason = min(paired, max(min(loop.stages, 4), _STAGES)), "two blocks then share a multiprocessor"
         else:
-            wanted = min(max(_BYTES_IN_FLIGHT // staged, _STAGES + 1), 2 * _STAGES) if self.target.has_tma else _STAGES
+            wanted = min(max(_BYTES_IN_FLIGHT // staged, _STAGES + 1), 2 * _STAGES) if self.device.has_tma else _STAGES
             reason = "enough to hide the latency of its loads"
         if room < wanted:
             wanted, reason = room, "more stages do not fit in shared memory"
         wanted = min(wanted, (wanted, max(wanted - 1, 2), 2, 1)[self.options.step_down], constant_trips(loop) or wanted)
+        if wanted > 1:
+            self.plan.stage_bytes = max(self.plan.stage_bytes[0], staged), max(self.plan.stage_bytes[1], taken)
         return max(wanted, 1), "a faster plan did not fit" if self.options.step_down else reason

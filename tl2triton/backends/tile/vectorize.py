@@ -62,6 +62,7 @@ def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) ->
         blocks.programs_per_sm,
         plan.cooperative,
         plan.max_registers,
+        stage_bytes=plan.stage_bytes,
     )
 
 

@@ -31,7 +31,7 @@ def has_product(body: Block) -> bool:
 def blocks_per_sm(kernel: Kernel, context: Context) -> float:
     """How many blocks the grid has for each multiprocessor; a guess where the grid is dynamic."""
     sizes = [build.as_int(extent) for extent in kernel.grid]
-    known = math.prod(size for size in sizes if size is not None) / context.facts.target.multiprocessors
+    known = math.prod(size for size in sizes if size is not None) / context.planned_for.multiprocessors
     return known if None not in sizes or context.facts.small_grid else max(known, _BLOCKS_PER_SM_WHEN_LARGE)
 
 

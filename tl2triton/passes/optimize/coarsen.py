@@ -217,7 +217,8 @@ def _squareness(kernel: Kernel) -> list[tuple[int, int]]:
 def _cost(kernel: Kernel, context: Context, hides_waits: bool) -> float:
     """The time of a kernel with one product, in arbitrary units; infinite where it does not fit."""
     use = Footprint(kernel, context)
-    (gemm,), target = use.gemms, context.facts.target
+    (gemm,) = use.gemms
+    room = min(context.planned_for.shared_bytes // 3, context.facts.target.shared_bytes * 3 // 4)
     (rows, columns), depth = gemm.c.extents, gemm.a.extents[1]
     area = rows * columns
     if (
@@ -229,7 +230,7 @@ def _cost(kernel: Kernel, context: Context, hides_waits: bool) -> float:
     loop = use.product_loops[-1]
     # Where each step waits for its product, two small blocks on a multiprocessor do better than one large one.
     words = sum(map(tile_bytes, use.accumulators())) // 4 * (2 if use.waits() and not hides_waits else 1)
-    if words > _MAX_ACCUMULATOR_WORDS or use.staged_bytes(loop.body) > target.shared_bytes // 3:
+    if words > _MAX_ACCUMULATOR_WORDS or use.staged_bytes(loop.body) > room:
         return math.inf
     rounds = blocks_per_sm(kernel, context)
     if None in map(build.as_int, kernel.grid) and not context.facts.small_grid:

@@ -36,7 +36,7 @@ _MAX_ROW_BYTES = 2048
 
 def unroll_staged_rows(kernel: Kernel, context: Context) -> Kernel:
     options = context.options
-    if not context.facts.target.has_async_copy or options.step_down or options.schedule == "literal":
+    if not context.planned_for.has_async_copy or options.step_down or options.schedule == "literal":
         return kernel
     if not any(isinstance(stmt, For) and stmt.kind == "pipelined" for stmt in visit.walk(kernel.body)):
         return kernel
