@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tl2triton import moved
-from tl2triton.errors import CompileError, SanitizerError, UnsupportedError
+from tl2triton.errors import CompileError, SanitizerError, SanitizerWarning, UnsupportedError
 from tl2triton.version import __version__
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "FallbackWarning",
     "Kernel",
     "SanitizerError",
+    "SanitizerWarning",
     "UnsupportedError",
     "__version__",
     "autotune",

@@ -50,6 +50,10 @@ class SanitizerError(Exception):
     """A checked evaluation found a race, an unwritten value, a bad index or a wrong result."""
 
 
+class SanitizerWarning(RuntimeWarning):
+    """A checked evaluation found a loaded index outside its tensor, or the source of a NaN in a result."""
+
+
 @contextmanager
 def located(loc: Location | None) -> Iterator[None]:
     """Gives `loc` to any CompileError raised inside that has no location yet."""

@@ -62,6 +62,7 @@ def test_every_example_has_a_row():
 
 
 @pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.filterwarnings("error::tl2triton.SanitizerWarning")
 def test_the_sanitizer_accepts_and_the_evaluator_matches_pytorch(name):
     case = RAGGED[name]
     kernel, args = cases.build(case), cases.inputs(case.row, "cpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,11 +39,11 @@ def run(machine: Machine, body: Block, lanes: Lanes) -> Steps:
             break
         if lanes.task.children and machine.launch.survey.needs_threads(stmt):
             yield from machine.scheduler.join(lanes.task, _threads(live))
-        machine.scheduler.progress += 1
-        machine.monitor.begin(stmt, live)
+        machine.begin(stmt, live)
         with located(stmt.loc):
             if type(stmt) in OPERATIONS:
-                OPERATIONS[type(stmt)](machine, stmt, live)
+                with machine.follower.following(machine, stmt, live) if machine.follower else nullcontext():
+                    OPERATIONS[type(stmt)](machine, stmt, live)
             elif (left := (yield from _CONTROL[type(stmt)](machine, stmt, live))) is not None and left.any():
                 exits[exits == NEXT] = left
                 live = live.where(left == NEXT)
@@ -111,8 +112,7 @@ def _while(machine: Machine, stmt: While, lanes: Lanes) -> Steps:
         if active.any():
             asking = lanes.where(active)
             yield from machine.scheduler.join(lanes.task, _threads(asking) if lanes.task.children else frozenset())
-            machine.scheduler.progress += 1
-            machine.monitor.begin(stmt, asking)
+            machine.begin(stmt, asking)
             exits[active] = np.where(machine.value(stmt.condition, asking), NEXT, BREAK)
             active = exits == NEXT
         if not active.any():

@@ -83,6 +83,8 @@ def _launch(kernel: Kernel, call: Call) -> None:
         if not waiting[block].running:
             del waiting[block], launch.machines[block]
             call.monitor.block_ended(block)
+            if call.follower:
+                call.follower.block_ended(block)
         return moved
 
     for z, y, x in itertools.product(*map(range, reversed(grid))):

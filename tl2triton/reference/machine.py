@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -29,6 +31,24 @@ TritonCaller = Callable[[Any, Sequence[Array], tuple[int, ...]], Array]
 """Runs a user's `@triton.jit` function on arrays (one of no dimensions is a scalar) for a result of a given shape."""
 
 
+class Follower(abc.ABC):
+    """Unlike a monitor, it sees the machine, and can work out how a value came about."""
+
+    def begin(self, machine: Machine, stmt: Stmt, lanes: Lanes) -> None:  # noqa: B027
+        """`lanes` start a statement, or test a `While` again."""
+
+    def out_of_range(self, machine: Machine, element: Load, lanes: Lanes) -> None:  # noqa: B027
+        """For some of the lanes, `element` is outside its buffer."""
+
+    @abc.abstractmethod
+    def following(self, machine: Machine, stmt: Stmt, lanes: Lanes) -> AbstractContextManager[None]:
+        """Stands round a statement that holds no others."""
+
+    @abc.abstractmethod
+    def block_ended(self, block: tuple[int, ...]) -> None:
+        """The block's on-chip memory is gone."""
+
+
 @dataclass
 class Call:
     """What the kernels of one evaluation share."""
@@ -37,6 +57,7 @@ class Call:
     monitor: Monitor
     triton_caller: TritonCaller | None
     memory: dict[Buffer, Array] = field(default_factory=dict)
+    follower: Follower | None = None
 
     def __post_init__(self) -> None:
         self.geometry = cache(self._geometry)
@@ -84,10 +105,16 @@ class Machine:
         self.cluster_phases = np.zeros(launch.kernel.threads, np.int64)
         """How often each thread has arrived at its cluster's barrier."""
         self.call = launch.call
-        self.monitor = launch.call.monitor
+        self.monitor, self.follower = launch.call.monitor, launch.call.follower
         self.scheduler = Scheduler(self.monitor)
         self.on_chip: dict[Buffer, Array] = {}
         self.barriers: dict[Hashable, Barrier] = {}
+
+    def begin(self, stmt: Stmt, lanes: Lanes) -> None:
+        self.scheduler.progress += 1
+        self.monitor.begin(stmt, lanes)
+        if self.follower:
+            self.follower.begin(self, stmt, lanes)
 
     def value(self, node: Expr, lanes: Lanes, known: dict[Expr, Array] | None = None) -> Array:
         if isinstance(node, Var):
@@ -139,6 +166,8 @@ class Machine:
         if inside.all():
             return elements, inside, lanes
         self.monitor.out_of_range(elements, inside, lanes)
+        if self.follower:
+            self.follower.out_of_range(self, element, lanes)
         inside = lanes.each(inside)
         return elements[inside], inside, lanes.where(inside)
 

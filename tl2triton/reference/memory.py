@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tl2triton.errors import SanitizerError
+from tl2triton.ir import visit
 from tl2triton.ir.dtypes import BOOL, DType
 from tl2triton.ir.expr import Buffer
+from tl2triton.ir.program import Program
 from tl2triton.reference.scalars import Array, bits_of
 
 UNDEFINED = 0xFF
@@ -28,6 +30,15 @@ def span(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> int:
     """The bytes from a buffer's first element to the end of its last."""
     elements = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     return 0 if min(shape, default=1) <= 0 else -(-elements * dtype.bits // 8)
+
+
+def unit_bits(program: Program) -> dict[Buffer, int]:
+    """For each root buffer, the width of the narrowest type that it is viewed as."""
+    tensors = (param for param in program.params if isinstance(param, Buffer))
+    widths: dict[Buffer, int] = {}
+    for buffer in (*tensors, *visit.buffers(stmt for kernel in program.kernels for stmt in kernel.body)):
+        widths[buffer.root] = min(buffer.dtype.bits, widths.get(buffer.root, 64))
+    return widths
 
 
 @dataclass(frozen=True)

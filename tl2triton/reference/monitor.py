@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable
 from typing import Literal
 
-from tl2triton.errors import Location
+from tl2triton.errors import Location, SanitizerWarning
 from tl2triton.ir.stmt import Assume, Stmt
 from tl2triton.reference.lanes import Lanes
 from tl2triton.reference.memory import Elements
@@ -50,3 +51,14 @@ class Monitor:
 
 def cite(loc: Location | None) -> str:
     return f"{loc}: {loc.text}" if loc else "an unknown line"
+
+
+def finding(loc: Location | None, message: str, *details: str) -> str:
+    head = [f"{loc}: {message}", f"    {loc.text}"] if loc else [message]
+    while loc and (loc := loc.caller):
+        head.append(f"  called from {cite(loc)}")
+    return "\n".join([*head, *(f"  {detail}" for detail in details)])
+
+
+def warn(loc: Location | None, message: str, *details: str) -> None:
+    warnings.warn(finding(loc, message, *details), SanitizerWarning, stacklevel=2)

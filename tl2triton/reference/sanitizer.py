@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -27,10 +27,12 @@ from tl2triton.ir.printer import show
 from tl2triton.ir.program import Program
 from tl2triton.ir.stmt import Arrive, Assume, ClusterSync, Fence, Stmt, Sync, Wait
 from tl2triton.reference import evaluator
+from tl2triton.reference.indices import LoadedIndices
 from tl2triton.reference.lanes import AGENT, Lanes
 from tl2triton.reference.machine import Call, TritonCaller
-from tl2triton.reference.memory import Elements
-from tl2triton.reference.monitor import Kind, Monitor, cite
+from tl2triton.reference.memory import Elements, unit_bits
+from tl2triton.reference.monitor import Kind, Monitor, cite, finding
+from tl2triton.reference.nans import Replay
 from tl2triton.reference.scalars import Array, bits_of
 
 SEVERAL = -1
@@ -51,12 +53,20 @@ def sanitize(
     *,
     outputs: Collection[int] = (),
     triton_caller: TritonCaller | None = None,
+    screen: TextIO | None = None,
 ) -> None:
-    """Like `evaluate`, but raises SanitizerError at the first fault.
+    """Like `evaluate`, but raises SanitizerError at the first fault, and warns of what is defined but suspect.
 
     `outputs` are the positions of tensors that start unwritten and must be filled, besides `program.outputs`.
+    `T.print` writes to `screen`, or else to the standard output.
     """
-    Sanitizer(program, outputs).run(args, triton_caller)
+    sanitizer = Sanitizer(program, outputs, screen)
+    call = evaluator.bind(program, args, sanitizer, triton_caller)
+    if (indices := LoadedIndices(program)).followed:
+        call.follower = indices
+    replay = Replay(program, sanitizer.outputs, call)
+    sanitizer.check(call)
+    replay.report_nans()
 
 
 @dataclass(frozen=True)
@@ -93,16 +103,14 @@ class Shadow:
 class Sanitizer(Monitor):
     checks_barriers = True
 
-    def __init__(self, program: Program, outputs: Collection[int] = ()) -> None:
+    def __init__(self, program: Program, outputs: Collection[int] = (), screen: TextIO | None = None) -> None:
         self.program = program
         positions = dict.fromkeys((*program.outputs, *outputs))
         self.outputs = [param for at in positions if isinstance(param := program.params[at], Buffer)]
-        body = [stmt for kernel in program.kernels for stmt in kernel.body]
-        self.changed = visit.written(body)
-        self.unit_bits: dict[Buffer, int] = {}
+        self.screen = screen
+        self.changed = visit.written(stmt for kernel in program.kernels for stmt in kernel.body)
+        self.unit_bits = unit_bits(program)
         """A buffer is tracked in units of the narrowest type that it is viewed as."""
-        for buffer in (*visit.buffers(body), *self.outputs):
-            self.unit_bits[buffer.root] = min(buffer.dtype.bits, self.unit_bits.get(buffer.root, 64))
         self.shadows: dict[Hashable, dict[Buffer, Shadow]] = defaultdict(dict)
         self.events: list[Event] = [Event(None, Fence(), Fence())]
         self.positions: dict[Hashable, Event] = {}
@@ -112,7 +120,9 @@ class Sanitizer(Monitor):
         self.may_hold_barrier = cache(_may_hold_barrier)
 
     def run(self, args: Sequence[Any], triton_caller: TritonCaller | None = None) -> None:
-        call = evaluator.bind(self.program, args, self, triton_caller)
+        self.check(evaluator.bind(self.program, args, self, triton_caller))
+
+    def check(self, call: Call) -> None:
         evaluator.execute(self.program, call)
         if all(buffer.space is not Space.POINTER for buffer in self.changed):
             for output in self.outputs:
@@ -134,6 +144,9 @@ class Sanitizer(Monitor):
 
     def broken(self, promise: Assume) -> None:
         raise _error(promise.loc, f"the assumption {show(promise.condition)} is false")
+
+    def write(self, text: str) -> None:
+        print(text, end="", file=self.screen)
 
     def release(self, actor: Hashable, signal: Hashable) -> None:
         self._merge(signal, {**self.clocks[actor], actor: len(self.events)})
@@ -291,5 +304,4 @@ def _who(event: Event, agent: int) -> str:
 
 
 def _error(loc: Location | None, message: str, *details: str) -> SanitizerError:
-    head = [f"{loc}: {message}", f"    {loc.text}"] if loc else [message]
-    return SanitizerError("\n".join([*head, *(f"  {detail}" for detail in details)]))
+    return SanitizerError(finding(loc, message, *details))

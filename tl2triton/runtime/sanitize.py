@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -46,8 +47,12 @@ def sanitize(program: Program, out_idx: Sequence[int], arguments: list[Any], lau
     _await_host_memory(program, arguments)
     if _uses_addresses(without_schedule(program), arguments):
         return _evaluate_in_place(program, out_idx, arguments)
-    expected = placed(arguments, "cpu")
-    reference.sanitize(program, expected, outputs=out_idx, triton_caller=call_triton)
+    expected, screen = placed(arguments, "cpu"), io.StringIO()
+    try:
+        reference.sanitize(program, expected, outputs=out_idx, triton_caller=call_triton, screen=screen)
+    except BaseException:
+        print(screen.getvalue(), end="")  # Otherwise the launch shows the same.
+        raise
     result = launch()
     _await_host_memory(program, arguments)
     for position, output in zip(out_idx, [result] if len(out_idx) == 1 else result or (), strict=True):
