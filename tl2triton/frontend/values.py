@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import CompileError
+from tl2triton.frontend import outline
 from tl2triton.frontend.builder import Frame, active, current, locating, outside_its_block
 from tl2triton.frontend.dtypes import ElementType
 from tl2triton.frontend.lanes import emit_lanes, is_regular
@@ -236,6 +237,8 @@ def parts_of(value: Any) -> tuple[Expr, ...]:
         return (build.const(bool(value)),)
     if isinstance(value, numbers.Real):
         return (build.const(int(value) if isinstance(value, numbers.Integral) else float(value)),)
+    if var := outline.variable_for(value):
+        return (var,)
     hint = "index a buffer to read it" if hasattr(value, "shape") else None
     raise CompileError(f"expected a number or a run-time value, got {describe(value)}", hint=hint)
 
@@ -291,6 +294,8 @@ def wrap(parts: Sequence[Expr]) -> Any:
 
 def plain(node: Expr) -> Any:
     """An int32 constant as a Python int, and anything else as a value."""
+    if (symbol := outline.symbol_of(node)) is not None:
+        return symbol
     return node.value if isinstance(node, Const) and node.dtype is dtypes.INT32 else Value(node)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tl2triton import limits
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import arrays, values
+from tl2triton.frontend import arrays, outline, values
 from tl2triton.frontend.builder import Builder, Launch, current
 from tl2triton.frontend.values import Index, Value, plain
 from tl2triton.ir import build, program, visit
@@ -153,6 +153,7 @@ class Kernel:
 
     def __enter__(self) -> Any:
         builder = current()
+        outline.end_at_kernel(builder)
         if builder.launch is not None:
             raise CompileError("T.Kernel cannot be inside another T.Kernel")
         if builder.returned_early:
