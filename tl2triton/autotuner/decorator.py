@@ -76,6 +76,10 @@ class TunedFunction:
         function, result = self._best(args, kwargs, called=False)
         return self._labelled(function.compile(*args, **kwargs, **keywords(result.config if result else {})), result)
 
+    def candidates(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        """The keywords of each configuration that a call with these arguments chooses from."""
+        return [keywords(config) for config in _listed(self.configs, args, kwargs)]
+
     def get_tunner(self) -> AutoTuner:
         """The same search as an `AutoTuner`. The spelling is TileLang's."""
         tuner = AutoTuner(self.jit_impl.func, self.configs).set_compile_args(**self.jit_impl.settings)
