@@ -26,6 +26,7 @@ from tl2triton.interpreter.triton import interpret
 from tl2triton.ir import stmt
 from tl2triton.passes.context import Options
 from tl2triton.profiler import TensorSupplyType, do_bench, torch_assert_close
+from tl2triton.pytorch import operators
 from tl2triton.pytorch.operators import operator_of
 from tl2triton.runtime import tuning
 from tl2triton.runtime.variant import load_module
@@ -96,8 +97,11 @@ def test_a_corrected_program_keeps_its_key_and_its_operator():
     assert x.tolist() == [4, 5, -9, 9]
 
 
-def test_an_exported_graph_has_the_same_operators():
-    assert programs.exported_operators() == FACTS["exported"]
+def test_an_export_defines_the_operators_that_the_releases_graph_names(monkeypatch):
+    defined = []
+    monkeypatch.setattr(operators, "operator_of", lambda kernel: defined.append(operator_of(kernel)._opoverload))
+    programs.exported_operators()
+    assert list(map(str, dict.fromkeys(defined))) == FACTS["exported"]
 
 
 def test_every_public_name_resolves():

@@ -10,7 +10,8 @@ import torch
 
 from tl2triton.frontend import PrimFunc
 from tl2triton.ir.expr import Buffer, Var
-from tl2triton.pytorch.operators import call_of, define, operator_of
+from tl2triton.pytorch.operators import define, operator_of
+from tl2triton.pytorch.shapes import call_of
 from tl2triton.runtime.kernel import Kernel
 
 _GRADIENT_PREFIXES = ("d", "d_", "grad_")
@@ -55,7 +56,7 @@ class _Gradients:
     """Joins a forward and a backward kernel by the names of their parameters."""
 
     def __init__(self, forward: Kernel, backward: Kernel) -> None:
-        ahead, back = call_of(forward), call_of(backward)
+        ahead, back = (call_of(kernel.program, kernel.out_idx) for kernel in (forward, backward))
         for what, call in (("kernel", ahead), ("backward", back)):
             if changed := [param.name for param in call.written if param in call.inputs]:
                 raise ValueError(

@@ -14,13 +14,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tl2triton.codegen.launcher.call import Call
-from tl2triton.codegen.launcher.function import indented
-from tl2triton.codegen.module import HELPERS
 from tl2triton.codegen.names import Names
-from tl2triton.ir.dtypes import BOOL
-from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Program
+from tl2triton.pytorch import saved
 from tl2triton.pytorch.handles import TRACED, owner_of
+from tl2triton.pytorch.shapes import allocator, as_returned, call_of, schema_result, schema_type
 
 _OPERATORS: dict[str, Any] = {}
 _LOCK = threading.Lock()
@@ -40,11 +38,11 @@ class Runnable(Protocol):
     @property
     def lasting_fingerprint(self) -> str: ...
 
-    def __call__(self, *args: Any) -> Any: ...
+    def run(self, *args: Any) -> Any: ...
 
 
 def traced_call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
-    """What a call of a kernel, or of a decorated function, is while `torch.compile` traces it."""
+    """What a call of a kernel, or of a decorated function, is while `torch.compile` or `torch.export` traces it."""
     if not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
         made = _made_by(handle, *[_fixed(arg) for arg in args], **{name: _fixed(arg) for name, arg in kwargs.items()})
         if made:
@@ -69,9 +67,14 @@ def _launch(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     kernel, arguments = _resolved(handle, args, kwargs)
     if arguments is None:
         raise TypeError(f"build {kernel.program.name} outside torch.compile: its factory is given a tensor")
-    # As in eager mode, a plain call records nothing for autograd. Detaching would hide a view's base from Inductor.
-    with torch.no_grad():
-        result = operator_of(kernel)(*arguments)
+    # An export defines it too, since the graphs that release 0.1.0 exported name it.
+    operator = operator_of(kernel)
+    if torch.compiler.is_exporting():
+        result = saved.call(kernel, arguments)
+    else:
+        # As in eager mode, a plain call records nothing for autograd. Detaching would hide a view's base from Inductor.
+        with torch.no_grad():
+            result = operator(*arguments)
     return list(result) if isinstance(result, tuple) else result
 
 
@@ -96,46 +99,30 @@ def operator_of(kernel: Runnable) -> Any:
         return _OPERATORS[digest]
 
 
-def call_of(kernel: Runnable) -> Call:
-    names = Names()
-    helpers = {name: names.fresh(f"_{name}") for name in HELPERS}
-    return Call(kernel.program, kernel.out_idx, names, helpers.__getitem__)
-
-
 def define(name: str, kernel: Runnable) -> Any:
     """Registers an operator that calls a kernel."""
-    call = call_of(kernel)
+    call = call_of(kernel.program, kernel.out_idx)
+    return define_as(name, call, kernel.run, allocator(call))
+
+
+def define_as(
+    name: str,
+    call: Call,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
+    types: Sequence[str] = (),
+    keywords: Sequence[str] = (),
+) -> Any:
+    """Registers an operator with the inputs and outputs of `call`, and then the declarations `keywords`."""
     names = Names()
     params = {names.fresh(param.name, jit=True): param for param in call.inputs}
-    declared = ", ".join(f"{_schema_type(call, param)} {name}" for name, param in params.items())
-    returned = ", ".join(["Tensor"] * len(call.outputs))
-    schema = f"({declared}) -> {returned if len(call.outputs) == 1 else f'({returned})'}"
-
-    def run(*args: Any) -> Any:
-        return _as_returned(kernel(*args))
-
-    mutated = [name for name, param in params.items() if param in call.written]
-    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
-    allocate = _allocator(call)
-    operator.register_fake(lambda *args: _as_returned(allocate(*args)))
+    types = types or [f"{schema_type(call, param)} {{}}" for param in call.inputs]
+    declared = [*map(str.format, types, params), *["*"] * bool(keywords), *keywords]
+    operator = torch.library.custom_op(
+        name,
+        lambda *args, **named: as_returned(run(*args, **named)),
+        mutates_args=[name for name, param in params.items() if param in call.written],
+        schema=f"({', '.join(declared)}) -> {schema_result(len(call.outputs))}",
+    )
+    operator.register_fake(lambda *args, **named: as_returned(allocate(*args, **named)))
     return operator
-
-
-def _as_returned(result: Any) -> Any:
-    return tuple(result) if isinstance(result, list) else result
-
-
-def _schema_type(call: Call, param: Buffer | Var) -> str:
-    if isinstance(param, Var) and param not in call.program.pointers:
-        return "float" if param.dtype.is_float else "bool" if param.dtype is BOOL else "SymInt"
-    alias = f"(a{call.inputs.index(param)}!)" if param in call.written else ""
-    return f"Tensor{alias}{'' if param in call.required else '?'}"
-
-
-def _allocator(call: Call) -> Callable[..., Any]:
-    """The launcher's own lines that size and allocate the outputs; they work on symbolic sizes too."""
-    body = [call.find_device(checked=True), *call.solve_sizes(checked=True), *call.allocate(call.outputs)]
-    head = f"def allocate({', '.join(call.name[param] for param in call.inputs)}):"
-    scope = {"torch": torch, **{call.helper(name): helper for name, helper in HELPERS.items()}}
-    exec("\n".join([head, *indented([*body, f"return {call.result}"])]), scope)
-    return scope["allocate"]

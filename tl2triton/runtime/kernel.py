@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tl2triton.backends import select
 from tl2triton.cache.corrections import uncorrected
@@ -27,7 +27,7 @@ from tl2triton.ir.visit import c_calls
 from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.canonicalize.intrinsics import needs_threads
 from tl2triton.passes.context import Facts, Options
-from tl2triton.pytorch import handles
+from tl2triton.pytorch import handles, saved
 from tl2triton.runtime import forks, launchers, settings, tuning
 from tl2triton.runtime.dispatch import Dispatcher, Situation
 from tl2triton.runtime.tilelang_api import TileLangMembers
@@ -38,6 +38,8 @@ MAX_VARIANTS = 16
 
 OBSERVERS: list[Callable[[Kernel], None]] = []
 """Each is called with every kernel that is made."""
+
+saved.install()
 
 Call = Callable[[tuple[Any, ...]], Any]
 Ready = tuple[Callable[..., None], Variant]
@@ -105,7 +107,7 @@ class Kernel(TileLangMembers):
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         """Returns the outputs: None, one tensor, or a list."""
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or is_exporting():
             from tl2triton.pytorch.operators import traced_call
 
             return traced_call(self.handle, *args, **named)
@@ -119,6 +121,10 @@ class Kernel(TileLangMembers):
 
     def _has_param(self, name: str) -> bool:
         return any(param.name == name for param in self.program.params)
+
+    def run(self, *args: Any) -> Any:
+        """A call that no graph records."""
+        return self._call(args)
 
     def launch(self, *args: Any) -> Any:
         """A call that is neither traced by `torch.compile` nor sanitized."""
