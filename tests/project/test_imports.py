@@ -40,7 +40,7 @@ MAY_IMPORT = {
     "autotuner": {"hardware", "frontend", "cache", "toolchain", "profiler", "pytorch", "runtime"},
     "export": {
         *("hardware", "ir", "frontend", "language", "lir", "passes", "backends", "codegen"),
-        *("toolchain", "pytorch", "runtime"),
+        *("toolchain", "pytorch", "runtime", "autotuner"),
     },
     "compat": {"hardware", "ir", "frontend", "language", "cuda_c", "cache", "toolchain", "profiler", "runtime"},
     "cli": {"hardware", "frontend", "lir", "codegen", "toolchain", "explain", "runtime", "export", "compat"},

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from tl2triton.failures import pass_over
 from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
-from tl2triton.frontend.eager import Template
+from tl2triton.frontend.eager import Place, Template
 from tl2triton.hardware.target import PORTABLE
 from tl2triton.pytorch import handles
 from tl2triton.runtime import forks
@@ -291,6 +291,29 @@ class JitFunction(TileLangJitMembers):
         if front.absent(given) or not front.is_eager:
             return front.absent(given)
         return [name for name in self._template(given).places if name not in named]
+
+    def run_time_names(self) -> list[str]:
+        """The parameters that an eager-style function takes at run time. A factory has none."""
+        names = list(self._front.run_time)
+        return [] if self._front.is_eager is False else names
+
+    def annotation(self, name: str) -> Any:
+        """The value of a parameter's annotation; None where that names what is not there."""
+        with contextlib.suppress(NameError, AttributeError, SyntaxError):
+            return self._front.source.evaluate(self.signature.parameters[name].annotation)
+
+    def constants(self, /, **values: Any) -> dict[str, list[Place]]:
+        """Where an eager-style function's tensors show each of its `T.const` names, given the build-time arguments."""
+        return self._front.template(self._front.given((), values)[0]).places
+
+    def trace(self, /, **values: Any) -> PrimFunc | Kernel:
+        """What the function builds, with every `T.const` given by name. Nothing is kept."""
+        front = self._front
+        if not front.takes_tensors() and (made := front.made((), values)) is not None:
+            return made
+        given, named = front.given((), values)
+        template = front.template(given)
+        return template.build(template.sizes([None] * len(front.run_time), named), named)
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
         """The prim_func that `compile` would compile."""
