@@ -7,6 +7,7 @@ A fixed order is used where that is proved of it for every call. Otherwise the r
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from tl2triton.errors import UnsupportedError
@@ -20,6 +21,9 @@ from tl2triton.passes.serialize.search import Samples, orders
 from tl2triton.passes.serialize.simulate import Need
 from tl2triton.passes.serialize.skeleton import is_event, refuse_parallel_barriers, split_named_barriers
 from tl2triton.passes.serialize.switch import polling_loops, switch_roles
+
+PROVER = ContextVar("prover", default=prove_order)
+"""The runtime sets one that remembers its verdicts. Of the waits that it gives, only their lines may be used."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def fixed_order(kernel: Kernel, context: Context) -> Order | None:
         """A program that hangs on the samples too is left to report that when it runs."""
         nonlocal is_hopeless
         try:
-            hanging = None if is_hopeless else prove_order(order, context)
+            hanging = None if is_hopeless else PROVER.get()(order, context)
         except TooLong:
             hanging, is_hopeless = None, True
         if hanging is None or (hanging and not samples.cover_all):

@@ -15,6 +15,7 @@ import numpy as np
 from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from tl2triton.ir.expr import Expr, Load, Space, Var
+from tl2triton.ir.printer import brief
 from tl2triton.ir.program import Kernel
 from tl2triton.ir.stmt import Assert, Assume, Block, Collective, For, If, Let, Stmt, Store, Sync, While
 from tl2triton.passes.analysis.rewriting import whole_scope
@@ -103,6 +104,7 @@ class _Machine:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.kernel, self.polls = kernel, set(polling_loops(kernel, context))
         self.threads = Threads(kernel, whole_scope(kernel, context))
+        self.is_portable = context.facts.target.backend == "portable"
         self.privacy, self.counters = Privacy(self.threads), Counters(kernel, self.threads.scope)
         self.changing = {buffer for buffer in visit.written(kernel.body) if buffer.space is not Space.LOCAL}
         splits = (stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, If) and self._blocks(stmt))
@@ -239,9 +241,9 @@ class _Machine:
     def _complaints(self) -> Iterator[Stmt]:
         for segment in self.segments:
             if wait := segment.wait:
-                yield Assert(
-                    build.unary("not", self._is_at(segment)), f"{wait.loc}: this wait never ends", loc=wait.loc
-                )
+                # A path or a line in a GPU's code would tie the binary to one machine and one layout of the file.
+                message = f"{wait.loc if self.is_portable else brief(wait)}: this wait never ends"
+                yield Assert(build.unary("not", self._is_at(segment)), message, loc=wait.loc)
         yield Assert(build.FALSE, "the roles of this kernel wait for each other")
 
     def _carry_variables(self) -> None:
