@@ -24,10 +24,10 @@ MAY_IMPORT = {
     "reference": {"ir"},
     "lir": {"ir"},
     "passes": {"hardware", "ir"},
-    "cuda_c": {"ir"},
-    "backends": {"hardware", "ir", "lir", "passes", "cuda_c"},
     "codegen": {"hardware", "ir", "lir", "passes"},
     "cache": {"hardware", "ir", "codegen"},
+    "cuda_c": {"ir", "cache"},
+    "backends": {"hardware", "ir", "lir", "passes", "cuda_c"},
     "interpreter": {"hardware", "ir"},
     "toolchain": {"hardware", "cache", "interpreter"},
     "explain": {"ir", "lir", "passes", "backends", "codegen"},
@@ -43,7 +43,10 @@ MAY_IMPORT = {
         *("toolchain", "pytorch", "runtime", "autotuner"),
     },
     "compat": {"hardware", "ir", "frontend", "language", "cuda_c", "cache", "toolchain", "profiler", "runtime"},
-    "cli": {"hardware", "frontend", "lir", "codegen", "toolchain", "explain", "runtime", "export", "compat"},
+    "cli": {
+        *("hardware", "frontend", "lir", "passes", "codegen", "cache", "toolchain", "explain", "runtime"),
+        *("autotuner", "export", "compat"),
+    },
     "__main__": {"cli"},
 }
 """In order. Beside these, a package may import the modules of `BASE`."""

@@ -101,6 +101,13 @@ class TunedFunction:
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
+    def choices(self, **kwargs: Any) -> list[tuple[Any, dict[str, Any]]]:
+        """For each configuration that a call would try, a jit function and its keywords. It may try none."""
+        configs = _listed(self.configs, (), kwargs)
+        check_configs(configs, self.jit_impl)
+        is_given = any(name in kwargs for config in configs for name in keywords(config))
+        return [] if is_given else [(self._configured(config), keywords(config)) for config in configs]
+
     @staticmethod
     def _labelled(kernel: Any, result: AutotuneResult | None) -> Any:
         if result and kernel is not result.kernel:

@@ -16,6 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tl2triton import syntax
+from tl2triton.autotuner.decorator import TunedFunction
 from tl2triton.cli.errors import UsageError, users_code
 from tl2triton.cli.values import as_python_reads, parse_definitions, value_of
 from tl2triton.compat import install
@@ -48,6 +49,35 @@ def load_kernels(source: str, definitions: Sequence[str]) -> dict[str, Kernel]:
             taken = {key: _takes(item, texts, module) for key, item in found.items()}
             _check_values(found, taken, texts)
             return {key: _build(key, item, taken[key]) for key, item in found.items()}
+
+
+def load_configurations(source: str, definitions: Sequence[str]) -> dict[str, list[Kernel]]:
+    """As `load_kernels`, but a function under `autotune` has a kernel for each configuration that it would try."""
+    (path, name), texts = split_source(source), parse_definitions(definitions)
+    with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
+        module = _run_file(path)
+        chosen = _chosen(module, path, name)
+        found = {key: _buildable(value) for key, value in chosen.items()}
+        with users_code(str(path)):
+            tuned = {key: value for key, value in chosen.items() if isinstance(value, TunedFunction)}
+            choices = {key: value.choices(**_takes(found[key], texts, module)) for key, value in tuned.items()}
+            first = {key: choices[key][0][1] if choices.get(key) else {} for key in found}
+            taken = {key: _takes(item, texts, module, first[key]) for key, item in found.items()}
+            _check_values(found, {key: first[key] | taken[key] for key in found}, texts)
+            return {key: _build_each(key, choices.get(key) or [(found[key], {})], taken[key]) for key in found}
+
+
+def _build_each(name: str, choices: Sequence[tuple[Any, dict[str, Any]]], values: dict[str, Any]) -> list[Kernel]:
+    """Like the tuner, it skips a configuration that the function refuses."""
+    kernels = []
+    for number, (item, config) in enumerate(choices, 1):
+        try:
+            kernels.append(_build(name, item, config | values))
+        except Exception as error:
+            if number == len(choices) and not kernels:
+                raise
+            print(f"{name} skips {config}: {type(error).__name__}: {error}")
+    return kernels
 
 
 @contextlib.contextmanager
@@ -143,8 +173,8 @@ def _buildable(value: Any) -> Any:
     return inner if isinstance(inner, jit.JitFunction) else value
 
 
-def _takes(item: Any, texts: Mapping[str, str], module: ModuleType) -> dict[str, Any]:
-    """Those of the values that are meant for an item."""
+def _takes(item: Any, texts: Mapping[str, str], module: ModuleType, config: Any = ()) -> dict[str, Any]:
+    """Those of the values that are meant for an item, which also gets those of `config`."""
     if isinstance(item, Kernel | PrimFunc):
         return {}
     parameters, strings = signature_of(inspect.unwrap(item)).parameters, _strings(str(module.__file__))
@@ -155,7 +185,7 @@ def _takes(item: Any, texts: Mapping[str, str], module: ModuleType) -> dict[str,
 
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     own = {name: read(name) for name in texts if takes_any or name in parameters}
-    sizes = item.missing(**own) if isinstance(item, jit.JitFunction) and not takes_any else ()
+    sizes = item.missing(**dict(config) | own) if isinstance(item, jit.JitFunction) and not takes_any else ()
     return own | {name: read(name) for name in texts if name in sizes}
 
 
