@@ -121,6 +121,12 @@ def test_scalars_are_packed_as_their_types(driver, dtype, code, value):
     assert driver.arguments(f"{code}QQQ") == [value, y.data_ptr(), 0, 0]
 
 
+def test_a_bfloat16_scalar_needs_no_launcher_in_c(driver):
+    y = torch.zeros(1, dtype=torch.bfloat16)
+    on_stand_in(echo("bfloat16"))(-0.1, y)
+    assert driver.arguments("hQQQ") == [torch.tensor(-0.1).bfloat16().view(torch.int16).item(), y.data_ptr(), 0, 0]
+
+
 def test_descriptors_are_encoded_once_for_each_address_and_shape(driver):
     kernel, (a, b), c = on_stand_in(matmul(T.dynamic("M"))), matmul_inputs(80, device="cpu"), torch.zeros(80, 64)
     kernel(a, b, c)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tl2triton.failures import FallbackWarning, pass_over
+from tl2triton.failures import CacheMiss, FallbackWarning, pass_over
 from tl2triton.hardware.device import current_target
 from tl2triton.profiler import KernelParam, Profiler, TensorSupplyType
 from tl2triton.profiler.profiler import copies
@@ -80,7 +80,7 @@ class Trial:
         if self.error is None:
             try:
                 step(self)
-            except FallbackWarning:
+            except (FallbackWarning, CacheMiss):
                 raise
             except Exception as error:
                 self.error = error

@@ -18,6 +18,7 @@ from tl2triton.autotuner.result import AutotuneResult, CompileArgs
 from tl2triton.autotuner.trials import Bench, ProfileArgs, Trial, compile_all, split_options
 from tl2triton.cache import store
 from tl2triton.cache.fingerprint import first_fields, later_fields
+from tl2triton.failures import logger
 from tl2triton.frontend.source import signature_of
 from tl2triton.hardware import device
 
@@ -44,9 +45,10 @@ def check_configs(configs: Sequence[Config], function: Callable[..., Any]) -> No
         raise ValueError(f"Unused keys in config: the function has no parameter {', '.join(sorted(unknown))}")
 
 
-def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None) -> str:
+def _key(trials: Sequence[Trial], args: ProfileArgs, inputs: Sequence[Any] | None, former: bool = False) -> str:
     """Names everything that the winner depends on: the programs themselves, the device, the checks and the inputs."""
-    programs = [trial.kernel.lasting_fingerprint if trial.kernel else "" for trial in trials]
+    kernels = (trial.kernel for trial in trials)
+    programs = [(x.lasting_fingerprint if former else x.tuning_fingerprint) if x else "" for x in kernels]
     gpu = getattr(device.properties(torch.cuda.current_device()), "name", "") if torch.cuda.is_available() else ""
     settings = [*first_fields(args).values(), *sorted(later_fields(args).items())]
     return store.lasting_key(gpu, *programs, *map(describe, [*settings, *(inputs or ())]))
@@ -97,15 +99,17 @@ def tune(
     remember = os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0").lower() in ("", "0", "false")
     inputs = given_inputs()
     key, reporter = _key(trials, args, inputs), Reporter(on_trial, args)
-    found = store.load("autotune", key) if remember else None
+    found = store.load_renamed("autotune", key, _key(trials, args, inputs, former=True)) if remember else None
     if found is None:
+        name = next((trial.kernel.__name__ for trial in trials if trial.kernel), "a function")
+        logger.info("cache miss for the tuning of %s: none has these programs, inputs, checks and model of GPU", name)
         found = _measure(trials, args, inputs, reporter)
         if remember:
             store.save("autotune", key, found)
     else:
         reporter.cache_hit()
     best = trials[found["best"]]
-    failures = [(dict(configs[n]), reason) for n, reason in found["failures"]]
+    failures = [(dict(configs[n]), trials[n].reason if trials[n].error else reason) for n, reason in found["failures"]]
     result = AutotuneResult(found["latency"], dict(best.config), found["ref_latency"], best.kernel, failures)
     best.kernel.update_tuner_result(result.latency, result.config, result.ref_latency)
     return result

@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ from tl2triton.version import __version__
 CODE = "the code"
 """The label of a digest, which is not worth showing."""
 
+_CODE_DIFFERS = f"{CODE} differs"
+_MOST_COMPARED = 32
 _HINT = "run `tl2triton build` with the same values and --arch, or unset TL2TRITON_NO_COMPILE"
 _only_looking = contextvars.ContextVar("only_looking", default=False)
 
@@ -54,6 +56,8 @@ class Job:
     """What else decides its bytes. Asking may start a process."""
     about: Callable[[], Labelled] = dict
     """What led to `needs`, in the user's terms."""
+    module: str = ""
+    """The generated module that holds the code, if one does."""
 
 
 def is_forbidden() -> bool:
@@ -99,7 +103,7 @@ def recalled(job: Job, compile: Callable[[], Result]) -> Result:
     is_better = result is not exact and (not result.failed or not origin or origin["failed"])
     if is_better or not origin or not store.holds(job.kind, origin["entry"]):
         told = {"for": {**needs, **job.about()}, "tools": tools, "failed": result.failed, "releases": releases()}
-        store.save("origins", name, {"kind": job.kind, "entry": key, **told})
+        store.save("origins", name, {"kind": job.kind, "entry": key, "module": store.module_name(job.module), **told})
     return result
 
 
@@ -143,14 +147,28 @@ def _why(job: Job, wanted: Labelled, tools: Labelled, origin: Any) -> str:
         if not _is_loadable(held):
             return f"its machine code needs a driver for CUDA {held.driver}"
         return "; ".join(_differences(tools, origin["tools"])) or "the last compile crashed"
-    others = (_differences(wanted, other["for"]) for other in store.family("origins", _family(job)))
-    nearest = min(others, key=len, default=None)
-    if nearest is None:
+    others = [(_differences(wanted, x["for"]), x["module"]) for x in store.family("origins", _family(job))]
+    if not others:
         return f"the cache in {store.directory()} has nothing of that name"
+    nearest = min((told for told, _ in others), key=len)
+    if nearest == [_CODE_DIFFERS]:
+        nearest = [_changed_line(job.module, [module for told, module in others if told == nearest])]
     return f"beside the nearest entry, {'; '.join(nearest)}"
+
+
+def _changed_line(source: str, modules: Sequence[str]) -> str:
+    """The first line that differs from the likeliest of some stored modules."""
+    ours, texts = _code_lines(source), filter(None, map(store.module_text, modules[:_MOST_COMPARED]))
+    theirs = min(map(_code_lines, texts), key=lambda lines: len(lines.keys() ^ ours.keys()), default=ours)
+    new, old = (next((line for line in a if line not in b), None) for a, b in ((ours, theirs), (theirs, ours)))
+    return f"{CODE} has `{new}`, not `{old}`" if new and old else _CODE_DIFFERS
+
+
+def _code_lines(source: str) -> dict[str, None]:
+    return dict.fromkeys(line for line in map(str.strip, source.split("\n")) if not line.startswith("#"))
 
 
 def _differences(wanted: Labelled, held: Labelled) -> list[str]:
     labels = [label for label in {**wanted, **held} if wanted.get(label) != held.get(label)]
     told = [f"{x} is {wanted.get(x, 'unset')}, not {held.get(x, 'unset')}" for x in labels if x != CODE]
-    return told + [f"{CODE} differs"] * (CODE in labels)
+    return told + [_CODE_DIFFERS] * (CODE in labels)

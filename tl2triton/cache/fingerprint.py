@@ -10,9 +10,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tl2triton.cache.code import c_without_comments, python_digest
 from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
 from tl2triton.ir.dtypes import DType
+from tl2triton.ir.intrinsics import CSource
 
 _IGNORED = ("loc", "notes", "pass_configs", "formatted")
 _FIELDS_OF_V1 = {
@@ -69,12 +71,17 @@ def later_fields(item: Any) -> dict[str, Any]:
     return {field.name: v for field, v in values.items() if type(v) is not type(field.default) or v != field.default}
 
 
-def fingerprint(*items: Any) -> str:
-    """Takes IR, options and plain values. Closure values and macros are already part of the IR."""
+def fingerprint(*items: Any, bare: bool = False) -> str:
+    """Takes IR, options and plain values. Closure values and macros are already part of the IR.
+
+    With `bare`, the comments in Triton functions and in C do not count. Without either, it changes nothing.
+    """
     numbers: dict[int, int] = {}
     carrier = Carrier(Names())
 
     def text(item: Any) -> str:
+        if bare and isinstance(item, CSource):
+            return f"C({c_without_comments(item.text)!r})"
         if dataclasses.is_dataclass(item) and not isinstance(item, DType):
             # Variables and buffers are told apart by identity, not by name.
             if id(item) in numbers:
@@ -90,7 +97,8 @@ def fingerprint(*items: Any) -> str:
             return text(sorted(item, key=lambda member: getattr(member, "name", member)))
         return carrier.refer(item) if callable(item) else repr(item)
 
-    described = text(items) + _listing(carrier.definitions)
+    described, listing = text(items), _listing(carrier.definitions)
+    described += python_digest(listing) if bare and carrier.definitions else listing
     return hashlib.sha256(described.encode(errors="backslashreplace")).hexdigest()
 
 

@@ -5,6 +5,7 @@ The store only saves time. An entry that is missing, damaged or cannot be writte
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -50,6 +51,8 @@ _FIRST_RELEASE = "0.1.0"
 """The release that began this layout, and put its own number into every key."""
 
 _enabled = True
+write_errors: collections.deque[str] = collections.deque(maxlen=1)
+"""The last failure to keep an entry, for a caller whose job that is."""
 
 
 def enable() -> None:
@@ -95,6 +98,14 @@ def load(kind: str, name: str) -> Any:
     return decoded(name, _read(kind, f"{name}.json") or b"")
 
 
+def load_renamed(kind: str, name: str, former: str) -> Any:
+    """Also looks under the name that an earlier release gave the entry, and keeps what is there under the new one."""
+    value = load(kind, name)
+    if value is None and former != name and (value := load(kind, former)) is not None:
+        save(kind, name, value)
+    return value
+
+
 def decoded(name: str, data: bytes) -> Any:
     """The value in an entry's file; None if it is damaged."""
     checksum, _, text = data.decode(errors="replace").partition("\n")
@@ -125,6 +136,11 @@ def source_file(source: str) -> Path | None:
     name, data = module_name(source), source.encode(errors="backslashreplace")
     held = _read("modules", name) == data or _write("modules", name, data)
     return directory() / FORMAT / "modules" / name if held else None
+
+
+def module_text(name: str) -> str:
+    """Empty if the store has no such module."""
+    return (is_entry(f"modules/{name}") and _read("modules", name) or b"").decode(errors="replace")
 
 
 def module_name(source: str) -> str:
@@ -214,6 +230,11 @@ def objection(kind: str) -> str | None:
     return None
 
 
+def is_guarded(path: Path) -> bool:
+    """Whether only its owner can write a file."""
+    return not path.stat().st_mode & _OTHERS_WRITE
+
+
 def is_read_only() -> bool:
     """Whether there is a cache that this process may not add to."""
     top = directory() / FORMAT
@@ -270,7 +291,7 @@ def _read(kind: str, name: str) -> bytes | None:
     try:
         if not _is_readable(kind):
             return None
-        if path.stat().st_mode & _OTHERS_WRITE:
+        if not is_guarded(path):
             _warn_once(f"users other than their owner can write to files in {path.parent}")
             return None
         return path.read_bytes()
@@ -287,6 +308,7 @@ def _write(kind: str, name: str, data: bytes) -> bool:
         with draft(folder, data) as path:
             os.replace(path, folder / name)
     except OSError as error:
+        write_errors.append(str(error))
         logger.debug("cannot keep %s/%s: %s", kind, name, error)
         return False
     return True

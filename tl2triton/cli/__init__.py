@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tl2triton.cli import flags, run
+from tl2triton.cli import flags, run, shipping_flags
 from tl2triton.cli.errors import UsageError
 from tl2triton.errors import CompileError, SanitizerError
 from tl2triton.hardware.target import TARGETS
@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, default_arch: str, action: str = "store") -> argparse.ArgumentParser:
+    def command(name: str, summary: str, default_arch: str | None, action: str = "store") -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         made.add_argument("source", metavar="FILE[:NAME]", help="a Python file; every kernel in it, or the one named")
         made.add_argument(
@@ -31,7 +31,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="name=value",
             help="a value that a kernel is built with: a literal, an expression such as T.float16, else a string",
         )
-        made.add_argument("--arch", action=action, metavar="A", help=f"{', '.join(TARGETS)} (default: {default_arch})")
+        choices = f"{', '.join(TARGETS)} ({f'default: {default_arch}' if default_arch else 'may repeat'})"
+        made.add_argument("--arch", action=action, required=not default_arch, metavar="A", help=choices)
         made.add_argument(
             "--backend", choices=("auto", "triton", "gluon"), help="forces one (default: the planner's choice)"
         )
@@ -43,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     command("check", "compile kernels, with or without a GPU, and list what they use", "sm_90; may repeat", "append")
     explain = command("explain", "show the source beside the Triton it became, with each decision", here)
     explain.add_argument("--html", metavar="OUT", help="write a self-contained page instead of text")
+    build = command("build", "compile kernels into the cache, for GPUs that need not be here", None, "append")
+    shipping_flags.of_build(build)
+    shipping_flags.of_cache(commands.add_parser("cache", help="show, prune, clear, export or import the cache"))
     return parser
 
 
@@ -52,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if namespace.command == "run":
             return run.execute(namespace)
-        status = getattr(importlib.import_module("tl2triton.cli.commands"), namespace.command)(namespace)
+        home = "commands" if namespace.command in ("translate", "check", "explain") else namespace.command
+        status = getattr(importlib.import_module(f"tl2triton.cli.{home}"), namespace.command)(namespace)
         sys.stdout.flush()
     except UsageError as error:
         print(f"tl2triton {namespace.command}: {error}", file=sys.stderr)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import sys
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from tl2triton.cli.errors import UsageError
 
@@ -14,24 +17,35 @@ from tl2triton.cli.errors import UsageError
 def write(text: str, output: str | Path | None) -> None:
     """Replaces the file `output` in one step. With none, the text goes to standard output, as UTF-8."""
     data = text.encode()
+    with opened(output) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def opened(output: str | Path | None, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """What is written to this replaces `output` at the end. A new file gets `mode`, less the umask."""
     if output is None or output == "-":
         sys.stdout.flush()
-        sys.stdout.buffer.write(data)
+        yield sys.stdout.buffer
         return
     try:
         if str(output).endswith(os.sep) or (os.path.exists(output) and not os.path.isfile(output)):
             with open(output, "wb") as device:
-                device.write(data)
+                yield device
         else:
-            _replace(Path(os.path.realpath(output)), data)
+            with _replacing(Path(os.path.realpath(output)), mode) as file:
+                yield file
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from error
 
 
-def _replace(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(data)
+        draft.touch(mode)
+        with draft.open("wb") as file:
+            yield file
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)

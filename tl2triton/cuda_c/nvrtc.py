@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import base64
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
 import triton
 
+from tl2triton.cache import compiles, store
+from tl2triton.cache.code import c_without_comments
+from tl2triton.cuda_c import headers
 from tl2triton.errors import UnsupportedError
 
 _INCLUDES = (Path(__file__).with_name("include"), Path(triton.__file__).parent / "backends/nvidia/include")
+_SUBJECT = "CUDA C"
 _TILELANG = """
     atomic barrier cluster common copy copy_sm90 cuda_bf16_fallbacks cuda_bf16_wrapper cuda_fp4 cuda_fp8 debug gemm
     instruction/mma instruction/wgmma intrin ldsm math reduce scan threadblock_swizzle
@@ -49,12 +53,33 @@ def version() -> tuple[int, int]:
 
 def compile_source(source: str, capability: int, flags: tuple[str, ...]) -> tuple[str, bytes]:
     """Gives PTX and machine code. So the assembler checks the source's inline PTX too."""
-    # A header of the user's may have been edited since.
-    reads_files = re.search(r'#\s*include\s*("|</)', source) or any(flag.startswith(("-I", "--pre-")) for flag in flags)
-    return (_compile.__wrapped__ if reads_files else _compile)(source, capability, flags)
+    folders = [*(Path(flag[2:]) for flag in flags if flag.startswith("-I")), _INCLUDES[0]]
+    first = [flag.partition("=")[2] for flag in flags if flag.startswith("--pre-include=")]
+    if (included := headers.digest(source, folders, first)) is None:
+        compiles.announce_miss(_SUBJECT, "a macro names one of its headers, so no result is kept")
+        return compiles.timed(_SUBJECT, lambda: _compile(source, capability, flags))
+
+    def compiled() -> compiles.Result:
+        ptx, cubin = _compile_once(source, capability, flags, included)
+        return compiles.Result([ptx, base64.b64encode(cubin).decode()])
+
+    # Headers count by their text and not by their folders, so the result serves another machine.
+    needs = {
+        "the architecture": f"sm_{capability}",
+        "the flags": repr([flag for flag in flags if not flag.startswith("-I")]),
+        "the headers' digest": included[:32],
+        compiles.CODE: store.digest(c_without_comments(source)),
+    }
+    job = compiles.Job("cuda_c", _SUBJECT, needs, lambda: {"NVRTC": ".".join(map(str, version()))})
+    ptx, cubin = compiles.recalled(job, compiled).value
+    return ptx, base64.b64decode(cubin)
 
 
 @functools.lru_cache(64)
+def _compile_once(source: str, capability: int, flags: tuple[str, ...], included: str) -> tuple[str, bytes]:
+    return _compile(source, capability, flags)
+
+
 def _compile(source: str, capability: int, flags: tuple[str, ...]) -> tuple[str, bytes]:
     nvrtc = _library()
     from cuda.pathfinder import find_nvidia_header_directory

@@ -26,11 +26,13 @@ from tl2triton.toolchain.compiler import Binary
 
 _MAP = "128s"
 """The `struct` code of a CUtensorMap."""
+_BFLOAT = "2s"
+"""`struct` has no such type. It is the upper half of a float."""
 _CONFIG = "7IPPI"
 """A CUlaunchConfig: grid, block, shared memory, stream, attributes and their count."""
 _SCALARS = {
     **{"u1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"},
-    **{"fp16": "e", "fp32": "f", "fp64": "d"},
+    **{"fp16": "e", "bf16": _BFLOAT, "fp32": "f", "fp64": "d"},
 }
 _SCRATCH_POINTERS = ["Q", "Q"]
 """Triton adds these two parameters to every kernel. We pass null for both."""
@@ -142,7 +144,6 @@ def can_launch(kernel: LoweredKernel, binary: Binary) -> bool:
         sizes == [code and struct.calcsize(code) for code in _codes(kernel, binary)]
         and not (metadata.global_scratch_size or metadata.profile_scratch_size)
         and not any(layout["fp4_padded"] for layout in metadata.tensordesc_meta or ())
-        and hardware.cuda_driver() is not None
     )
 
 
@@ -204,7 +205,12 @@ def _launcher(kernel: LoweredKernel, binary: Binary, index: int) -> Any:
                 raise ValueError(f"{where}T.sync_grid needs all {x * y * z} blocks on the device at once; use fewer")
             _check(status, f"the launch of {binary.name}")
 
-    return launch
+    halves = {position for position, code in enumerate(_codes(kernel, binary)) if code == _BFLOAT}
+
+    def launch_with_halves(x: int, y: int, z: int, /, *args: Any) -> None:
+        launch(x, y, z, *(struct.pack("<f", arg)[2:] if n in halves else arg for n, arg in enumerate(args)))
+
+    return launch_with_halves if halves else launch
 
 
 def _encoder(layout: Any, index: int) -> Callable[..., tuple[Any, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tl2triton.backends import select
+from tl2triton.cache import compiles
 from tl2triton.cache.corrections import uncorrected
 from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
@@ -20,6 +21,7 @@ from tl2triton.errors import located
 from tl2triton.explain.page import page
 from tl2triton.explain.report import Report
 from tl2triton.explain.text import text
+from tl2triton.failures import CacheMiss, logger
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.schedule import without_schedule
@@ -28,10 +30,10 @@ from tl2triton.lir.nodes import LoweredProgram
 from tl2triton.passes.canonicalize.intrinsics import needs_threads
 from tl2triton.passes.context import Facts, Options
 from tl2triton.pytorch import handles, saved
-from tl2triton.runtime import forks, launchers, settings, tuning
+from tl2triton.runtime import forks, launchers, settings, shipping, tuning
 from tl2triton.runtime.dispatch import Dispatcher, Situation
 from tl2triton.runtime.tilelang_api import TileLangMembers
-from tl2triton.runtime.variant import Build, Variant, build
+from tl2triton.runtime.variant import Build, Variant, build, kind_of_call
 
 MAX_VARIANTS = 16
 """After this many sets of facts for one target, a call with yet another gets the variant that assumes nothing."""
@@ -181,8 +183,16 @@ class Kernel(TileLangMembers):
     @cached_property
     def lasting_fingerprint(self) -> str:
         """Leaves out what the keys of format v1 do not have: corrections, and the flags that only change rounding."""
+        return self._lasting(bare=False)
+
+    @cached_property
+    def tuning_fingerprint(self) -> str:
+        """Also leaves out the comments in Triton functions and in C."""
+        return self._lasting(bare=True)
+
+    def _lasting(self, bare: bool) -> str:
         program = uncorrected(without_schedule(self.program))
-        return fingerprint(program, self.out_idx, self.options.rounding_as(Options()))
+        return fingerprint(program, self.out_idx, self.options.rounding_as(Options()), bare=bare)
 
     def variant(self, target: Any = None) -> Variant:
         """The variant last run, if it is for `target` or none is named; else that of the usual call."""
@@ -267,10 +277,32 @@ class Kernel(TileLangMembers):
 
     def _build(self, facts: Facts, options: Options) -> Build:
         if (facts, options) not in self._builds:
-            with forks.postponed():
-                built = build(self.variants(facts, options))
-            self._builds[facts, options] = self._builds[facts, built.variant.options] = built
+            self._builds[facts, options] = self._shipped(facts, options) or self.build_for(facts, options)
         return self._builds[facts, options]
+
+    def build_for(self, facts: Facts, options: Options) -> Build:
+        """The code for exactly these facts."""
+        with forks.postponed():
+            built = build(self.variants(facts, options))
+        self._builds[facts, built.variant.options] = built
+        return built
+
+    def foreseen(self, target: Target) -> list[Facts]:
+        """The calls that `tl2triton build` provides for."""
+        return shipping.foreseen(self._dispatcher, target)
+
+    def _shipped(self, facts: Facts, options: Options) -> Build | None:
+        """Where the cache is all there is and lacks a call's own code, what was built ahead serves."""
+        others = [(other, self.options) for other in shipping.stand_ins(self.program, facts)]
+        for choice in dict.fromkeys([(facts, options), *others]) if others else ():
+            with suppress(CacheMiss), compiles.only_looking():
+                built = self.build_for(*choice)
+                if choice != (facts, options):
+                    wanted, used = (f"{kind_of_call(x)}, on {x.target.multiprocessors}" for x in (facts, choice[0]))
+                    told = "fallback: the cache lacks the best code of %s for this call (%s multiprocessors)"
+                    logger.warning(f"{told}; it runs the planner's for another (%s)", self.__name__, wanted, used)
+                return built
+        return None
 
     def _facts(self, situation: Situation) -> Facts:
         on_cpu = situation.device.type == "cpu"
@@ -279,6 +311,7 @@ class Kernel(TileLangMembers):
         known = {facts for _, facts, _ in self._ready if facts.target == target}
         if facts in known or len(known) < MAX_VARIANTS or not any(situation.guards):
             return facts
+        logger.info("fallback: %s has %d variants; a new call gets the general one", self.__name__, len(known))
         return self._dispatcher.general_facts(target)
 
     def _prepare(self, device: torch.device, arguments: list[Any]) -> Ready:
@@ -315,10 +348,15 @@ class Kernel(TileLangMembers):
 
     def _tuned(self, situation: Situation, facts: Facts, arguments: list[Any]) -> Options:
         device = situation.device
-        key = tuning.plan_key(self.lasting_fingerprint, facts, situation.magnitudes, device)
-        if remembered := tuning.recall(key):
+        names = (self.tuning_fingerprint, self.lasting_fingerprint)
+        key, former = (tuning.plan_key(name, facts, situation.magnitudes, device) for name in names)
+        if remembered := tuning.recall(key, former):
             return remembered.rounding_as(self.options)
         if not (tuning.can_measure(device) and tuning.Rehearsal.is_possible(self.program, self.written, arguments)):
+            return self.options
+        logger.info("cache miss for the plan of %s: none is for this call, its sizes and this GPU", self.__name__)
+        if shipping.stand_ins(self.program, facts):
+            logger.warning("fallback: %s takes the planner's plan, since tuning would compile others", self.__name__)
             return self.options
         rehearsal = tuning.Rehearsal(self.program, self.written, arguments)
         _, operands = self._dispatcher.bind(device, rehearsal.arguments)

@@ -15,6 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tl2triton.codegen.launcher.helpers import Address
 from tl2triton.errors import UnsupportedError
+from tl2triton.failures import logger
+from tl2triton.hardware import device as hardware
 from tl2triton.interpreter.triton import interpret
 from tl2triton.lir.nodes import DescriptorArg, LoweredKernel
 from tl2triton.runtime import cuda
@@ -69,11 +71,26 @@ class Plain(_WithDescriptorObjects):
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
+def why_not_direct(kernel: LoweredKernel, binary: compiler.Binary) -> str | None:
+    """Why a kernel needs Triton's launcher, and so a C compiler, if it does."""
+    if reason := compiler.why_plain():
+        return reason
+    if binary.request.target.backend != "cuda":
+        return "the GPU is AMD's"
+    return None if cuda.can_launch(kernel, binary) else "it has a parameter that only Triton can pass"
+
+
 def on_gpu(kernel: LoweredKernel, binary: compiler.Binary, device: torch.device) -> Launcher:
-    if compiler.is_direct(binary.request.target) and not compiler.is_observed() and cuda.can_launch(kernel, binary):
+    reason = why_not_direct(kernel, binary) or ("libcuda cannot be loaded" if hardware.cuda_driver() is None else None)
+    if reason is None:
         return cuda.Direct(kernel, binary, device.index)
+    logger.info("fallback: %s takes Triton's launcher, which may run a C compiler, since %s", binary.name, reason)
     try:
         return Plain(binary, device)
     except Miscompiled as error:
-        message = f"the kernel needs Triton's own launcher, as it does under a profiler's hooks, and {error}"
-        raise UnsupportedError(message, kernel.source.loc, error.hint) from error
+        raise refusal(kernel, error) from error
+
+
+def refusal(kernel: LoweredKernel, error: Miscompiled) -> UnsupportedError:
+    message = f"the kernel needs Triton's own launcher, as it does under a profiler's hooks, and {error}"
+    return UnsupportedError(message, kernel.source.loc, error.hint)

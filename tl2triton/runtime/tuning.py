@@ -45,9 +45,9 @@ def plan_key(program: str, facts: Facts, magnitudes: tuple[int, ...], device: to
     return store.lasting_key(program, fingerprint(facts, magnitudes), model)
 
 
-def recall(key: str) -> Options | None:
+def recall(key: str, former: str | None = None) -> Options | None:
     """Releases share the store, so a plan may name an option that this one lacks. It is then measured again."""
-    plan = store.load("plans", key)
+    plan = store.load_renamed("plans", key, former or key)
     return Options(**plan) if plan is not None and plan.keys() <= asdict(Options()).keys() else None
 
 

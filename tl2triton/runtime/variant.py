@@ -26,7 +26,7 @@ from tl2triton.ir.printer import show
 from tl2triton.ir.program import Note, Program
 from tl2triton.lir.nodes import Argument, DescriptorArg, LoweredKernel, PointerArg, ScalarArg
 from tl2triton.passes.context import Context, Facts, Options
-from tl2triton.runtime import forks
+from tl2triton.runtime import forks, proofs
 from tl2triton.toolchain import compiler, ttgir
 from tl2triton.toolchain.ptxas import Miscompiled
 
@@ -76,7 +76,8 @@ class Variant:
 
     def __init__(self, program: Program, out_idx: Sequence[int], facts: Facts, candidate: Candidate) -> None:
         self.out_idx, self.facts, self.options = out_idx, facts, candidate.options
-        self.lowered = candidate.lower(program, facts)
+        with proofs.remembered():
+            self.lowered = candidate.lower(program, facts)
         other = rival(candidate, self.lowered)
         self.rival = other and partial(Variant, program, out_idx, facts, other)
 

@@ -218,13 +218,14 @@ def _job(request: Request, runner: str) -> compiles.Job:
     from triton._C import libtriton
 
     backend, options = _backend(request)
+    settled = {name: value for name, value in vars(options).items() if name != "extern_libs"}
     aligned = (f"{kind}:16" if n in request.aligned else kind for n, kind in enumerate(request.types))
     needs = {
         "the architecture": request.target.name,
-        compiles.CODE: python_digest(request.source, request.function.__name__),
+        compiles.CODE: store.digest(python_digest(request.source, request.subject) + repr(sorted(settled.items()))),
         "the signature": f"({', '.join(aligned)})",
         "the assembler's caller": runner,
-        **{name: repr(value) for name, value in sorted(vars(options).items()) if name != "extern_libs"},
+        **{name: repr(value) for name, value in sorted({**request.options, "debug": options.debug}.items())},
         **dict(sorted(libtriton.get_cache_invalidating_env_vars().items())),
     }
 
@@ -233,7 +234,7 @@ def _job(request: Request, runner: str) -> compiles.Job:
         library = f"{os.path.getsize(libtriton.__file__)} bytes"
         return {"ptxas": assemblers, "Triton's library": library, "the device libraries' digest": options.hash()[:16]}
 
-    return compiles.Job("binaries", request.subject, needs, tools, request.about)
+    return compiles.Job("binaries", request.subject, needs, tools, request.about, request.source)
 
 
 def _backend(request: Request) -> tuple[Any, Any]:
@@ -268,13 +269,14 @@ def _by_stages(request: Request) -> tuple[Any, str]:
     with LANGUAGE_LOCK:
         parts = (backend.get_codegen_implementation(options), backend.get_module_map())
         code = syntax.retried(lambda: source.make_ir(request.gpu, options, *parts, context))
-    asm, settings = {}, libtriton.get_cache_invalidating_env_vars()
+    asm, settings = dict[str, Any](), libtriton.get_cache_invalidating_env_vars()
     metadata = {"hash": store.key(request.source), "target": request.gpu, **vars(options), **settings}
     for kind, stage in stages.items():
         step = functools.partial(stage, code, metadata)
         code = ptxas.assemble(code, options, step) if kind == "cubin" else step()
         code = ptxas.mended(str(code)) if kind == "ptx" else code
         if kind != "llir":
-            asm[kind] = base64.b64encode(code).decode() if kind == "cubin" else str(code)
-    kept = {"asm": asm, "metadata": {name: metadata.get(name) for name in _KEPT}, "usage": usage_of(code)}
+            asm[kind] = code if kind == "cubin" else str(code)
+    usage, asm["cubin"] = usage_of(asm["cubin"]), base64.b64encode(asm["cubin"]).decode()
+    kept = {"asm": asm, "metadata": {name: metadata.get(name) for name in _KEPT}, "usage": usage}
     return kept, asm["ptx"]
