@@ -32,6 +32,8 @@ def _likeness(value: Any) -> Any:
         return tuple(map(_likeness, value))
     if isinstance(value, Mapping):
         return frozenset((name, _likeness(item)) for name, item in value.items())
+    if isinstance(value, torch.SymInt):
+        return int(value)
     plain_value = value is None or isinstance(value, int | float | str)
     return value if plain_value else (type(value), repr(value))
 
@@ -126,7 +128,7 @@ class TunedFunction:
                 self._tuner_cache[key] = self.jit_impl, None
             elif handles.TRACED.get() or torch.compiler.is_compiling():
                 name = self.jit_impl.__name__
-                raise RuntimeError(f"call {name} with these sizes once before torch.compile, so that it can be tuned")
+                raise RuntimeError(f"call {name} with these sizes once before torch.compile or export, to tune it")
             else:
                 result = self._tune(configs, args, kwargs, called)
                 self._tuner_cache[key] = self._configured(result.config), result
