@@ -87,6 +87,14 @@ def test_a_kernel_that_no_graph_can_hold_says_what_to_do():
         torch.export.export(Calling(calling), (numbers(8),), strict=False)
 
 
+@pytest.mark.parametrize("function", [add_eagerly, lambda x: adder(x.shape[0], 1)(x)], ids=["eager", "factory"])
+def test_a_dynamic_size_that_a_call_fixes_is_reported(function):
+    x, shapes = numbers(6, 8), ({0: torch.export.Dim.AUTO},)
+    with pytest.warns(UserWarning, match="is built for one value of a dynamic size.*register_op"):
+        graph = torch.export.export(Calling(function), (x,), strict=False, dynamic_shapes=shapes)
+    assert torch.equal(graph.module()(x), x + 1)
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(RuntimeError, match="exported by a later tl2triton"):
         torch.ops.tl2triton.saved_kernel_1("later", "v2:", "r", [numbers(8)], [], [], [])

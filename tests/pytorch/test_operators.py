@@ -101,9 +101,9 @@ def test_a_changed_scalar_or_kernel_is_not_stale():
 
 
 def test_factories_and_eager_functions_are_called_in_the_graph():
-    function = compiled(lambda x: add_eagerly(adder(x.shape[0], 2)(adder(x.shape[0], step=10)(x)), step=100))
+    function = compiled(lambda x: add_eagerly(adder(x.shape[0], 2)(adder(x.shape[0], step=10)(x)), len(x)))
     for x in (rows(3), rows(5), rows(6)):
-        torch.testing.assert_close(function(x), x + 112)
+        torch.testing.assert_close(function(x), x + 12 + len(x))
 
 
 def test_a_plain_call_has_no_gradient_compiled_or_not():

@@ -19,7 +19,7 @@ from tl2triton.frontend import PrimFunc
 from tl2triton.frontend.calls import Front, key_of
 from tl2triton.frontend.eager import Place, Template
 from tl2triton.hardware.target import PORTABLE
-from tl2triton.pytorch import handles
+from tl2triton.pytorch import handles, symbols
 from tl2triton.runtime import forks
 from tl2triton.runtime.captures import Watch, Watcher
 from tl2triton.runtime.kernel import Kernel
@@ -162,6 +162,8 @@ class JitFunction(TileLangJitMembers):
     def _resolve_anew(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kernel, tuple[Any, ...] | None]:
         if TUNED in kwargs:
             return self.resolve(*args, **{name: kwargs[name] for name in kwargs if name != TUNED} | kwargs[TUNED])
+        if any(isinstance(value, symbols.KINDS) for value in (*args, *kwargs.values())):
+            args, kwargs = symbols.fixed(self.func.__name__, self.signature, self.run_time_names(), args, kwargs)
         if self._split and self._front.is_eager:
             # Reports a missing tensor as Python would, not as the size that it leaves unknown.
             self._split(*args, **kwargs)
@@ -178,7 +180,9 @@ class JitFunction(TileLangJitMembers):
                 known = self._known[key] = _Known(unchanged, self._template(given).reader(named), {}, kernel)
             # A size that the usual tensor does not show, because it came as None, is looked up in full each time.
             with contextlib.suppress(LookupError, TypeError, AttributeError):
-                known.kernels[known.read(arguments)] = kernel  # type: ignore[misc]
+                sizes = known.read(arguments)  # type: ignore[misc]
+                symbols.warn_of(self.func.__name__, sizes)
+                known.kernels[sizes] = kernel
             return kernel, arguments
 
     def sanitize(self, /, *args: Any, **kwargs: Any) -> Any:
