@@ -58,6 +58,7 @@ class TunedFunction:
         self._watches: dict[Hashable, Watch] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the jit function with the best configuration, which it first finds or recalls."""
         if is_dynamo_compiling():
             from tl2triton.pytorch.operators import traced_call
 
@@ -98,9 +99,11 @@ class TunedFunction:
         return getattr(self._args, name)
 
     def get_tir(self, *args: Any, **kwargs: Any) -> Any:
+        """The prim_func of the best kernel."""
         return self.compile(*args, **kwargs).prim_func
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        """The module of the best kernel."""
         return self.compile(*args, **kwargs).get_kernel_source()
 
     def choices(self, **kwargs: Any) -> list[tuple[Any, dict[str, Any]]]:
@@ -188,7 +191,7 @@ def autotune(
 
     `configs` may be a function of the call's arguments. A call that gives a tunable argument is not tuned. A change in
     an argument that `do_not_specialize` names keeps the configuration found before. `keys` has no effect, and the other
-    options are the fields of `ProfileArgs`.
+    options are the fields of `ProfileArgs`. See [Autotuning](compatibility.md#autotuning).
     """
     args, configs = ProfileArgs(**options), configs if callable(configs) else list(configs)
 

@@ -32,7 +32,8 @@ def export_macro(macro: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     The arguments describe a call of the macro: `T.Tensor(shape, dtype)` for a tile, a dtype such as `T.float32` for
     a scalar, and anything else for a value that is fixed now. The function takes the tiles and scalars in the
-    macro's order. It returns what the macro returns, then each tile that the macro changed.
+    macro's order. It returns what the macro returns, then each tile that the macro changed. See
+    [TileLang inside Triton](interop.md#tilelang-inside-triton).
     """
     source = Source(macro)
     bound = source.signature.bind(*args, **kwargs)

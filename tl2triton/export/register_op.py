@@ -30,7 +30,7 @@ def register_op(name: str, kernel: Any, backward: Any = None) -> Any:
     `backward` is another such, whose parameters are matched by name. It takes any of the forward kernel's inputs,
     outputs and keywords, and `dY`, `d_Y` or `grad_Y` for the gradient of an output `Y`. It allocates `dX` for each
     input `X` that has a gradient; its other outputs are dropped. An output whose gradient it does not take is not
-    differentiable.
+    differentiable. See [Operators and autograd](interop.md#operators-and-autograd).
     """
     library, _, operator = name.partition("::") if isinstance(name, str) else ("", "", "")
     if not (library.isidentifier() and operator.isidentifier() and name.isascii()) or keyword.iskeyword(operator):

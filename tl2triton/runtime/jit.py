@@ -43,7 +43,7 @@ def compile(
 ) -> Kernel:
     """The kernel of a prim_func. `out_idx` names the parameters that a call allocates and returns.
 
-    `options` are the fields of `passes.context.Options`. TileLang's choices of back end and host have no effect.
+    The other keywords are [options](api.md#options). `execution_backend`, `target_host` and `verbose` have no effect.
     """
     configs = with_flags(pass_configs, compile_flags)
     target = default_target() if target is None else target
@@ -100,7 +100,13 @@ class _Known:
 
 
 class JitFunction(TileLangJitMembers):
-    """A function under `jit` or `kernel`. A call of a factory gives a kernel; an eager-style call runs one."""
+    """A function under `jit` or `kernel`.
+
+    It builds again when something that it reads has changed: an attribute or item of an argument, or a global or
+    captured value, in its own code or in the macros, functions and methods of yours that it calls; those of other
+    installed packages are not read. Logs and counters that it writes itself do not count, nor does redefining a
+    function. A graph that `torch.compile` has traced keeps the kernel that it traced.
+    """
 
     def __init__(self, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self._front = Front(function)
@@ -137,6 +143,7 @@ class JitFunction(TileLangJitMembers):
     # Calling
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A factory gives its kernel for these arguments. An eager-style function runs it, and gives its outputs."""
         if is_dynamo_compiling():
             from tl2triton.pytorch.operators import traced_call
 
@@ -335,6 +342,7 @@ class JitFunction(TileLangJitMembers):
 
     @property
     def mode(self) -> str:
+        """`"lazy"` for a factory and `"eager"` for an eager-style function; `"auto"` until a call shows which."""
         return {None: "auto", True: "eager", False: "lazy"}[self._front.is_eager]
 
     def _shown(self, /, *args: Any, **kwargs: Any) -> Kernel:
@@ -350,15 +358,20 @@ class JitFunction(TileLangJitMembers):
 
     @property
     def triton_kernel(self) -> Any:
+        """That of the kernel last used."""
         return self._shown().triton_kernel
 
     @property
     def triton_kernels(self) -> list[Any]:
+        """Those of the kernel last used."""
         return self._shown().triton_kernels
 
 
 def jit(func: Any = None, **settings: Any) -> Any:
-    """Decorates a factory or an eager-style function. The settings are those of `compile`."""
+    """Makes a [jit function](api.md#jit-functions) of a factory or an eager-style function.
+
+    It is a decorator, with or without the settings of `compile`.
+    """
     if func is None or isinstance(func, int | list):
         return functools.partial(jit, **(settings if func is None else {"out_idx": func, **settings}))
     return compile(func, **settings) if isinstance(func, PrimFunc) else JitFunction(func, settings)

@@ -108,7 +108,11 @@ class Kernel(TileLangMembers):
     # Calling
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        """Returns the outputs: None, one tensor, or a list."""
+        """Runs the kernel, and returns its outputs: None, one tensor, or a list.
+
+        Arguments go by position or by name, and `stream=` chooses a CUDA stream. A tensor whose storage was freed is
+        refused. A negative grid extent raises `ValueError`; zero runs nothing.
+        """
         if is_dynamo_compiling() or is_exporting():
             from tl2triton.pytorch.operators import traced_call
 
@@ -141,7 +145,7 @@ class Kernel(TileLangMembers):
         self._recent[0] = self._prepare(*self._dispatcher.arguments(args))
 
     def sanitize(self, *args: Any, **named: Any) -> Any:
-        """Evaluates the program with checks, and returns what a call returns."""
+        """Evaluates the program with [checks](debugging.md#the-sanitizer), and returns what a call returns."""
         return self._with_keywords(self._sanitize, args, named)
 
     def _sanitize(self, args: tuple[Any, ...]) -> Any:
@@ -210,7 +214,7 @@ class Kernel(TileLangMembers):
         return self.variant(target).lowered
 
     def get_kernel_source(self, kernel_only: bool = True, *, target: Any = None) -> str:
-        """The Triton module, which needs only torch and triton."""
+        """The Triton or Gluon module, which needs only torch and triton."""
         return self.variant(target).module.source
 
     @property
@@ -223,6 +227,7 @@ class Kernel(TileLangMembers):
 
     @property
     def triton_kernel(self) -> Any:
+        """The one item of `triton_kernels`, for a program with one `T.Kernel`."""
         if len(self.program.kernels) != 1:
             raise ValueError(f"{self.program.name} has {len(self.program.kernels)} kernels; use triton_kernels")
         return self.triton_kernels[0]
@@ -233,7 +238,10 @@ class Kernel(TileLangMembers):
         return (page if html else text)(Report(variant.lowered, variant.module, variant.facts))
 
     def build(self, target: Any = None) -> Build:
-        """Compiles what `variant(target)` describes; the GPU need not be there. Portable code is built for sm_90."""
+        """Compiles the code that `get_kernel_source` shows; the GPU need not be there. Portable code is for sm_90.
+
+        The result has `ptx`, `sass`, `instructions`, `registers`, `spills` and `shared`.
+        """
         recent = self._recent[0]
         chosen = settings.named_target(target) or (recent[1].facts.target if recent else self.target)
         chosen = TARGETS["sm_90"] if chosen is PORTABLE else chosen

@@ -105,7 +105,7 @@ class TileLangMembers(abc.ABC):
         return kernel_params(self.program)
 
     def get_profiler(self, tensor_supply_type: Any = None) -> Any:
-        """An object that checks and times the kernel on generated inputs."""
+        """TileLang's profiler, which checks and times the kernel on generated inputs."""
         from tl2triton.profiler import Profiler
 
         return Profiler(self, tensor_supply_type)
@@ -154,6 +154,7 @@ class TileLangMembers(abc.ABC):
         self.export_sources(file) if file else self.show_source(which)
 
     def export_library(self, kernel_file: str) -> None:
+        """Refused: there is no shared library."""
         raise NotImplementedError("there is no shared library; export_sources() writes a module that runs on its own")
 
     # Machine code

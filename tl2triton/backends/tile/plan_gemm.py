@@ -81,7 +81,11 @@ class GemmPlan:
 
 
 def plan_gemm(M: int, N: int, K: int, dtype: Any = "float16", arch: str | Target | None = None) -> GemmPlan:
-    """The legal plan that the cost model finds fastest on `arch`, which defaults to the current GPU."""
+    """The legal plan that the cost model finds fastest on `arch`, which defaults to the current GPU.
+
+    Its `tiles` are the tile, stages and threads, as keywords for a factory. See
+    [Choosing tiles for a GEMM](performance.md#choosing-tiles-for-a-gemm).
+    """
     return gemm_plans(M, N, K, dtype, arch)[0]
 
 
