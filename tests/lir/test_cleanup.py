@@ -78,22 +78,22 @@ def test_equal_ranges_merge_and_a_repeated_index_is_named_once():
     ranges = [Assign(axis, op("arange", 0, 8)) for axis in (first, second)]
     rows = [op("+", op("*", N, 8), axis) for axis in (first, second)]
     assert lines(*ranges, loop(store(K, rows[0])), store(1, rows[1])) == [
-        "i = tl.arange(0, 8)",
-        "P_ptrs = P + (n * 8 + i)",
+        "offs_n = n * 8 + tl.arange(0, 8)",
         "for K in range(n):",
-        "    tl.store(P_ptrs, K)",
-        "tl.store(P_ptrs, 1)",
+        "    tl.store(P + offs_n, K)",
+        "tl.store(P + offs_n, 1)",
     ]
 
 
 def test_offsets_and_masks_are_named_for_their_block_and_short_values_stay_inline():
     block, axis = symbol("by"), symbol("i", INT32, 8)
     rows = op("+", op("*", block, 8), axis)
-    stores = [Do(op("store", op("+", P, axis), op("*", rows, n), op("<", rows, N))) for n in (1, 2)]
-    assert lines(Assign(block, op("program_id", 0)), Assign(axis, op("arange", 0, 8)), *stores)[2:5] == [
-        "offs_by = by * 8 + i",
-        "mask_by = offs_by < n",
-        "tl.store(P + i, offs_by * 1, mask_by)",
+    stores = [Do(op("store", op("+", P, axis), op("*", rows, n), op("<", rows, N))) for n in (2, 3)]
+    assert lines(Assign(block, op("program_id", 0)), Assign(axis, op("arange", 0, 8)), *stores)[1:5] == [
+        "offs_by = by * 8 + tl.arange(0, 8)",
+        "mask = offs_by < n",
+        "cols = tl.arange(0, 8)",
+        "tl.store(P + cols, offs_by * 2, mask)",
     ]
 
 

@@ -58,6 +58,8 @@ def loop(*body, stop=N):
         ("pointer<int32>[16]", "+", (P, ROW)),
         ("bool[16, 16]", "<", (Expand(ROW, (True, False)), Expand(ROW, (False, True)))),
         ("bool[16]", "!=", (BYTES, 300)),
+        ("int64[16]", "*", (ROW, WIDE)),
+        ("int64", "minimum", (WIDE, 1)),
         ("int64[16]", "where", (MASK, WIDE, 0)),
         ("pointer<int8>[16]", "to", (PTRS, op("pointer_type", INT8))),
         ("float16[32, 16]", "trans", (A,)),
@@ -80,12 +82,12 @@ def test_an_operation_has_the_type_that_triton_gives_it(result, name, args):
 @pytest.mark.parametrize(
     ("message", "name", "args"),
     [
-        ("int32 and int64 differ", "+", (N, WIDE)),
+        ("int32 and uint64 differ", "+", (N, SEED)),
         ("differ in dtype", "+", (BYTES, 128)),
         ("differ in dtype", "*", (ROW, 0.5)),
         ("differ in dtype", "&", (WORDS, -1)),
-        ("differ in dtype", "minimum", (WIDE, 1)),
-        ("differ in dtype", "<", (N, WIDE)),
+        ("differ in dtype", "minimum", (BYTES, 1)),
+        ("differ in dtype", "<", (N, SEED)),
         ("differ in dtype", "where", (MASK, ROW, BYTES)),
         ("do not broadcast", "&", (MASK, SHORT_MASK)),
         ("do not broadcast", "+", (ROW, Expand(ROW, (True, False)))),
@@ -192,10 +194,10 @@ def test_arguments_have_their_symbols_types_and_only_functions_return():
 
 def test_an_error_shows_the_statement_and_its_source_line():
     with pytest.raises(InvalidIR) as error:
-        check(loop(Assign(X, call("+", X.type, K, WIDE), loc=Location("k.py", 7))))
+        check(loop(Assign(X, call("+", X.type, K, SEED), loc=Location("k.py", 7))))
     assert str(error.value).splitlines() == [
-        "`+`: int32 and int64 differ in dtype, in this statement (k.py:7):",
-        "x: int32 = (k + wide)",
+        "`+`: int32 and uint64 differ in dtype, in this statement (k.py:7):",
+        "x: int32 = (k + seed)",
     ]
 
 

@@ -14,6 +14,7 @@ from tl2triton.codegen import dialect, helpers
 from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import Comment, verbatim
+from tl2triton.codegen.variables import Variables
 from tl2triton.errors import Location, UnsupportedError, located
 from tl2triton.ir import dtypes
 from tl2triton.lir import nodes, ops
@@ -40,7 +41,7 @@ from tl2triton.lir.nodes import (
     While,
 )
 from tl2triton.lir.ops import Form
-from tl2triton.lir.visit import form_of, operands, walk
+from tl2triton.lir.visit import form_of, op_of, operands, walk
 
 _TYPE_NAMES = {
     dtypes.BOOL: "int1",
@@ -141,23 +142,20 @@ class _Writer:
         self._code, self._function, self._is_gluon = code, name, is_gluon
         if is_gluon:
             code.module("gl")
-        self._read: set[Symbol] = set()
+        self._tensors = {stmt.target for stmt in walk(body) if isinstance(stmt, Assign)}
         self._outer: dict[str | UserFunction | Assembly, str] = {}
         """The expression for each function that is called, by its operation's name if it has one."""
-        self._symbols: dict[Symbol, str] = {}
         self._tag: str | None = None
         # What the body calls is named first, so that no variable hides it.
         self._survey(body)
-        self._names: Names = code.names.scope()
+        self._variables = Variables(code.names.scope(), body, reuse=not is_gluon)
 
     def _survey(self, body: Block) -> None:
         for stmt in walk(body):
             pending = list(reversed(operands(stmt)))
             while pending:
                 value = pending.pop()
-                if isinstance(value, Symbol):
-                    self._read.add(value)
-                elif (function := _function_of(value)) and function not in self._outer:
+                if (function := _function_of(value)) and function not in self._outer:
                     with located(stmt.loc):
                         self._outer[function] = self._resolve(function)
                 pending += reversed(nodes.parts(value))
@@ -171,19 +169,12 @@ class _Writer:
         spelling = ops.row(value).spelling
         return self._code.resolve(dialect.in_gluon(spelling) if self._is_gluon else spelling)
 
-    def name(self, symbol: Symbol, prefix: str = "") -> str:
-        if symbol not in self._symbols:
-            self._symbols[symbol] = self._names.fresh(prefix + symbol.hint.removeprefix(prefix), jit=True)
-        return self._symbols[symbol]
+    def name(self, parameter: Symbol) -> str:
+        self._tensors.discard(parameter)
+        return self._variables.parameter(parameter)
 
     def stmts(self, body: Block) -> Iterator[ast.stmt]:
-        indices: dict[tuple[str, bool], str] = {}
         for stmt in body:
-            if isinstance(stmt, Loop):
-                # Loops side by side share an index's name. At other depths, Triton would carry it between them.
-                key = stmt.index.hint, stmt.index in self._read
-                indices[key] = indices.get(key) or self.name(stmt.index, "" if key[1] else "_")
-                self._symbols[stmt.index] = indices[key]
             if stmt.loc and source_tag(stmt.loc) != self._tag:
                 self._tag = source_tag(stmt.loc)
                 yield Comment(f"{self._tag}  {stmt.loc.text.strip()}", stmt.loc)  # type: ignore[call-arg, arg-type]
@@ -198,7 +189,7 @@ class _Writer:
     def _stmt(self, stmt: Stmt) -> ast.stmt:
         if isinstance(stmt, Assign):
             value = stmt.value
-            target = ast.Name(self.name(stmt.target), ast.Store())
+            target = ast.Name(self._variables.name(stmt.target), ast.Store())
             if isinstance(value, Call) and value.op in _BINARY and value.args[0] is stmt.target:
                 return ast.AugAssign(target, _BINARY[value.op](), self.value(value.args[1]))
             return ast.Assign([target], self.value(value))
@@ -207,7 +198,7 @@ class _Writer:
         if isinstance(stmt, Return):
             return ast.Return(self.value(stmt.value))
         if isinstance(stmt, Loop):
-            index = ast.Name(self.name(stmt.index), ast.Store())
+            index = ast.Name(self._variables.name(stmt.index), ast.Store())
             return ast.For(index, self._range(stmt), self.block(stmt.body), [])
         if isinstance(stmt, While):
             return ast.While(self.value(stmt.condition), self.block(stmt.body), [])
@@ -228,7 +219,7 @@ class _Writer:
     def value(self, value: Value) -> ast.expr:
         match value:
             case Symbol():
-                return ast.Name(self.name(value), ast.Load())
+                return ast.Name(self._variables.name(value), ast.Load())
             case Literal(constant):
                 return self.literal(constant)
             case Call():
@@ -247,14 +238,27 @@ class _Writer:
         return _dotted(self._outer[value])
 
     def _operation(self, call: Call) -> ast.expr:
-        row = ops.row(call.op)
+        as_method = call.op == "cast" and not self._is_gluon and self._is_tensor(call.args[0])
+        if as_method and call.type == call.args[0].type and op_of(call.args[0]) != "cast":
+            return self.value(call.args[0])
+        row = ops.row("to" if as_method else call.op)
         if row.form is Form.FUNCTION:
-            return self._call(_dotted(self._outer[call.op]), call.args, call.keywords)
+            named = [] if self._is_gluon else [pair for pair in zip(row.named, call.args, strict=False) if pair[0]]
+            unnamed = call.args[: len(call.args) - len(named)]
+            return self._call(_dotted(self._outer[call.op]), unnamed, (*named, *call.keywords))  # type: ignore[arg-type]
         if row.form is Form.OPERATOR:
             return self._operator(row.spelling, call.args)
         first = self.value(call.args[0])
         head = first if row.form is Form.INDIRECT else ast.Attribute(first, row.spelling, ast.Load())
         return head if row.form is Form.ATTRIBUTE else self._call(head, call.args[1:], call.keywords)
+
+    def _is_tensor(self, value: Value) -> bool:
+        """Whether a value has a tensor's methods. A loop's index, or an argument, may be a Python number."""
+        if form_of(value) is Form.OPERATOR:
+            return op_of(value) != "not" and any(map(self._is_tensor, nodes.parts(value)))
+        if isinstance(value, Call):
+            return value.op != "user_function" and (value.op != "cdiv" or self._is_tensor(value.args[0]))
+        return isinstance(value, Symbol) and value in self._tensors
 
     def _operator(self, spelling: str, args: tuple[Value, ...]) -> ast.expr:
         match args:

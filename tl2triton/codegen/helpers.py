@@ -30,6 +30,17 @@ def ceildiv(a, b):
 
 
 @triton.jit
+def count_bits(x):
+    """How many bits are set, by sums of ever wider fields. The libdevice of Triton 3.6 cannot count on AMD."""
+    width: tl.constexpr = x.dtype.primitive_bitwidth
+    ones: tl.constexpr = (1 << width) // 255
+    x = x.to(tl.uint64 if width == 64 else tl.uint32)
+    x -= (x >> 1) & (0x55 * ones)
+    x = (x & (0x33 * ones)) + ((x >> 2) & (0x33 * ones))
+    return ((((x + (x >> 4)) & (0x0F * ones)) * ones) >> (width - 8)).to(tl.int32)
+
+
+@triton.jit
 def combine_mul(a, b):
     return a * b
 
@@ -222,6 +233,12 @@ def opaque(x):
 def unaligned(x):
     """A vector of integers, of which Triton may take only the first of each run to be a multiple of anything."""
     return tl.where(launched(), x, tl.arange(0, x.shape[0]).to(x.dtype))
+
+
+@triton.jit
+def as_mask(condition):
+    """A scalar condition in a form that Triton's interpreter, too, can spread over a tile."""
+    return tl.full((), True, tl.int1) & condition
 
 
 @triton.jit

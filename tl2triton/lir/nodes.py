@@ -24,10 +24,11 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Symbol(Value):
-    """`hint` suggests its name."""
+    """`hint` suggests its name, and `spares` others. Cleanup makes up hints for a symbol that has an empty one."""
 
     hint: str
     type: Type
+    spares: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,6 +71,8 @@ class Op:
     effect: Effect
     traits: Trait = Trait.NONE
     form: Form = Form.FUNCTION
+    named: tuple[str | None, ...] = ()
+    """By position, the keywords that people give its arguments."""
 
 
 NONE, READS, ACTS = Effect
@@ -92,16 +94,16 @@ def _maths() -> dict[str, Op]:
     }
 
 
-_ARITHMETIC = elementwise(2, NUMBERS, weak=True)
 _INTEGER_ARITHMETIC = elementwise(2, INTEGERS, weak=True)
+_ALONG = (None, "axis", "combine_fn")
 _COMBINERS = ("mul", "or", "and", "xor", "max", "min", "max_nan", "min_nan")
 _ATOMICS = ("add", "max", "min", "and", "or", "xor", "xchg")
 
 OPS: dict[str, Op] = {
     # Arithmetic.
     "+": _operator("+", rules.add),
-    "-": _operator("-", _ARITHMETIC),
-    "*": _operator("*", _ARITHMETIC),
+    "-": _operator("-", rules.arithmetic),
+    "*": _operator("*", rules.arithmetic),
     "/": _operator("/", elementwise(2, ("float",), weak=True), Trait.DIVIDES),
     **{sign: _operator(sign, _INTEGER_ARITHMETIC, Trait.DIVIDES) for sign in ("//", "%")},
     **{sign: _operator(sign, _INTEGER_ARITHMETIC) for sign in ("<<", ">>")},
@@ -114,11 +116,12 @@ OPS: dict[str, Op] = {
     "floordiv": Op("helpers.floordiv", _INTEGER_ARITHMETIC, NONE, Trait.DIVIDES),
     "floormod": Op("helpers.floormod", _INTEGER_ARITHMETIC, NONE, Trait.DIVIDES),
     "ceildiv": Op("helpers.ceildiv", _INTEGER_ARITHMETIC, NONE, Trait.DIVIDES),
-    "minimum": Op("tl.minimum", elementwise(2, NUMBERS), NONE),
-    "maximum": Op("tl.maximum", elementwise(2, NUMBERS), NONE),
+    "minimum": Op("tl.minimum", rules.extreme, NONE),
+    "maximum": Op("tl.maximum", rules.extreme, NONE),
     "abs": Op("tl.abs", elementwise(1, NUMBERS), NONE),
     "where": Op("tl.where", rules.where, NONE, Trait.AWAITS),
     "popcount": Op("libdevice.popc", rules.bit_count, NONE),
+    "count_bits": Op("helpers.count_bits", rules.bit_count, NONE),
     "clz": Op("libdevice.clz", rules.bit_count, NONE),
     "philox": Op("tl.philox", rules.philox, NONE),
     **_maths(),
@@ -131,22 +134,22 @@ OPS: dict[str, Op] = {
     "shape_of": Op("shape", rules.static, NONE, form=Form.ATTRIBUTE),
     # Making and rearranging tiles.
     "arange": Op("tl.arange", rules.arange, NONE, Trait.MAKES_TENSOR),
-    "zeros": Op("tl.zeros", rules.zeros, NONE, Trait.MAKES_TENSOR | Trait.FILLS),
-    "full": Op("tl.full", rules.full, NONE, Trait.MAKES_TENSOR | Trait.FILLS),
+    "zeros": Op("tl.zeros", rules.zeros, NONE, Trait.MAKES_TENSOR | Trait.FILLS, named=(None, "dtype")),
+    "full": Op("tl.full", rules.full, NONE, Trait.MAKES_TENSOR | Trait.FILLS, named=(None, None, "dtype")),
     "broadcast_to": Op("tl.broadcast_to", rules.broadcast_to, NONE, Trait.RECASTS),
     "reshape": Op("tl.reshape", rules.reshape, NONE, Trait.RECASTS),
     "trans": Op("tl.trans", rules.transpose, NONE, Trait.RECASTS),
     "permute": Op("tl.permute", rules.permute, NONE),
     "interleave": Op("tl.interleave", rules.interleave, NONE),
-    "gather": Op("tl.gather", rules.gather, NONE),
+    "gather": Op("tl.gather", rules.gather, NONE, named=(None, None, "axis")),
     "take": Op("helpers.take", rules.take, NONE),
-    "pick": Op("helpers.pick", rules.pick, NONE),
+    "pick": Op("helpers.pick", rules.pick, NONE, named=(None, None, "axis")),
     # Reductions, scans and matmuls.
-    **{f"reduce_{name}": Op(f"tl.{name}", rules.reduce, NONE, Trait.AWAITS) for name in ("max", "min")},
-    "reduce_add": Op("tl.sum", rules.reduce, NONE, Trait.AWAITS),
-    "reduce": Op("tl.reduce", rules.reduce, NONE),
-    "scan_add": Op("tl.cumsum", rules.scan, NONE),
-    "scan": Op("tl.associative_scan", rules.scan, NONE),
+    **{f"reduce_{name}": Op(f"tl.{name}", rules.reduce, NONE, Trait.AWAITS, named=_ALONG) for name in ("max", "min")},
+    "reduce_add": Op("tl.sum", rules.reduce, NONE, Trait.AWAITS, named=_ALONG),
+    "reduce": Op("tl.reduce", rules.reduce, NONE, named=_ALONG),
+    "scan_add": Op("tl.cumsum", rules.scan, NONE, named=_ALONG),
+    "scan": Op("tl.associative_scan", rules.scan, NONE, named=_ALONG),
     **{f"combine_{name}": Op(f"helpers.combine_{name}", elementwise(2, ANY), NONE) for name in _COMBINERS},
     "dot": Op("tl.dot", rules.dot, NONE),
     # Memory.
@@ -168,6 +171,7 @@ OPS: dict[str, Op] = {
     # Ways round faults of Triton.
     "opaque": Op("helpers.opaque", elementwise(1, NUMBERS), NONE),
     "unaligned": Op("helpers.unaligned", elementwise(1, INTEGERS), NONE),
+    "as_mask": Op("helpers.as_mask", rules.condition, NONE),
     "to_e4m3": Op("helpers.to_e4m3", lambda x: Type(E4M3, x.type.shape), NONE),
     "to_e5m2": Op("helpers.to_e5m2", lambda x: Type(E5M2, x.type.shape), NONE),
     # Ways round faults of ptxas, which work only where they stand.

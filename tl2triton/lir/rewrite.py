@@ -16,14 +16,14 @@ def map_statements(body: Block, change: Callable[[Stmt, Stmt], Iterable[Stmt]]) 
 
 def map_values(body: Block, change: Callable[[Value, Value], Value]) -> Block:
     """Inner values first. `change` is given each one as it was, and with its parts rewritten."""
+    return map_statements(body, lambda _, stmt: [map_operands(stmt, lambda root: rewritten(root, change))])
 
-    def rewritten(root: Value) -> Value:
-        done: dict[int, Value] = {}
-        for old in post_order([root]):
-            done[id(old)] = change(old, with_parts(old, [done[id(part)] for part in parts(old)]))
-        return done[id(root)]
 
-    return map_statements(body, lambda _, stmt: [map_operands(stmt, rewritten)])
+def rewritten(root: Value, change: Callable[[Value, Value], Value]) -> Value:
+    done: dict[int, Value] = {}
+    for old in post_order([root]):
+        done[id(old)] = change(old, with_parts(old, [done[id(part)] for part in parts(old)]))
+    return done[id(root)]
 
 
 def with_flag(loop: While) -> list[Stmt]:

@@ -2,7 +2,8 @@
 
 A rule takes the operation's arguments, and raises `InvalidIR` if they do not suit it. The rules are stricter than
 Triton, which promotes mixed operands and adds leading axes: here every conversion and every new axis is written out.
-Only a Python literal takes its type from the other operand, and only where it does so in Triton.
+Only a Python literal takes its type from the other operand, and only where it does so in Triton; and int32 widens to
+int64 in arithmetic and comparisons.
 """
 
 from __future__ import annotations
@@ -108,6 +109,20 @@ def elementwise(count: int, kinds: Iterable[str], weak: bool = False) -> Rule:
     return rule
 
 
+def _widens(a: Value, b: Value) -> bool:
+    return {a.type.dtype, b.type.dtype} == {INT32, INT64} and not isinstance(a, Literal) and not isinstance(b, Literal)
+
+
+def arithmetic(a: Value, b: Value) -> Type:
+    return Type(INT64, _broadcast(a, b)) if _widens(a, b) else elementwise(2, NUMBERS, weak=True)(a, b)
+
+
+def extreme(a: Value, b: Value) -> Type:
+    """Triton makes an int32 of a literal here, which only a wider or an unsigned integer then converts."""
+    wide = any(x.type.dtype.is_integer and x.type.dtype.bits >= 32 and not isinstance(x, Literal) for x in (a, b))
+    return elementwise(2, NUMBERS, weak=wide)(a, b)
+
+
 def maths(count: int) -> Rule:
     def rule(*values: Value) -> Type:
         result = elementwise(count, ("float",))(*values)
@@ -119,7 +134,7 @@ def maths(count: int) -> Rule:
 
 def add(a: Value, b: Value) -> Type:
     if not types.is_pointer(a.type.dtype):
-        return elementwise(2, NUMBERS, weak=True)(a, b)
+        return arithmetic(a, b)
     _of_kind(b, ("int",))
     return Type(a.type.dtype, _broadcast(a, b))
 
@@ -130,7 +145,7 @@ def compare(a: Value, b: Value) -> Type:
         return Type(BOOL)
     dtypes = [_of_kind(value, ANY) for value in (a, b)]
     literal = isinstance(a, Literal) or isinstance(b, Literal)
-    require(literal or dtypes[0] is dtypes[1], f"{a.type} and {b.type} differ in dtype")
+    require(literal or dtypes[0] is dtypes[1] or _widens(a, b), f"{a.type} and {b.type} differ in dtype")
     return Type(BOOL, _broadcast(a, b))
 
 

@@ -60,7 +60,7 @@ class _Placer:
                 continue
             own = accesses(stmt, scope, self.scratch)
             if isinstance(stmt, Store) and self.overwrites_its_source(stmt, own):
-                value = Var("value", stmt.value.dtype)
+                value = Var(f"new_{stmt.target.buffer.name}", stmt.value.dtype)
                 todo += [replace(stmt, value=value), Let(value, stmt.value, loc=stmt.loc)]
                 continue
             entering = own

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tl2triton.errors import Location
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.algebra import Scope
+from tl2triton.ir.expr import Expr
 from tl2triton.ir.program import Kernel, Note, Program
 
 BACKENDS = ("auto", "triton", "gluon")
@@ -75,6 +76,8 @@ class Context:
     facts: Facts = field(default_factory=Facts)
     options: Options = field(default_factory=Options)
     notes: list[Note] = field(default_factory=list)
+    index_names: dict[Expr, str] = field(default_factory=dict)
+    """What the author called the index arithmetic that was put in place of its variable."""
 
     @property
     def planned_for(self) -> Target:

@@ -85,7 +85,7 @@ def test_a_division_that_nothing_guards_is_left_alone():
             for i in T.Parallel(128):
                 Y[i] = T.truncmod(i, n)
 
-    assert "i % n" in source(main)
+    assert "cols % n" in source(main)
 
 
 @pytest.mark.parametrize("atomic", [T.atomic_add, T.atomic_max])

@@ -42,7 +42,9 @@ class Builder(abc.ABC):
         self.values: dict[Var, Tensor] = {}
         self.axes: dict[Var, Axis] = {}
         self.masks: tuple[Mask, ...] = ()
-        self.preamble: list[Stmt] = []
+        self.loop: Var | None = None
+        """The variable of the innermost serial loop."""
+        self.preamble: list[Assign] = []
         self.stmts: list[Stmt] = []
         self.loc: Location | None = kernel.loc
         self.arguments: dict[object, Argument] = {}
@@ -106,9 +108,9 @@ class Builder(abc.ABC):
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
-        saved = self.scope, self.unmasked_scope, self.axes, self.masks
+        saved = self.scope, self.unmasked_scope, self.axes, self.masks, self.loop
         yield
-        self.scope, self.unmasked_scope, self.axes, self.masks = saved
+        self.scope, self.unmasked_scope, self.axes, self.masks, self.loop = saved
 
     @contextmanager
     def speculating(self, guarded: bool = True) -> Iterator[None]:
@@ -156,7 +158,7 @@ class Builder(abc.ABC):
         """A condition's present value, as one mask for each of its parts."""
         parts = conjuncts(condition)
         with self.speculating(len(parts) > 1):
-            return [Mask(part, self.named("mask", self.evaluate(part))) for part in parts]
+            return [Mask(part, self.named("", self.evaluate(part))) for part in parts]
 
     def restrict(self, masks: Collection[Mask]) -> None:
         self.masks = (*self.masks, *masks)

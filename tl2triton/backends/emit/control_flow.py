@@ -207,10 +207,11 @@ class Statements(Elements):
             )
         with self.repeating(stmt.body) as stmts:
             self.values[var] = trip = Tensor(index, var.dtype)
+            self.loop = var
             if not plain:
                 self.bind(var, scalars.combine("add", first, scalars.combine("mul", trip, stride)))
                 if count.axes:
-                    self.restrict([Mask(build.TRUE, self.named("mask", tn.infix("<", trip, count, BOOL)))])
+                    self.restrict([Mask(build.TRUE, self.named("", tn.infix("<", trip, count, BOOL)))])
             self.block(stmt.body)
         options = tuple((name, Literal(value)) for name, value in self.loop_options(stmt).items())
         self.stmts.append(lir.Loop(index, start.value, stop.value, tn.bare(step), tuple(stmts), options, loc=loc))

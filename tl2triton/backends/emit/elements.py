@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tl2triton.backends.emit import pointers, scalars
 from tl2triton.backends.emit import tensor as tn
@@ -15,6 +16,8 @@ from tl2triton.ir.expr import Apply, Const, Expr, Load, Op, Var
 from tl2triton.lir.nodes import ScalarArg, Symbol
 from tl2triton.lir.types import Type
 from tl2triton.passes.optimize.overlap import LAUNCHED
+
+_KEEP_ZERO = ("add", "sub", "mul", "abs")
 
 
 def _nodes(node: Expr) -> Iterator[Expr]:
@@ -36,6 +39,11 @@ class Elements(Builder):
             axes = tn.axes_of(*args)
             return scalars.user_call(node.function, node.dtype, axes, [tn.broadcast(arg, axes).value for arg in args])
         assert isinstance(node, Op)
+        value = self._operation(node)
+        name = self.context.index_names.get(node)
+        return self.named(name, value) if name and not isinstance(value.value, Symbol) else value
+
+    def _operation(self, node: Op) -> Tensor:
         if node.name == "select":
             return self._select(*node.args)
         if node.name == "address":
@@ -47,7 +55,9 @@ class Elements(Builder):
             return defined_shift(self, node, *args)
         if node.name in scalars.DIVISIONS:
             args[1] = nonzero_divisor(self, node.args[1], args[1])
-        return scalars.operation(node, args, self.scope, self.context)
+        result = scalars.operation(node, args, self.scope, self.context)
+        keeps_zero = node.name in _KEEP_ZERO and all(arg.zero_padded and arg.axes == result.axes for arg in args)
+        return replace(result, zero_padded=True) if keeps_zero else result
 
     def _variable(self, var: Var) -> Tensor:
         if var is LAUNCHED:

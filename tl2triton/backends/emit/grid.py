@@ -53,7 +53,7 @@ def map_blocks(kernel: Kernel, context: Context, plan: GridPlan) -> BlockMap:
     if not (large or swizzle or plan.scratch or plan.persistent):
         rank = max((axis + 1 for axis, size in enumerate(sizes) if size != 1), default=1)
         return BlockMap(grid[:rank], kernel.blocks[:rank], dict.fromkeys(kernel.blocks[rank:], build.const(0)))
-    program, (bx, by, bz), (gx, gy) = Var("block"), kernel.blocks, grid[:2]
+    program, (bx, by, bz), (gx, gy) = Var("pid"), kernel.blocks, grid[:2]
     in_plane = program if sizes[2] == 1 else _mod(program, build.mul(gx, gy))
     bindings = {bz: build.const(0) if sizes[2] == 1 else _div(program, build.mul(gx, gy))}
     if swizzle:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tl2triton.backends.emit import tensor as tn
 from tl2triton.backends.emit.builder import Builder
@@ -19,7 +20,6 @@ from tl2triton.lir import types
 from tl2triton.lir.nodes import Literal, PointerArg, Symbol, Value
 from tl2triton.lir.ops import call
 from tl2triton.lir.types import STATIC, Type
-from tl2triton.lir.visit import symbols_in
 
 _NO_TRITON_TYPE = (BOOL, dtypes.E8M0, dtypes.E2M1, dtypes.INT4, dtypes.UINT4)
 
@@ -70,15 +70,48 @@ def address(builder: Builder, load: Load) -> Tensor:
     if buffer.space is Space.POINTER:
         start = _pointing_to(tn.converted(tn.typed(builder.evaluate(load.indices[0])), INT64), stored_type(buffer))
         return tn.infix("+", start, builder.evaluate(_signed(load.indices[1])))
-    terms = (
-        build.mul(_signed(i), stride) for i, stride in zip(load.indices, wide_strides(builder, buffer), strict=True)
-    )
+    terms, steps = [], []
+    for dimension, index in enumerate(map(_signed, load.indices)):
+        place, step = _split_off_step(builder, buffer, dimension, index)
+        terms.append(_offset(builder, buffer, dimension, place))
+        steps += [builder.evaluate(_offset(builder, buffer, dimension, step))] if step else []
     offsets = sorted((builder.evaluate(t) for t in terms if build.as_int(t) != 0), key=lambda offset: bool(offset.axes))
+    offsets += steps
     base, axes = base_pointer(builder, buffer), tn.axes_of(*offsets)
     value = base.value
     for offset in offsets:
         value = tn.joined("+", base.dtype, value, tn.aligned(offset, axes))
     return Tensor(value, base.dtype, axes)
+
+
+def _split_off_step(builder: Builder, buffer: Buffer, dimension: int, index: Expr) -> tuple[Expr, Expr | None]:
+    """An index as its place in the tile, and the part that the loop moves, if a 64-bit stride multiplies both.
+
+    The pointers for the first are then made once, and each step adds one scalar to them.
+    """
+    is_fixed = build.as_int(build.strides_of(buffer)[dimension]) is not None
+    if is_fixed or not (builder.loop and builder.varies(index) and may_overflow(builder, buffer)):
+        return index, None
+    scope = builder.unmasked_scope
+    place, step = scope.linear(index).partition(lambda atom: bool(builder.varies(atom)))
+    moves = any(builder.loop in atom.variables for atom in scope.expanded(step).terms)
+    is_split = moves and place.terms and all(atom in builder.axes for atom in place.terms)
+    return (place.expr(index.dtype), step.expr(index.dtype)) if is_split else (index, None)
+
+
+def _offset(builder: Builder, buffer: Buffer, dimension: int, index: Expr) -> Expr:
+    """What one index adds to the pointer. Only an offset that may pass 2**31 is worked out in 64 bits."""
+    stride = build.strides_of(buffer)[dimension]
+    step, extent = build.as_int(stride), build.as_int(buffer.shape[dimension])
+    if step == 1 or not may_overflow(builder, buffer):
+        return build.mul(index, stride)
+    reach = min(max(map(abs, builder.unmasked_scope.bounds(index))), math.inf if extent is None else extent)
+    if step is not None and reach * abs(step) <= INT32.highest >= abs(step):
+        return build.mul(index, stride)
+    factors = (stride,) if buffer.strides else buffer.shape[dimension + 1 :]
+    fixed = math.prod(n for n in map(build.as_int, factors) if n is not None)
+    varying = (factor for factor in factors if build.as_int(factor) is None)
+    return build.mul(reduce(build.mul, (build.cast(x, INT64) for x in (index, *varying))), build.const(fixed, INT64))
 
 
 def _signed(index: Expr) -> Expr:
@@ -95,18 +128,11 @@ def unproven_bounds(load: Load, scope: Scope) -> list[list[Expr]]:
 
 
 def _in_bounds(builder: Builder, load: Load, scope: Scope) -> list[Tensor]:
-    return [builder.evaluate(test) for tests in unproven_bounds(load, scope) for test in tests]
+    return [tn.conjunction([*map(builder.evaluate, tests)]) for tests in unproven_bounds(load, scope) if tests]
 
 
 def _mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
     return tn.aligned(tn.conjunction(masks), axes) if masks else None
-
-
-def _atomic_mask(masks: Sequence[Tensor], axes: Sequence[Axis]) -> Value | None:
-    """Unlike its loads and stores, Triton's atomics take no Python bool."""
-    mask = _mask(masks, axes)
-    is_constant = mask is not None and not mask.type.shape and not symbols_in([mask])
-    return tn.make("full", BOOL, (), (), mask, BOOL).value if is_constant else mask
 
 
 def _spread(pointer: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -173,7 +199,7 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
         word = dtypes.integer(dtype.bits)
         pointer = pointer if dtype is word else _pointing_to(pointer, word)
         value = tn.constant(0, word) if stmt.op == "load" else tn.reinterpreted(value, word)
-    operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _atomic_mask(masks, axes)
+    operands, mask = (pointer.value, tn.broadcast(tn.typed(value), axes).value), _mask(masks, axes)
     if stmt.op in ("max", "min") and dtype.is_float and dtype.bits >= 16:
         everywhere = tn.broadcast(tn.typed(tn.conjunction(masks or [tn.constant(True, BOOL)])), axes)
         name, order = ("atomic_extreme_16", ()) if dtype.bits == 16 else ("atomic_extreme", (stmt.order,))
@@ -193,7 +219,7 @@ def atomic(builder: Builder, stmt: Atomic) -> Tensor:
 
 def _narrow_atomic(builder: Builder, stmt: Atomic, pointer: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
     """A load or store of under 32 bits. An atomic that changes nothing in the word around it gives the ordering."""
-    axes, mask = pointer.axes, _atomic_mask(masks, pointer.axes)
+    axes, mask = pointer.axes, _mask(masks, pointer.axes)
     address = as_integer(pointer)
     around = _pointing_to(tn.infix("&", address, tn.constant(-4, INT32)), INT32)
     word = builder.named("word", tn.make("atomic_or", INT32, axes, around.value, 0, mask=mask, sem=stmt.order))

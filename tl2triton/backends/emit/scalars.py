@@ -113,7 +113,7 @@ def operation(node: Op, args: Sequence[Tensor], scope: Scope, context: Context) 
     if name == "div" or ops.function_of(name):
         return _widened(lambda *wide: _function("divide" if name == "div" else name, wide, context), x.dtype, *args)
     if name == "popcount" and context.facts.target.backend != "cuda":
-        return _summed_bits(x)
+        return _bit_count(node, x, "count_bits")
     return _STRUCTURAL[name](node, *args)
 
 
@@ -175,32 +175,14 @@ def _copysign(size: Tensor, sign: Tensor) -> Tensor:
     return reinterpreted(combine("or", combine("and", a, rest), combine("and", b, top)), size.dtype)
 
 
-def _bit_count(node: Op, x: Tensor) -> Tensor:
+def _bit_count(node: Op, x: Tensor, op: str | None = None) -> Tensor:
     bits = x.dtype.bits
     unsigned = converted(reinterpreted(x, dtypes.integer(bits, signed=False)), UINT32) if bits < 32 else x
     word = reinterpreted(typed(unsigned), INT64 if bits == 64 else INT32)
-    count = apply(node.name, INT32, word)
+    count = apply(op or node.name, INT32, word)
     return converted(
         infix("-", count, constant(32 - bits, INT32)) if node.name == "clz" and bits < 32 else count, x.dtype
     )
-
-
-def _summed_bits(x: Tensor) -> Tensor:
-    """A population count by sums of ever wider fields, since the libdevice of Triton 3.6 has none for AMD."""
-    dtype = dtypes.integer(max(x.dtype.bits, 32), signed=False)
-    word = converted(reinterpreted(typed(x), dtypes.integer(x.dtype.bits, signed=False)), dtype)
-    ones = int(dtype.highest) // 255
-
-    def masked(value: Tensor, byte: int) -> Tensor:
-        return combine("and", value, constant(byte * ones, dtype))
-
-    def lowered(value: Tensor, places: int) -> Tensor:
-        return combine("shr", value, constant(places, dtype))
-
-    pairs = combine("sub", word, masked(lowered(word, 1), 0x55))
-    nibbles = combine("add", masked(pairs, 0x33), masked(lowered(pairs, 2), 0x33))
-    octets = masked(combine("add", nibbles, lowered(nibbles, 4)), 0x0F)
-    return converted(lowered(combine("mul", octets, constant(ones, dtype)), dtype.bits - 8), x.dtype)
 
 
 def _philox(node: Op, seed: Tensor, *rest: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -193,11 +194,12 @@ def negated(mask: Tensor) -> Tensor:
 
 
 def conjunction(masks: Sequence[Tensor]) -> Tensor:
-    axes = axes_of(*masks)
-    value = aligned(masks[0], axes)
-    for mask in masks[1:]:
-        value = joined("&", BOOL, value, aligned(mask, axes))
-    return Tensor(value, BOOL, axes)
+    """Masks over the same axes are joined before they get more."""
+    axes, alike = axes_of(*masks), dict[tuple[Axis, ...], Tensor]()
+    for mask in masks:
+        alike[mask.axes] = infix("&", alike[mask.axes], mask) if mask.axes in alike else mask
+    values = (aligned(mask, axes) for mask in alike.values())
+    return Tensor(reduce(partial(joined, "&", BOOL), values), BOOL, axes)
 
 
 def joined(op: str, dtype: DType, a: Value, b: Value) -> Value:

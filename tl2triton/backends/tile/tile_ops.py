@@ -59,7 +59,8 @@ def reduce(builder: Builder, stmt: Reduce) -> None:
     result = scalars.reduction(stmt.op, _neutral(source, axis, stmt.op), [axis], propagate)
     result = _with_axes(tn.converted(result, dtype), list(_enter(builder, stmt.target).values()))
     skips_nan = stmt.op in ("max", "min") and dtype.is_float and not propagate
-    if skips_nan and (stmt.clear or stmt.start is build.const(0, dtype)):
+    is_in_padding = axis.extent < axis.size and stmt.start is build.identity(stmt.op, dtype)
+    if skips_nan and not is_in_padding and (stmt.clear or stmt.start is build.const(0, dtype)):
         # A row of nothing but NaN gives the starting value.
         result = scalars.combine(stmt.op, result, builder.evaluate(stmt.start))
     if not stmt.clear:

@@ -15,6 +15,7 @@ from tl2triton.ir import build, visit
 from tl2triton.ir.dtypes import INT32, INT64
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel
+from tl2triton.lir.cleanup.name_hints import GENERIC_AXES
 from tl2triton.lir.nodes import (
     Argument,
     Block,
@@ -55,7 +56,7 @@ def vectorize(kernel: Kernel, context: Context, plan: Plan, blocks: BlockMap) ->
     return LoweredKernel(
         kernel,
         tuple(sorted(builder.arguments.values(), key=lambda argument: _position(argument, context))),
-        (*builder.preamble, *builder.stmts),
+        _body(builder),
         blocks.grid,
         plan.num_warps,
         plan.num_stages,
@@ -82,7 +83,12 @@ def vectorize_function(
             builder.values[item] = Tensor(symbol, item.dtype)
     _declare_tiles(builder, [*visit.buffers(kernel.body), *outputs])
     builder.block(kernel.body)
-    return list(symbols.values()), (*builder.preamble, *builder.stmts), [builder.tiles[buffer] for buffer in outputs]
+    return list(symbols.values()), _body(builder), [builder.tiles[buffer] for buffer in outputs]
+
+
+def _body(builder: TileBuilder) -> Block:
+    """Cleanup keeps the first of several equal ranges, so those with names that say something come first."""
+    return (*sorted(builder.preamble, key=lambda stmt: stmt.target.hint in GENERIC_AXES), *builder.stmts)
 
 
 def _find_scratch(builder: TileBuilder, program: Tensor) -> None:

@@ -1,12 +1,15 @@
-"""Removes variables that only carry a value to the next statement."""
+"""Removes variables that only carry a value to the next statement, and conversions that every reader repeats."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
 
-from tl2triton.lir.nodes import Assign, Block, Lowered, Stmt, Symbol
-from tl2triton.lir.visit import map_blocks, reads_in
+from tl2triton.ir.dtypes import INT32, INT64
+from tl2triton.lir.nodes import Assign, Block, Lowered, Stmt, Symbol, Value, parts
+from tl2triton.lir.ops import call
+from tl2triton.lir.rewrite import map_statements, map_values
+from tl2triton.lir.visit import assigned, map_blocks, op_of, operands, reads_in, values_in, walk
 
 
 def fold_copies(lowered: Lowered) -> Lowered:
@@ -24,3 +27,37 @@ def _folded(body: Block, reads: Counter[Symbol]) -> Block:
         else:
             out.append(map_blocks(stmt, lambda block: _folded(block, reads)))
     return tuple(out)
+
+
+def widen_once(lowered: Lowered) -> Lowered:
+    """A variable that is only ever read as `x.to(tl.int64)` is converted where it is assigned."""
+    stmts = list(walk(lowered.body))
+    roots = [root for stmt in stmts for root in operands(stmt)]
+    plain = {root for root in roots if isinstance(root, Symbol)}
+    widened: Counter[Value] = Counter()
+    for value in values_in(roots):
+        for part in parts(value):
+            if isinstance(part, Symbol):
+                widened.update([part]) if _widens(value) else plain.add(part)
+    writes = Counter([*lowered.params, *assigned(lowered.body)])
+    once = (stmt.target for stmt in stmts if isinstance(stmt, Assign) and writes[stmt.target] == 1)
+    wide: dict[Value, Symbol] = {
+        x: replace(x, type=replace(x.type, dtype=INT64)) for x in once if widened[x] > 1 and x not in plain
+    }
+
+    def read(_: Value, value: Value) -> Value:
+        return wide.get(parts(value)[0], value) if _widens(value) else value
+
+    def assignment(_: Stmt, stmt: Stmt) -> list[Stmt]:
+        if not (isinstance(stmt, Assign) and stmt.target in wide):
+            return [stmt]
+        target = wide[stmt.target]
+        return [Assign(target, call("cast", target.type, stmt.value, INT64), loc=stmt.loc)]
+
+    return replace(lowered, body=map_statements(map_values(lowered.body, read), assignment)) if wide else lowered
+
+
+def _widens(value: Value) -> bool:
+    if op_of(value) not in ("to", "cast") or value.type.dtype is not INT64:
+        return False
+    return isinstance(parts(value)[0], Symbol) and parts(value)[0].type.dtype is INT32

@@ -205,7 +205,7 @@ class _Numbering:
     def _computed(self, value: Value, children: tuple[Node, ...]) -> Node:
         effect = effect_of(value)
         pinned = effect is Effect.ACTS or (effect is Effect.READS and self._acted)
-        key = (_head(value), children, self._memory if effect is Effect.READS else None)
+        key = (head_of(value), children, self._memory if effect is Effect.READS else None)
         node = None if pinned else self._table.get(key)
         if node is None or (node.scope and not node.scope[0]):
             node = self._new(value, children)
@@ -221,7 +221,7 @@ class _Numbering:
         return node
 
 
-def _head(value: Value) -> Any:
+def head_of(value: Value) -> Any:
     """What tells a value from another that has the same parts."""
     if isinstance(value, Call):
         return value.op, tuple(name for name, _ in value.keywords)

@@ -16,7 +16,10 @@ _MAX_INLINED_NODES = 48
 
 
 def simplify(kernel: Kernel, context: Context) -> Kernel:
-    body = _Simplifier(kernel).block(kernel.body, context.scope(kernel))
+    simplifier = _Simplifier(kernel)
+    body = simplifier.block(kernel.body, context.scope(kernel))
+    for var, value in simplifier.inlined.items():
+        context.index_names.setdefault(value, var.name)
     return replace(kernel, body=_without_unused_lets(body, set()))
 
 

@@ -1,4 +1,6 @@
-"""Passes on lowered IR that steer round faults of Triton 3.6 to 3.9. Its interpreter shows none of them.
+"""Passes on lowered IR that steer round faults of Triton 3.6 to 3.9.
+
+Its interpreter shows none of them, but for those of `interpreter.py`.
 
 Each changes only code that can meet its fault, whatever the release, so a translated module is safe under all.
 Numbers such as #7749 are those of issues in Triton's repository.
@@ -11,6 +13,7 @@ from typing import Any
 
 from tl2triton.backends.tile.triton_workarounds.alignment import hide_false_alignment
 from tl2triton.backends.tile.triton_workarounds.conversions import round_to_fp8
+from tl2triton.backends.tile.triton_workarounds.interpreter import spread_conditions
 from tl2triton.backends.tile.triton_workarounds.layouts import reduce_scattered_axes_by_bits
 from tl2triton.backends.tile.triton_workarounds.loops import (
     carry_conditions_last,
@@ -32,6 +35,7 @@ def triton_workarounds(context: Context) -> tuple[Callable[[Any], Any], ...]:
         *((reduce_scattered_axes_by_bits,) if target is PORTABLE or context.options.step_down else ()),
         guard_flattening,
         carry_conditions_last,
+        spread_conditions,
         *((round_to_fp8,) if target.capability < 90 else ()),
         *((unpipeline_chained_matmuls,) if 100 <= target.capability < 120 else ()),
     )

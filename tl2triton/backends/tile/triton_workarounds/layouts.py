@@ -118,7 +118,7 @@ def _bits(sizes: tuple[int, ...]) -> int:
 
 
 def _reshaped(tile: Value, shape: tuple[int, ...]) -> Value:
-    result = Type(tile.type.dtype, shape)
+    result, tile = Type(tile.type.dtype, shape), parts(tile)[0] if op_of(tile) == "reshape" else tile
     if tile.type.shape == shape:
         return tile
     return call("reshape", result, tile, shape) if tile.type.shape else call("full", result, shape, tile, result.dtype)
