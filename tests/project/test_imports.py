@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "backends": {"hardware", "ir", "lir", "passes", "cuda_c"},
     "interpreter": {"hardware", "ir"},
     "toolchain": {"hardware", "cache", "interpreter"},
-    "explain": {"ir", "lir", "passes", "backends", "codegen"},
+    "explain": {"hardware", "ir", "lir", "passes", "backends", "codegen", "toolchain"},
     "profiler": {"ir", "frontend"},
     "pytorch": {"ir", "codegen"},
     "runtime": {

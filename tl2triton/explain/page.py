@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 from tl2triton.codegen.function import source_tag
 from tl2triton.explain.blocks import block_order, drawn_grid, picture
-from tl2triton.explain.report import Report, printable
+from tl2triton.explain.problems import Problem
+from tl2triton.explain.report import PROBLEMS, Report, printable
 from tl2triton.ir import build
 from tl2triton.ir.printer import show
 from tl2triton.ir.program import Kernel, Note
@@ -39,6 +40,8 @@ td { border-top: 1px solid var(--faint); padding: 0.25rem 0.6rem; vertical-align
 td:first-child { width: 12%; }
 td:nth-child(2) { width: 22%; }
 .costly td:nth-child(2) { color: #d9480f; font-weight: 600; }
+ol { margin: 0; }
+li { padding: 0.2rem; }
 figure { margin: 0; }
 svg { max-width: 100%; height: auto; }
 """
@@ -88,6 +91,8 @@ class _Page:
         yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
         yield f"<title>{_text(report.title)}</title>\n<style>{_STYLE}</style>\n<h1>{_text(report.title)}</h1>"
         yield f"<p>{_text(report.variant)} Click a line or a decision to see what belongs to it.</p>"
+        yield from (f"<h2>{PROBLEMS}</h2><ol>", *map(self._problem, report.problems), "</ol>")
+        yield from (f"<p>{_text(remark)}</p>" for remark in report.remarks())
         yield '<div class="panes"><section><h2>TileLang</h2><div class="pane">'
         yield from self._source()
         yield '</div></section><section><h2>Triton</h2><div class="pane">'
@@ -112,6 +117,14 @@ class _Page:
     def _line(self, number: int, text: str, tag: str | None) -> str:
         kind = "line comment" if text.lstrip().startswith("#") else "line"
         return f'<div class="{kind}" data-number="{number}"{self._link(tag)}>{_text(text)}</div>'
+
+    def _problem(self, problem: Problem) -> str:
+        tag = source_tag(problem.loc) if problem.loc else None
+        place = f"{tag}  {problem.loc.text}" if problem.loc else ""
+        return (
+            f'<li{self._link(tag)}><b>{_text(problem.what)}</b><br><code class="comment">{_text(place)}</code>'
+            f"<br>Change: {_text(problem.change)}</li>"
+        )
 
     def _row(self, note: Note) -> str:
         tag = source_tag(note.loc) if note.loc else None

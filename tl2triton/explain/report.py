@@ -1,4 +1,4 @@
-"""What a report says: each decision, and the source line that each generated line came from."""
+"""What a report says: likely speed problems, each decision, and the source line of each generated line."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from tl2triton import syntax
 from tl2triton.codegen.function import source_tag
 from tl2triton.codegen.module import Module
 from tl2triton.errors import Location
-from tl2triton.ir.program import Note
-from tl2triton.lir.nodes import LoweredProgram
+from tl2triton.explain.advice import likely_problems
+from tl2triton.explain.problems import Problem
+from tl2triton.hardware.target import PORTABLE
+from tl2triton.ir.program import Note, Program
+from tl2triton.lir.nodes import LoweredProgram, Stmt
 from tl2triton.lir.visit import walk
 from tl2triton.passes.context import Facts
+from tl2triton.toolchain.resources import MachineCode
+
+PROBLEMS = "Likely speed problems"
 
 _HEADINGS = {
     "backend": "Back end",
@@ -42,6 +48,8 @@ class Report:
     lowered: LoweredProgram
     module: Module
     facts: Facts
+    code: tuple[MachineCode, ...] = ()
+    """For each kernel, if the variant has been compiled."""
 
     @property
     def title(self) -> str:
@@ -57,6 +65,19 @@ class Report:
         unusual += ["the grid is large"] * facts.large_grid
         return f"The variant for calls where {'; '.join(unusual)}." if unusual else "The variant for aligned calls."
 
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return likely_problems(self.lowered, self.facts, self.code)
+
+    def remarks(self) -> Iterator[str]:
+        """What follows the problems."""
+        if not self.problems:
+            yield "None found."
+        if self.facts.target is PORTABLE:
+            yield "This is the portable code. A GPU may get other code: name one as the target, such as sm_90."
+        elif not self.code:
+            yield "The code is not compiled yet, so spills and fallbacks are unknown: call build() first."
+
     def sections(self) -> Iterator[tuple[str, list[Note]]]:
         for kind, heading in _HEADINGS.items():
             notes = [note for note in self.lowered.notes if note.kind == kind]
@@ -68,7 +89,13 @@ class Report:
         """Every source line that a statement or a decision names, by its tag."""
         stmts = (stmt for kernel in self.lowered.kernels for stmt in walk(kernel.body))
         found: dict[str, Location] = {}
-        for loc in (self.lowered.source.loc, *(stmt.loc for stmt in stmts), *(n.loc for n in self.lowered.notes)):
+        placed: tuple[Program | Stmt | Note | Problem, ...] = (
+            self.lowered.source,
+            *stmts,
+            *self.lowered.notes,
+            *self.problems,
+        )
+        for loc in (item.loc for item in placed):
             while loc and found.setdefault(source_tag(loc), loc) is loc:
                 loc = loc.caller
         return found

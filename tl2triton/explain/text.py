@@ -1,4 +1,4 @@
-"""The report as text: each decision with its reason, and the source beside the Triton."""
+"""The report as text: the likely speed problems, each decision with its reason, and the source beside the Triton."""
 
 from __future__ import annotations
 
@@ -7,15 +7,27 @@ from collections.abc import Iterator
 
 from tl2triton import syntax
 from tl2triton.codegen.function import source_tag
-from tl2triton.explain.report import Report, printable
+from tl2triton.explain.report import PROBLEMS, Report, printable
 
 
 def text(report: Report) -> str:
-    return "".join(f"{printable(line).rstrip()}\n" for line in (*_decisions(report), *_listing(report)))
+    return "".join(
+        f"{printable(line).rstrip()}\n" for line in (*_opening(report), *_decisions(report), *_listing(report))
+    )
+
+
+def _opening(report: Report) -> Iterator[str]:
+    yield from (report.title, report.variant, "", PROBLEMS)
+    for number, problem in enumerate(report.problems, 1):
+        place, margin = f"{source_tag(problem.loc)}: " if problem.loc else "", " " * len(f"  {number}. ")
+        yield f"  {number}. {place}{problem.what}"
+        if problem.loc:
+            yield f"{margin}    {problem.loc.text}"
+        yield f"{margin}change: {problem.change}"
+    yield from (f"  {remark}" for remark in report.remarks())
 
 
 def _decisions(report: Report) -> Iterator[str]:
-    yield from (report.title, report.variant)
     for heading, notes in report.sections():
         yield from ("", heading)
         width = max(len(note.subject) for note in notes)

@@ -233,9 +233,11 @@ class Kernel(TileLangMembers):
         return self.triton_kernels[0]
 
     def explain(self, html: bool = False, target: Any = None) -> str:
-        """What became of each buffer, loop and annotation."""
+        """The likely speed problems, worst first, and what became of each buffer, loop and annotation."""
         variant = self.variant(target)
-        return (page if html else text)(Report(variant.lowered, variant.module, variant.facts))
+        built = next((built for built in tuple(self._builds.values()) if built.variant is variant), ())
+        code = tuple(binary.code for binary in built)
+        return (page if html else text)(Report(variant.lowered, variant.module, variant.facts, code))
 
     def build(self, target: Any = None) -> Build:
         """Compiles the code that `get_kernel_source` shows; the GPU need not be there. Portable code is for sm_90.
