@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from tl2triton.explain import compute, decisions, memory
 from tl2triton.explain.problems import Problem, Subject
@@ -19,7 +20,7 @@ _LEAST_COST = 1.2
 
 def likely_problems(lowered: LoweredProgram, facts: Facts, code: Sequence[MachineCode]) -> list[Problem]:
     """Worst first. `code` has an entry for each kernel, or none."""
-    kernels = zip(lowered.source.kernels, lowered.kernels, code or [None] * len(lowered.kernels), strict=True)
+    kernels = zip_longest(lowered.source.kernels, lowered.kernels, code)
     subjects = [Subject(lowered.source, *kernel, facts) for kernel in kernels]
     found = list(decisions.of_notes(lowered.notes, subjects)) if subjects else []
     for subject in subjects:

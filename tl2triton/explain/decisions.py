@@ -50,7 +50,7 @@ _COSTLY = {
 """By a note's decision: the cost, the problem, and the change."""
 
 _UNPIPELINED = {
-    "it may write memory that it later reads": "move the stores out of the loop, or into a tensor that it does not read",
+    "it may write memory that it later reads": "move the stores out of the loop, or to a tensor that it never reads",
     "its loads stand in a branch, where Triton does not run them ahead": "move the copies out of the branch",
     "more stages do not fit in shared memory": _FIT,
     "a faster plan did not fit": _FIT,
@@ -62,18 +62,15 @@ _UNPIPELINED = {
 def of_notes(notes: Sequence[Note], subjects: Sequence[Subject]) -> Iterator[Problem]:
     target = subjects[0].target
     declined = [note for note in notes if note.kind == "backend" and "Gluon back end declined" in note.reason]
+    gluon = "remove what made the Gluon back end decline" if declined else 'use backend="auto"'
     if not serves(target):
-        gluon = "run on NVIDIA's sm_80 or later, where the Gluon back end keeps it on the chip"
-    else:
-        gluon = (
-            "remove what made the Gluon back end decline" if declined else 'use backend="auto", with no plan options'
-        )
+        gluon = "run on NVIDIA's sm_80 or later, where Gluon keeps it on the chip"
     for note in notes:
         if note.decision == "global scratch":
             what = f"{note.subject} is kept in global scratch: {note.reason}"
             yield Problem(8, what, f"index it by the variables of its T.Parallel loop, or {gluon}", note.loc)
         elif note in declined:
-            yield Problem(2, f"whole tiles suit this kernel badly, but {note.reason}", "remove that cause", note.loc)
+            yield Problem(2, f"whole tiles are the second choice here: {note.reason}", "remove that cause", note.loc)
         elif note.decision in _COSTLY:
             cost, what, change = _COSTLY[note.decision]
             yield Problem(cost, f"{what.format(note.subject)}: {note.reason}", change, note.loc)

@@ -83,9 +83,18 @@ class _Lanes:
     """The threads, or the iterations of the loops that run at once, `repeats` times over."""
 
     active: np.ndarray
-    values: dict[Var | Buffer, Sample]
+    values: dict[Var | Buffer, Sample | None]
     repeats: float = 1
     loop: Stmt | None = None
+    parent: _Lanes | None = None
+    origin: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    """The lane of `parent` that each one continues."""
+
+    def find(self, key: Var | Buffer) -> Sample | None:
+        if key not in self.values and self.parent and (found := self.parent.find(key)):
+            value, source = found
+            self.values[key] = value[self.origin] if isinstance(value, np.ndarray) else value, source
+        return self.values.get(key)
 
     def times(self, axes: Sequence[Var], extents: Sequence[int], keep: bool = True) -> _Lanes:
         """With an inner box for each lane; or, unless they `keep`, with that box in place of them."""
@@ -93,10 +102,10 @@ class _Lanes:
         while own * math.prod(shown) > _MOST_LANES and max(shown) > 1:
             shown[shown.index(max(shown))] = (max(shown) + 1) // 2
         outer, *inner = np.indices((own, *shown)).reshape(len(shown) + 1, -1)
-        values = {key: (x[outer] if isinstance(x, np.ndarray) else x, of) for key, (x, of) in self.values.items()}
-        values.update((axis, (index, Source.PLAIN)) for axis, index in zip(axes, inner, strict=True))
         active = self.active[outer] if keep else np.ones(len(outer), bool)
-        return _Lanes(active, values, self.repeats * math.prod(extents) / math.prod(shown), self.loop)
+        lanes = _Lanes(active, {}, self.repeats * math.prod(extents) / math.prod(shown), self.loop, self, outer)
+        lanes.values.update((axis, (index, Source.PLAIN)) for axis, index in zip(axes, inner, strict=True))
+        return lanes
 
 
 class Traffic:
@@ -106,7 +115,7 @@ class Traffic:
         self._streams: dict[tuple[Buffer, bool, Stmt | None, float], Stream] = {}
         stores = [stmt for stmt in visit.walk(kernel.body) if visit.target_of(stmt)]
         self._computed = visit.written(stmt for stmt in stores if not (isinstance(stmt, Store) and _copies(stmt.value)))
-        values: dict[Var | Buffer, Sample] = {kernel.thread: (np.arange(kernel.threads), Source.PLAIN)}
+        values: dict[Var | Buffer, Sample | None] = {kernel.thread: (np.arange(kernel.threads), Source.PLAIN)}
         for var in (*program.sizes, *(param for param in program.params if isinstance(param, Var))):
             values[var] = _SIZE + (var.name in facts.ragged), Source.PLAIN
         for tensor in (param for param in program.params if isinstance(param, Buffer) and param.strides):
@@ -128,12 +137,15 @@ class Traffic:
             worst = max(worst, source)
             return value
 
-        return evaluate(node, leaf), worst
+        try:
+            return evaluate(node, leaf), worst
+        except OverflowError:  # NumPy refuses the largest uint64 constants.
+            return np.arange(len(lanes.active)), Source.UNKNOWN
 
     def _leaf(self, node: Expr, lanes: _Lanes) -> Sample:
         key = node.buffer if isinstance(node, Load) else node
-        if isinstance(key, Var | Buffer) and key in lanes.values:
-            return lanes.values[key]
+        if isinstance(key, Var | Buffer) and (found := lanes.find(key)):
+            return found
         operands = [self._sample(operand, lanes) for operand in node.operands]
         seed: Value = 0
         for value, _ in operands:
@@ -177,7 +189,7 @@ class Traffic:
                     is_known = source is Source.PLAIN and taken.any()
                     self._follow(arm, replace(lanes, active=taken) if is_known else lanes, in_parallel)
             for buffer in visit.written((stmt,)) if visit.blocks(stmt) or not isinstance(stmt, Store) else ():
-                lanes.values.pop(buffer, None)
+                lanes.values[buffer] = None
 
     def _steps(self, loop: For, lanes: _Lanes) -> _Lanes:
         step = Var("step")
@@ -186,8 +198,7 @@ class Traffic:
         if trips <= _SHORT_LOOP and fits and not any(map(visit.is_tile_operation, visit.walk(loop.body))):
             inner = lanes.times((step,), (trips,))
         else:
-            values = {**lanes.values, step: (int(trips > 1), Source.PLAIN)}
-            inner = _Lanes(lanes.active, values, lanes.repeats * trips, loop)
+            inner = _Lanes(lanes.active, {step: (int(trips > 1), Source.PLAIN)}, lanes.repeats * trips, loop, lanes)
         inner.values[loop.var] = self._sample(build.add(loop.start, build.mul(step, loop.step)), inner)
         return inner
 

@@ -36,7 +36,8 @@ def with_lines(kernel: Kernel) -> Kernel:
                 yield visit.map_blocks(stmt, lambda block: lay_out(block, inner))  # noqa: B023
                 continue
             by_thread = not axes and stmt in own.stmts
-            place: list[Piece] = ["block (", *_listed(kernel.blocks), ")", *[", thread ", kernel.thread] * by_thread]
+            place: list[Piece] = ["block (", *_listed(kernel.blocks), ")"]
+            place += [", thread ", kernel.thread] if by_thread else []
             indexed = {var for piece in stmt.formatted if isinstance(piece, Expr) for var in piece.variables}
             place += [piece for axis in axes if axis not in indexed for piece in (f", {axis.name}=", axis)]
             lines = tuple(_lines(stmt, place))

@@ -35,7 +35,10 @@ _Holder = Var | Buffer
 
 
 def _holders(nodes: Iterable[Expr]) -> set[_Holder]:
-    return {holder for node in nodes for holder in (*node.variables, *(load.buffer.root for load in node.loads))}
+    found: set[_Holder] = set()
+    for node in nodes:
+        found.update(node.variables, (load.buffer.root for load in node.loads))
+    return found
 
 
 def _defined(stmt: Stmt) -> set[_Holder]:

@@ -93,7 +93,9 @@ def _how(node: Expr, view: View, lane: int) -> str:
 
 def _nans(call: Call, tensor: Buffer) -> Elements:
     shape, strides = call.geometry(tensor)
-    offsets = reduce(np.add.outer, (np.arange(n) * step for n, step in zip(shape, strides, strict=True)), np.int64(0))
+    offsets = np.zeros((), np.int64)
+    for extent, stride in zip(shape, strides, strict=True):
+        offsets = np.add.outer(offsets, np.arange(extent) * stride)
     every = Elements(tensor, (), call.memory[tensor], np.ravel(offsets))
     found = np.flatnonzero(_is_nan(every.read()))
     return Elements(tensor, np.unravel_index(found, shape) if shape else (), every.memory, every.offsets[found])
