@@ -1,6 +1,6 @@
 """Triton functions that generated kernels call. A module gets a copy of each one that it uses."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
 
 import triton
 import triton.language as tl

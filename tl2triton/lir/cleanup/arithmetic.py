@@ -28,21 +28,19 @@ def plain_constants(value: Call, known: Known) -> Value:
     if not (compares or value.op in _PROMOTING or value.op == "where"):
         return value
     last = len(value.args) - 1
-    for position, beside in ((last, last - 1), (last - 1, last)):
-        operand, other = value.args[position], value.args[beside]
-        if operand.type.dtype in (INT32, FLOAT32) or other.type.dtype is INT32 or isinstance(other, Literal):
-            continue
-        number, narrow = _scalar(operand), _unwidened(operand)
+    pairs = [(n, value.args[n], value.args[beside]) for n, beside in ((last, last - 1), (last - 1, last))]
+    pairs = [(n, x, other) for n, x, other in pairs if not isinstance(other, Literal) and other.type.dtype is not INT32]
+    for position, operand, other in pairs:
+        number = None if operand.type.dtype in (INT32, FLOAT32) else _scalar(operand)
         small = isinstance(number, int) and INT32.lowest <= number <= INT32.highest
-        if is_pointer(other.type.dtype):
-            if small or narrow:
-                return _with(value, position, narrow or Literal(number))
-        elif number is not None:
-            if value.op in ("minimum", "maximum") and not small:
-                continue
-            if known.is_typed(other) or (small and (compares or (value.op in _NO_LARGER and position == last))):
-                return _with(value, position, Literal(number))
-        elif narrow and (compares or value.op in ("+", "-", "*")) and known.is_typed(other):
+        if is_pointer(other.type.dtype) or value.op in ("minimum", "maximum"):
+            takes_its_type = small and (is_pointer(other.type.dtype) or known.is_typed(other))
+        else:
+            takes_its_type = known.is_typed(other)
+        if number is not None and (takes_its_type or (small and (compares or (value.op in _NO_LARGER and position)))):
+            return _with(value, position, Literal(number))
+    for position, operand, other in pairs if compares or value.op in ("+", "-", "*") else ():
+        if (narrow := _unwidened(operand)) and (is_pointer(other.type.dtype) or known.is_typed(other)):
             return _with(value, position, narrow)
     return value
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tl2triton.lir.cleanup.known import number_in
 from tl2triton.lir.definitions import Definitions
-from tl2triton.lir.nodes import Assign, Block, Call, Expand, Literal, Lowered, Stmt, Symbol, Value, parts
+from tl2triton.lir.nodes import Assign, Block, Call, Do, Expand, Literal, Lowered, Stmt, Symbol, Value, parts
 from tl2triton.lir.ops import Trait
 from tl2triton.lir.rewrite import map_values
 from tl2triton.lir.visit import (
@@ -109,6 +109,10 @@ class _Follower:
                     rows[tile] = _Rows(_Holds.NAN, tuple(n for n in range(len(tile.type.shape)) if n != axis))
         changed: list[Assign] = []
         for stmt in rest[:_MOST_FOLLOWED]:
+            if isinstance(stmt, Do):
+                if _differs(self._rows_of(stmt, rows, bound)):
+                    return False
+                continue
             if isinstance(stmt, Assign):
                 found = self._rows_of(stmt, rows, bound)
                 rows.pop(stmt.target, None)
@@ -126,7 +130,7 @@ class _Follower:
         self._changed.update(changed)
         return True
 
-    def _rows_of(self, stmt: Assign, rows: dict[Symbol, _Rows], bound: Call) -> _Rows | None:
+    def _rows_of(self, stmt: Assign | Do, rows: dict[Symbol, _Rows], bound: Call) -> _Rows | None:
         found: dict[int, _Rows | None] = {}
         for value in post_order([stmt.value]):
             inner = [found[id(part)] for part in parts(value)]
@@ -141,7 +145,7 @@ class _Follower:
         return found[id(stmt.value)]
 
     def _meets_a_number(self, stmt: Stmt, value: Value, inner: Sequence[_Rows | None]) -> bool:
-        for rows, other_rows, other in ((*inner, parts(value)[1]), (*inner[::-1], parts(value)[0])):
+        for rows, other_rows, other in zip(inner, inner[::-1], parts(value)[::-1], strict=True):
             if rows and rows.holds is _Holds.BOUND and not other_rows and self._is_number(other, depth=0):
                 return not any(self._definitions.only(stmt, x) in self._changed for x in symbols_in([other]))
         return False

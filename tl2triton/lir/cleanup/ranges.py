@@ -27,7 +27,7 @@ def place_ranges(lowered: Lowered) -> Lowered:
         return [stmt]
 
     stmts = map_statements(lowered.body, written_out)
-    uses = Counter(part for value in all_values(stmts) for part in parts(value) if isinstance(part, Symbol))
+    uses = Counter[Value](part for value in all_values(stmts) for part in parts(value) if isinstance(part, Symbol))
     lone = {x for x, stmt in ranges.items() if uses[x] == 1 and stmt.target.hint in GENERIC_AXES}
     if lone:
         stmts = map_values(stmts, lambda _, x: ranges[x].value if isinstance(x, Symbol) and x in lone else x)

@@ -13,6 +13,7 @@ from tl2triton.lir.nodes import Assign, Block, Call, Expand, If, Literal, Lowere
 from tl2triton.lir.ops import Effect, Trait, call
 from tl2triton.lir.types import Type, is_pointer
 from tl2triton.lir.visit import (
+    all_values,
     assigned,
     blocks,
     effect_of,
@@ -37,31 +38,37 @@ def _merged(body: Block) -> Block:
     for stmt in body:
         stmt = map_blocks(stmt, _merged)
         out.append(_as_load(stmt) or stmt if isinstance(stmt, If) else stmt)
-        later = len(out) - 1
-        while (earlier := _previous_update(out, later)) is not None:
-            if not (both := _as_selection(out[earlier], out[later])):
-                break
-            del out[later]
-            out[earlier], later = both, earlier
+        later: int | None = len(out) - 1
+        while later is not None:
+            later = _merge_with_earlier(out, later)
     return tuple(out)
 
 
-def _previous_update(stmts: list[Stmt], later: int) -> int | None:
-    """Where the variable that a statement updates under a mask was last set, if the update can move there."""
-    stmt = stmts[later]
-    if not (isinstance(stmt, Assign) and _masked_update(stmt)):
+def _merge_with_earlier(stmts: list[Stmt], later: int) -> int | None:
+    """Joins a masked update to the one before it of its variable, if either can move. Gives the result's position."""
+    if not (update := _masked_update(stmts[later])):
         return None
-    inputs = set(symbols_in([stmt.value]))
-    is_pure = all(effect_of(x) is Effect.NONE for x in values_in([stmt.value]))
-    for position in reversed(range(max(later - _LONGEST_ARM, 0), later)):
-        other = stmts[position]
-        if isinstance(other, Assign) and other.target is stmt.target:
-            return position
-        if blocks(other) or stmt.target in symbols_in(operands(other)) or not inputs.isdisjoint(assigned((other,))):
+    for earlier in reversed(range(max(later - _LONGEST_ARM, 0), later)):
+        first, between = stmts[earlier], stmts[earlier + 1 : later]
+        if isinstance(first, Assign) and first.target is update[0]:
+            both = _as_selection(first, stmts[later])
+            if both and _can_pass(stmts[later], between):
+                stmts[earlier : later + 1] = [both, *between]
+                return earlier
+            if both and _can_pass(first, between):
+                stmts[earlier : later + 1] = [*between, both]
+                return later - 1
             break
-        if not is_pure and any(effect_of(x) is Effect.ACTS for x in values_in(operands(other))):
+        if blocks(first) or update[0] in symbols_in(operands(first)):
             break
     return None
+
+
+def _can_pass(stmt: Stmt, others: list[Stmt]) -> bool:
+    if not set(symbols_in(operands(stmt))).isdisjoint(assigned(others)):
+        return False
+    is_pure = all(effect_of(x) is Effect.NONE for x in values_in(operands(stmt)))
+    return is_pure or all(effect_of(x) is not Effect.ACTS for x in all_values(tuple(others)))
 
 
 def _where(mask: Value, a: Value, b: Value) -> Call:
@@ -154,7 +161,7 @@ def _as_load(branch: If) -> Stmt | None:
         return None
     mask = _both(branch.condition, given["mask"]) if "mask" in given else branch.condition
     whole = _reloaded(value, load, mask, number)
-    return whole and Assign(target, whole, loc=branch.body[0].loc)
+    return Assign(target, whole, loc=branch.body[0].loc) if whole else None
 
 
 def selections(value: Call, known: Known) -> Value:

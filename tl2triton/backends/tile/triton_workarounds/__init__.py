@@ -13,7 +13,7 @@ from typing import Any
 
 from tl2triton.backends.tile.triton_workarounds.alignment import hide_false_alignment
 from tl2triton.backends.tile.triton_workarounds.conversions import round_to_fp8
-from tl2triton.backends.tile.triton_workarounds.interpreter import spread_conditions
+from tl2triton.backends.tile.triton_workarounds.interpreter import complement_by_xor, spread_conditions
 from tl2triton.backends.tile.triton_workarounds.layouts import reduce_scattered_axes_by_bits
 from tl2triton.backends.tile.triton_workarounds.loops import (
     carry_conditions_last,
@@ -36,6 +36,7 @@ def triton_workarounds(context: Context) -> tuple[Callable[[Any], Any], ...]:
         guard_flattening,
         carry_conditions_last,
         spread_conditions,
+        complement_by_xor,
         *((round_to_fp8,) if target.capability < 90 else ()),
         *((unpipeline_chained_matmuls,) if 100 <= target.capability < 120 else ()),
     )

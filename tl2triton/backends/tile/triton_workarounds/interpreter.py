@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tl2triton.ir.dtypes import BOOL
+from tl2triton.lir.cleanup.known import Known
 from tl2triton.lir.nodes import Assign, Call, Literal, Lowered, Stmt, Symbol, Value, parts
 from tl2triton.lir.ops import call
 from tl2triton.lir.rewrite import map_statements, map_values
 from tl2triton.lir.types import Type
-from tl2triton.lir.visit import all_values, map_operands, with_parts
+from tl2triton.lir.visit import all_values, map_operands, op_of, with_parts
 
 
 def spread_conditions(lowered: Lowered) -> Lowered:
@@ -47,3 +48,22 @@ def _conditions(value: Value) -> list[int]:
         return []
     masks = [n for n, (name, _) in enumerate(value.keywords, len(value.args)) if name == "mask"]
     return [n for n in found if not isinstance(inner[n], Literal) or (is_atomic and n in masks)]
+
+
+def complement_by_xor(lowered: Lowered) -> Lowered:
+    """The interpreter of Triton 3.6 has no `~` of an unsigned integer."""
+
+    def is_complement(value: Value) -> bool:
+        return op_of(value) == "~" and value.type.dtype.kind == "uint"
+
+    def change(_: Value, value: Value) -> Value:
+        if not is_complement(value):
+            return value
+        (x,), dtype = parts(value), value.type.dtype
+        ones = int(dtype.highest)
+        return call("^", value.type, x, ones if known.is_typed(x) else call("full", Type(dtype), (), ones, dtype))
+
+    if not any(map(is_complement, all_values(lowered.body))):
+        return lowered
+    known = Known(lowered)
+    return replace(lowered, body=map_values(lowered.body, change))
