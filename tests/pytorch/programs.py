@@ -77,5 +77,5 @@ class Layer(torch.nn.Module):
     def forward(self, x):
         x, dtype = self.linear(x), self.weight.dtype if self.follow else torch.float32
         if self.ours:
-            return WEIGH(x, self.weight, factor=0.5, dtype=dtype)
+            return WEIGH(x, self.weight, factor=0.5, dtype=str(dtype))
         return (x.float() * self.weight.float() * 0.5).to(dtype)

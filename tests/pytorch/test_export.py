@@ -26,7 +26,7 @@ class Model(torch.nn.Module):
         self.own = tl2triton.compile(with_triton, -1)
 
     def forward(self, x):
-        total = WEIGH(x, self.weight, factor=2.0, negate=True, dtype=torch.float32).detach() + 1
+        total = WEIGH(x, self.weight, factor=2.0, negate=True, dtype="float32").detach() + 1
         accumulate(total, scale(x, 0.5), x.shape[0])
         old, pairs = move(total, None)
         accumulate(total, old, 3)

@@ -33,10 +33,10 @@ def copier(shape_of, out_shape_of=None):
 
 def test_sizes_come_from_the_tensors_and_the_rest_are_keywords():
     schema = str(torch.ops.programs.weigh.default._schema)
-    assert "*, SymInt? rows=None, SymInt? width=None, float? factor=None, bool? negate=None, ScalarType?" in schema
+    assert "*, SymInt? rows=None, SymInt? width=None, float? factor=None, bool? negate=None, str? dtype" in schema
     x, w = numbers(3, 8), numbers(8)
     assert torch.equal(WEIGH(x, w), x * w)
-    assert torch.equal(WEIGH(x.half(), w.half(), factor=2, negate=True, dtype=torch.half), (x * w * -2).half())
+    assert torch.equal(WEIGH(x.half(), w.half(), factor=2, negate=True, dtype=T.float16), (x * w * -2).half())
     assert torch.equal(FIRST_OF_EACH(w), w[::4]) and torch.equal(FIRST_OF_EACH(w, 1.0, step=3), w[::3] + 1)
     with pytest.raises(ValueError, match=r"X: expected shape \(2, 8\)"):
         WEIGH(x, w, rows=2)
@@ -134,6 +134,16 @@ def test_a_kernel_that_writes_more_than_its_operator_says_is_refused():
     assert tl2triton.register_op("tests::first", partial(first, clear=True))(x).item() == 1 and x[0] == 0
 
 
+def test_a_keyword_takes_the_type_of_its_annotation():
+    @tl2triton.jit(out_idx=[1])
+    def typed(kind: torch.dtype, factor: int | None = None, unseen=len):
+        return scale(factor or unseen("ab"), kind)
+
+    operator, x = tl2triton.register_op("tests::typed", typed), numbers(4)
+    assert "*, ScalarType kind, SymInt? factor=None)" in str(torch.ops.tests.typed.default._schema)
+    assert torch.equal(operator(x, kind=x.dtype), 2 * x) and torch.equal(operator(x, kind=x.dtype, factor=3), 3 * x)
+
+
 def test_a_function_that_no_sample_builds_says_what_to_do():
     @tl2triton.jit
     def named(kind: str):
@@ -149,7 +159,7 @@ def test_a_function_that_no_sample_builds_says_what_to_do():
 def test_autocast_converts_inputs_and_their_gradients(wrap):
     x, w = numbers(3, 8, dtype=torch.bfloat16).requires_grad_(), numbers(8).requires_grad_()
     with torch.autocast(DEVICE, torch.bfloat16):
-        wide, narrow = wrap(lambda x, w: (WEIGH(x, w), WEIGH(x, w, dtype=torch.half)))(x, w)
+        wide, narrow = wrap(lambda x, w: (WEIGH(x, w), WEIGH(x, w, dtype="float16")))(x, w)
     torch.testing.assert_close((wide, narrow), (x * w, (x * w).half()))
     torch.testing.assert_close(torch.autograd.grad(wide.sum(), (x, w)), (w.bfloat16().expand_as(x), x.float().sum(0)))
 

@@ -38,7 +38,7 @@ _KINDS = {
     bool: Kind("bool", bool, False),
     float: Kind("float", float, 1.0),
     str: Kind("str", str, "float16"),
-    dtype: Kind("ScalarType", dtype, torch.float16),
+    dtype: Kind("str", dtype, "float16"),
     torch.dtype: Kind("ScalarType", lambda value: value, torch.float16),
 }
 
