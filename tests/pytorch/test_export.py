@@ -59,10 +59,10 @@ def test_a_saved_graph_holds_its_kernels():
     torch.testing.assert_close(loaded.module()(x), Model()(x))
 
 
-def test_a_kernel_with_no_input_tensor_is_exported_not_run():
-    kernel = tl2triton.compile(echo("int32"), -1)
-    graph = torch.export.export(Calling(lambda x: x + kernel(5)), (numbers(1),), strict=False)
-    assert graph.module()(torch.ones(1, device=DEVICE)).item() == 6
+def test_kernels_of_scalars_alone_are_exported():
+    whole, flag, real = (tl2triton.compile(echo(dtype), -1) for dtype in ("int32", "bool", "float32"))
+    graph = torch.export.export(Calling(lambda x: x + whole(5) + flag(True) + real(2)), (numbers(1),), strict=False)
+    assert graph.module()(torch.ones(1, device=DEVICE)).item() == 9
 
 
 def test_a_graph_that_names_a_kernels_own_operator_loads():
@@ -97,7 +97,7 @@ def test_a_dynamic_size_that_a_call_fixes_is_reported(function):
 
 def test_a_later_format_is_refused():
     with pytest.raises(RuntimeError, match="exported by a later tl2triton"):
-        torch.ops.tl2triton.saved_kernel_1("later", "v2:", "r", [numbers(8)], [], [], [])
+        torch.ops.tl2triton.saved_kernel_1("later", "v2:", "r", [numbers(8)], [], [], "")
 
 
 LOAD = """

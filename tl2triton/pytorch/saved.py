@@ -18,13 +18,19 @@ from typing import Any
 import torch
 
 from tl2triton.codegen.embed import is_jit
+from tl2triton.codegen.launcher.call import Call
+from tl2triton.codegen.module import HELPERS
+from tl2triton.ir.expr import Buffer, Var
 from tl2triton.pytorch.shapes import allocator, as_returned, call_of, schema_result, schema_type
 
 MAX_OUTPUTS = 16
 _FORMAT = "v1"
-_ARGUMENTS = "str name, str kernel, str kinds, Tensor[] read, {written} written, SymInt[] integers, float[] floats"
+_ARGUMENTS = "str name, str kernel, str kinds, Tensor[] read, {written} written, SymInt[] integers, str floats"
 _KINDS = "rwif"
-"""A letter for each of those four lists. `kinds` has one for each argument of the kernel, or `-` for None."""
+"""A letter for each of those four lists. `kinds` has one for each argument of the kernel, or `-` for None.
+
+The floats are text, because AOTInductor cannot load a package with an infinite one.
+"""
 
 _LIBRARY = torch.library.Library("tl2triton", "FRAGMENT")
 _LOADED: dict[str, Any] = {}
@@ -49,14 +55,25 @@ def call(kernel: Any, args: Sequence[Any]) -> Any:
         raise TypeError(f"{kernel.program.name} takes {len(made.inputs)} arguments, got {len(args)}")
     if len(made.outputs) > MAX_OUTPUTS:
         raise ValueError(f"{kernel.program.name} has over {MAX_OUTPUTS} outputs; to export it, use register_op")
-    types = [schema_type(made, param) for param in made.inputs]
-    letters = ["w" if "!" in t else "r" if t.startswith("Tensor") else "f" if t == "float" else "i" for t in types]
-    kinds = "".join("-" if arg is None else letter for letter, arg in zip(letters, args, strict=True))
-    lists = [[arg for kind, arg in zip(kinds, args, strict=True) if kind == wanted] for wanted in _KINDS]
+    placed = [_placed(made, param, arg) for param, arg in zip(made.inputs, args, strict=True)]
+    kinds = "".join(kind for kind, _ in placed)
+    *lists, floats = [[arg for kind, arg in placed if kind == wanted] for wanted in _KINDS]
     text = _text(kernel)
     name = f"{kernel.program.name}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     operator = getattr(torch.ops.tl2triton, _operator_name("w" in kinds, len(made.outputs)))
-    return operator.default(name, text, kinds, *lists)
+    return operator.default(name, text, kinds, *lists, " ".join(map(repr, floats)))
+
+
+def _placed(call: Call, param: Buffer | Var, arg: Any) -> tuple[str, Any]:
+    """An argument's letter, and the argument as that list takes it."""
+    kind, dtype = schema_type(call, param), param.dtype
+    if kind.startswith("Tensor"):
+        return "-" if arg is None else "w" if param in call.written else "r", arg
+    if kind == "float":
+        return "f", HELPERS["as_float"](param.name, arg)
+    if isinstance(arg, torch.SymInt):
+        return "i", arg
+    return "i", HELPERS["as_int"](param.name, arg, dtype.lowest, dtype.highest)
 
 
 def _operator_name(writes: bool, outputs: int) -> str:
@@ -71,7 +88,8 @@ def _apply(how: Callable[[Any], Callable[..., Any]], name: str, text: str, kinds
     if name not in _LOADED:
         _LOADED.setdefault(name, _kernel(name, text))
     # AOTInductor gives None for an empty list.
-    sources = {kind: iter(items or ()) for kind, items in zip(_KINDS, lists, strict=True)}
+    items = [*(iter(items or ()) for items in lists[:-1]), map(float, lists[-1].split())]
+    sources = dict(zip(_KINDS, items, strict=True))
     return as_returned(how(_LOADED[name])(*(None if kind == "-" else next(sources[kind]) for kind in kinds)))
 
 
