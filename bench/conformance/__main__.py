@@ -41,6 +41,7 @@ def parse() -> argparse.Namespace:
     add("--upstream", type=Path, metavar="SITE", help="run on the tilelang package in this folder instead")
     add("--stage", choices=STAGES, default="run", help="; ".join(f"{name}: {what}" for name, what in STAGES.items()))
     add("--skip-text", action="store_true", help="set aside the statements that inspect generated text or TVM's IR")
+    add("--translate", action="store_true", help="call tile programs through portable modules, and count their lines")
     add("-k", "--only", type=re.compile, default="", metavar="REGEX", help="run only the listed functions that match")
     add("-j", "--workers", type=int, default=max(1, (os.cpu_count() or 1) - 2))
     add("--timeout", type=float, default=300, help="seconds for one test function")
@@ -55,8 +56,8 @@ def parse() -> argparse.Namespace:
     options.libraries = suites.libraries(options.corpus) if options.corpus else []
     if not options.suite:
         parser.error("give --suite or --corpus")
-    if options.stage == "time" and not options.out:
-        parser.error("--stage time needs --out")
+    if (options.stage == "time" or options.translate) and not options.out:
+        parser.error("--stage time and --translate need --out")
     if options.stage == "time" and options.skip_text:
         parser.error("--stage time has no --skip-text")
     if options.upstream and options.stage not in ("run", "time"):
@@ -121,13 +122,19 @@ def main() -> int:
     roots = {listing.stem: str(root.resolve()) for root, listing in options.suite}
     sys.path += [str(folder.resolve()) for folder in options.libraries]
     upstream = options.upstream and options.upstream.resolve()
-    settings = Settings(roots, options.stage, options.out, options.keep_all, upstream, options.skip_text)
+    settings = Settings(
+        roots, options.stage, options.out, options.keep_all, upstream, options.skip_text, options.translate
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         for result in run_all(todo, settings, options.workers, options.timeout, start + options.deadline):
             found[result.key] = result
             record(result, options)
     score = results.report(list(found.values()), options.stage)
+    if options.translate:
+        from bench.conformance import translations
+
+        score += f"\n\n{translations.summary(options.out / 'translations')}"
     if options.out:
         (options.out / "score.md").write_text(score + "\n")
     print(f"{score}\n\n{len(todo)} functions in {time.monotonic() - start:.0f} s")

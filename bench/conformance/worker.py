@@ -21,7 +21,7 @@ from typing import Any
 import pytest
 import torch
 
-from bench.conformance import dry, evidence, loading, timing
+from bench.conformance import dry, evidence, loading, timing, translations
 from bench.conformance.judge import Judge, Verdict, gpu_fault
 from bench.conformance.results import Result
 from bench.conformance.text import set_aside
@@ -48,6 +48,7 @@ class Settings:
     upstream: Path | None = None
     """The folder of upstream's package, if the tests are to run on that."""
     skip_text: bool = False
+    translate: bool = False
 
 
 def _home(module: Any) -> str:
@@ -148,6 +149,8 @@ def prepare(settings: Settings) -> list[Kernel]:
         loading.rewrite(set_aside, prefix="test_")
     if settings.stage not in ("run", "time"):
         dry.activate(settings.stage)
+    if settings.translate:
+        translations.watch(settings.out / "translations", settings.stage)
     if settings.skip_text:  # After the dry stages have replaced the call.
         evidence.watch(upstream=bool(settings.upstream))
     return kernels

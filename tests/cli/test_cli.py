@@ -173,7 +173,7 @@ def test_a_file_in_a_package_may_import_its_neighbours(command, tmp_path):
     (package / "__init__.py").write_text("STEP = 41")
     (package / "ops.py").write_text("from . import STEP\n" + SHIFT.replace("+ step", "+ STEP"))
     status, printed, _ = command("translate library_under_test/ops.py -D n=8")
-    assert status == 0 and "+ 41" in printed
+    assert status == 0 and re.search(r"STEP = .*41", printed)
 
 
 def test_names_strings_and_paths_do_not_become_code(command, tmp_path):
@@ -233,7 +233,7 @@ def test_names_on_the_command_line_are_read_as_python_reads_them(command):
     micro = "\N{MICRO SIGN}"
     source = SHIFT.replace("shift", f"{micro}s").replace("step", micro)
     status, text, errors = command(f"translate k.py:{micro}s -D n=8 -D {micro}=7", source)
-    assert status == 0 and "+ 7.0" in text, errors
+    assert status == 0 and re.search("\u03bc = .*7", text), errors
 
 
 def test_a_file_may_hold_proxies_and_change_the_working_folder(command, tmp_path):

@@ -34,13 +34,13 @@ def launched(monkeypatch):
     return names
 
 
-def test_a_call_that_breaks_the_usual_facts_goes_to_the_general_kernel(launched):
+def test_a_call_that_breaks_the_usual_facts_takes_pointers(launched):
     kernel = Kernel(matmul(T.dynamic("M")), -1, options={"access": "descriptor"})
     function, (a, b) = load_module(translate([kernel], "portable"))["matmul"], matmul_inputs()
     shifted = torch.cat([a.new_zeros(1), a.flatten()])[1:].view_as(a)
     for left in (a, shifted, a[:0], a[:37]):
         assert torch.equal(function(left, b), product(left, b))
-    assert launched == ["matmul_kernel", "matmul_general_kernel", "matmul_kernel"]
+    assert set(launched) == {"matmul_kernel"}
 
 
 def test_one_variants_module_refuses_a_call_that_breaks_its_facts():

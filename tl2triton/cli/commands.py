@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from argparse import Namespace
 
 from tl2triton.cli.errors import UsageError
-from tl2triton.cli.load import load_kernels, split_source
+from tl2triton.cli.load import load_kernels, loaded
+from tl2triton.cli.modules import split_source
 from tl2triton.cli.output import write
 from tl2triton.errors import CompileError
 from tl2triton.explain.report import printable
-from tl2triton.export import translate as translation
+from tl2triton.export.translate import translate_builds
 from tl2triton.hardware.device import current_target, target_named
 from tl2triton.hardware.target import Target
 from tl2triton.lir.nodes import LoweredKernel, ScratchArg
@@ -42,8 +44,12 @@ def _kernels(namespace: Namespace) -> dict[str, Kernel]:
 def translate(namespace: Namespace) -> int:
     target = _target(namespace.arch)
     _spare_source(namespace.source, namespace.output)
-    kernels = _kernels(namespace)
-    write(translation.translate(list(kernels.values()), target, list(kernels), fit=can_compile()), namespace.output)
+    configs, dynamic = getattr(namespace, "configs", ()), getattr(namespace, "dynamic", ())
+    with loaded(namespace.source, namespace.values, configs, dynamic, tuned=True) as (module, builds):
+        backend, echo = getattr(namespace, "backend", None), getattr(namespace, "echo", False)
+        text = translate_builds(builds, target, print, backend, can_compile(), inspect.getdoc(module), echo)
+    _spare_source(str(module.__file__), namespace.output)
+    write(text, namespace.output)
     return 0
 
 

@@ -1,16 +1,14 @@
-"""Runs a user's file, finds its kernels, and builds them with the values given by `-D`."""
+"""Finds the kernels of a user's module, and what the command line gives each to be built with."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import inspect
-import io
 import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.util import decode_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,66 +16,54 @@ from typing import Any
 from tl2triton import syntax
 from tl2triton.autotuner.decorator import TunedFunction
 from tl2triton.cli.errors import UsageError, users_code
-from tl2triton.cli.values import as_python_reads, parse_definitions, value_of
-from tl2triton.compat import install
+from tl2triton.cli.modules import module_at, split_source
+from tl2triton.cli.values import as_python_reads, parse_config, parse_definitions, value_of
+from tl2triton.export.configurations import Builds
+from tl2triton.export.recipe import PASS_CONFIGS, NoKernelError, Recipe
 from tl2triton.frontend import PrimFunc
-from tl2triton.frontend.functions import prim_func
+from tl2triton.frontend.functions import Variable, prim_func
 from tl2triton.frontend.source import signature_of
 from tl2triton.runtime import jit
 from tl2triton.runtime.kernel import Kernel
 
-_RUNS_ON_IMPORT = (
-    'the file is run to find its kernels; keep other work under `if __name__ == "__main__":`, '
-    "or use `tl2triton run --cpu --emit DIR`"
-)
+
+@contextlib.contextmanager
+def loaded(
+    source: str,
+    definitions: Sequence[str],
+    configs: Sequence[str] = (),
+    dynamic: Sequence[str] = (),
+    tuned: bool = False,
+) -> Iterator[tuple[ModuleType, list[Builds]]]:
+    """The module of `FILE[:NAME]`, and the kernels meant. Inside, what the user's code prints goes to standard error.
+
+    With `tuned`, a function under `autotune` is built in each configuration that it would try.
+    """
+    (path, name), texts = split_source(source), parse_definitions(definitions)
+    sets, sizes = list(map(parse_config, configs)), list(dict.fromkeys(map(as_python_reads, dynamic)))
+    for clash in sorted({key for one in sets for key in one}.intersection(sizes)):
+        raise UsageError(f"{clash} is in both --dynamic and --config; choose one")
+    with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
+        module = module_at(path)
+        chosen = _chosen(module, path, name)
+        with users_code(str(module.__file__)):
+            recipes = [_recipe(key, value, module, texts, sets, sizes, tuned) for key, value in chosen.items()]
+            _check_values(recipes, dict.fromkeys([*texts, *(key for one in sets for key in one), *sizes]))
+            try:
+                builds = [Builds(recipe, print) for recipe in recipes]
+            except NoKernelError as error:
+                raise UsageError(str(error)) from error
+        yield module, builds
 
 
-def split_source(source: str) -> tuple[Path, str | None]:
-    file, colon, name = source.rpartition(":")
-    if not colon or not name.isidentifier() or Path(source).exists():
-        return Path(source), None
-    return Path(file), as_python_reads(name)
+def load_configurations(source: str, definitions: Sequence[str], tuned: bool = True) -> dict[str, list[Kernel]]:
+    with loaded(source, definitions, tuned=tuned) as (_, builds):
+        return {one.recipe.name: [kernel for _, kernel in one.kernels] for one in builds}
 
 
 def load_kernels(source: str, definitions: Sequence[str]) -> dict[str, Kernel]:
-    """The kernels that `FILE[:NAME]` means, by name. What the file prints goes to standard error."""
-    (path, name), texts = split_source(source), parse_definitions(definitions)
-    with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
-        module = _run_file(path)
-        found = {key: _buildable(value) for key, value in _chosen(module, path, name).items()}
-        with users_code(str(path)):
-            taken = {key: _takes(item, texts, module) for key, item in found.items()}
-            _check_values(found, taken, texts)
-            return {key: _build(key, item, taken[key]) for key, item in found.items()}
-
-
-def load_configurations(source: str, definitions: Sequence[str]) -> dict[str, list[Kernel]]:
-    """As `load_kernels`, but a function under `autotune` has a kernel for each configuration that it would try."""
-    (path, name), texts = split_source(source), parse_definitions(definitions)
-    with contextlib.redirect_stdout(sys.stderr), _same_folder_after():
-        module = _run_file(path)
-        chosen = _chosen(module, path, name)
-        found = {key: _buildable(value) for key, value in chosen.items()}
-        with users_code(str(path)):
-            tuned = {key: value for key, value in chosen.items() if isinstance(value, TunedFunction)}
-            choices = {key: value.choices(**_takes(found[key], texts, module)) for key, value in tuned.items()}
-            first = {key: choices[key][0][1] if choices.get(key) else {} for key in found}
-            taken = {key: _takes(item, texts, module, first[key]) for key, item in found.items()}
-            _check_values(found, {key: first[key] | taken[key] for key in found}, texts)
-            return {key: _build_each(key, choices.get(key) or [(found[key], {})], taken[key]) for key in found}
-
-
-def _build_each(name: str, choices: Sequence[tuple[Any, dict[str, Any]]], values: dict[str, Any]) -> list[Kernel]:
-    """Like the tuner, it skips a configuration that the function refuses."""
-    kernels = []
-    for number, (item, config) in enumerate(choices, 1):
-        try:
-            kernels.append(_build(name, item, config | values))
-        except Exception as error:
-            if number == len(choices) and not kernels:
-                raise
-            print(f"{name} skips {config}: {type(error).__name__}: {error}")
-    return kernels
+    """The kernels that `FILE[:NAME]` means, by name."""
+    return {name: kernels[0] for name, kernels in load_configurations(source, definitions, tuned=False).items()}
 
 
 @contextlib.contextmanager
@@ -90,36 +76,13 @@ def _same_folder_after() -> Iterator[None]:
         os.chdir(folder)
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Runs the file as an import would, with its folder, or its package's, on the path."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    root, packages = path.resolve().parent, list[str]()
-    sys.path.insert(0, str(root))
-    while (root / "__init__.py").exists() and root != root.parent:
-        root, packages = root.parent, [root.name, *packages]
-    sys.path.insert(1, str(root))
-    name = ".".join([*packages, path.stem])
-    module = ModuleType(f"_{name}_" if name in sys.modules else name)
-    module.__file__, module.__package__ = str(path), ".".join(packages)
-    sys.modules[module.__name__], sys.argv = module, [str(path)]
-    install()
-    with users_code(str(path)):
-        code = compile(data, str(path), "exec", dont_inherit=True)
-        # Kernels are built from their text, and a pipe cannot be read twice.
-        linecache.cache[str(path)] = len(data), None, io.StringIO(decode_source(data)).readlines(), str(path)
-    with users_code(str(path), _RUNS_ON_IMPORT):
-        exec(code, vars(module))
-    return module
-
-
 def _chosen(module: ModuleType, path: Path, name: str | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
     compiled = [value.prim_func for value in vars(module).values() if isinstance(value, Kernel)]
     for key, value in vars(module).items():
-        if _is_kernel(value, str(path)) and not any(value is other for other in (*compiled, *found.values())):
+        if _is_kernel(value, str(module.__file__)) and not any(
+            value is other for other in (*compiled, *found.values())
+        ):
             found[key] = value
     if name is None and found:
         return found
@@ -173,20 +136,41 @@ def _buildable(value: Any) -> Any:
     return inner if isinstance(inner, jit.JitFunction) else value
 
 
-def _takes(item: Any, texts: Mapping[str, str], module: ModuleType, config: Any = ()) -> dict[str, Any]:
-    """Those of the values that are meant for an item, which also gets those of `config`."""
+def _recipe(
+    name: str,
+    value: Any,
+    module: ModuleType,
+    texts: Mapping[str, str],
+    sets: Sequence[Mapping[str, str]],
+    sizes: Sequence[str],
+    tuned: bool,
+) -> Recipe:
+    item = _buildable(value)
     if isinstance(item, Kernel | PrimFunc):
-        return {}
+        return Recipe(name, item)
     parameters, strings = signature_of(inspect.unwrap(item)).parameters, _strings(str(module.__file__))
-
-    def read(name: str) -> Any:
-        parameter = parameters.get(name) or inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
-        return value_of(texts[name], parameter, vars(module), strings)
-
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    own = {name: read(name) for name in texts if takes_any or name in parameters}
-    sizes = item.missing(**dict(config) | own) if isinstance(item, jit.JitFunction) and not takes_any else ()
-    return own | {name: read(name) for name in texts if name in sizes}
+
+    def read(given: Mapping[str, str], consts: Sequence[str] = (), flag: str = "-D") -> dict[str, Any]:
+        taken = (key for key in given if takes_any or key in parameters or key in consts)
+        kinds = {key: parameters.get(key) or inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in taken}
+        return {key: value_of(given[key], kind, vars(module), strings, flag) for key, kind in kinds.items()}
+
+    configs = [read(one, flag="--config") for one in sets]
+    known = {size: Variable(size) for size in sizes if size in parameters} | read(texts)
+    own = _own_configs(value, known) if tuned and not any(configs) and isinstance(value, TunedFunction) else []
+    first = {key: given for key, given in next(iter(own or configs), {}).items() if key != PASS_CONFIGS}
+    consts = [] if takes_any else _unknown(item, known | first)
+    configs = own or [read(one, consts, "--config") for one in sets] or [{}]
+    dynamic = [size for size in sizes if takes_any or size in parameters or size in consts]
+    return Recipe(name, item, read(texts, consts), configs, dynamic, bool(own))
+
+
+def _own_configs(function: TunedFunction, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [
+        config if configured is function.jit_impl else {**config, PASS_CONFIGS: configured.pass_configs}
+        for configured, config in function.choices(**values)
+    ]
 
 
 def _strings(file: str) -> set[str]:
@@ -194,36 +178,32 @@ def _strings(file: str) -> set[str]:
     return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
-def _missing(item: Any, values: Mapping[str, Any]) -> list[str]:
+def _unknown(item: Any, values: Mapping[str, Any]) -> list[str]:
+    """The arguments and `T.const` sizes that have no value. A factory's own errors are left for its build."""
     if isinstance(item, jit.JitFunction):
-        return item.missing(**values)
+        with contextlib.suppress(Exception):
+            return item.missing(**{name: value for name, value in values.items() if name != PASS_CONFIGS})
+        return []
     parameters = () if isinstance(item, Kernel | PrimFunc) else signature_of(item).parameters.values()
-    named = (
-        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    )
-    return [
-        parameter.name for parameter in named if parameter.default is parameter.empty and parameter.name not in values
-    ]
+    named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD) and x.default is x.empty)
+    return [parameter.name for parameter in named if parameter.name not in values]
 
 
-def _check_values(found: Mapping[str, Any], taken: Mapping[str, Mapping[str, Any]], given: Iterable[str]) -> None:
+def _missing(recipe: Recipe) -> list[str]:
+    known = {**recipe.values, **{size: Variable(size) for size in recipe.dynamic}}
+    distinct = {frozenset(config): config for config in reversed(recipe.configs)}.values()
+    return list(dict.fromkeys(name for config in distinct for name in _unknown(recipe.item, {**known, **config})))
+
+
+def _check_values(recipes: Sequence[Recipe], given: Iterable[str]) -> None:
     problems = [
-        f"{name} needs {' '.join(f'-D {value}=...' for value in missing)}"
-        for name, item in found.items()
-        if (missing := _missing(item, taken[name]))
+        f"{recipe.name} needs {' '.join(f'-D {value}=...' for value in missing)}"
+        for recipe in recipes
+        if (missing := _missing(recipe))
     ]
-    unused = [name for name in given if not any(name in own for own in taken.values())]
+    taken = {name for recipe in recipes for part in (recipe.values, recipe.dynamic, *recipe.configs) for name in part}
+    unused = [name for name in given if name not in taken]
     if unused and not problems:
-        problems.append(f"{' or '.join(found)} takes no value named {', '.join(unused)}")
+        problems.append(f"{' or '.join(recipe.name for recipe in recipes)} takes no value named {', '.join(unused)}")
     if problems:
-        raise UsageError("\n  ".join(problems + ["FILE:NAME picks one kernel"] * (len(found) > 1 and not unused)))
-
-
-def _build(name: str, item: Any, values: Mapping[str, Any]) -> Kernel:
-    if not isinstance(item, Kernel | PrimFunc):
-        item = (item.compile if isinstance(item, jit.JitFunction) else item)(**values)
-    if isinstance(item, jit.JitFunction | PrimFunc):
-        item = item.compile() if isinstance(item, jit.JitFunction) else jit.compile(item)
-    if not isinstance(item, Kernel):
-        raise UsageError(f"{name} returned {type(item).__name__}, not a kernel or a T.prim_func")
-    return item
+        raise UsageError("\n  ".join(problems + ["FILE:NAME picks one kernel"] * (len(recipes) > 1 and not unused)))

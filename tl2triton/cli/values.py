@@ -1,4 +1,4 @@
-"""Reads the values that `-D name=value` gives, as people type them."""
+"""Reads the values that `-D` and `--config` give, as people type them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 import contextlib
 import inspect
 import math
+import re
 import shlex
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ _CONSTANTS = {"true": True, "false": False}
 _SWITCHES = {"yes": True, "on": True, "y": True, "no": False, "off": False, "n": False}
 _NOTHING = ("none", "null")
 _ALWAYS_KNOWN = {"torch": torch, "math": math, "float": float}
+_SETTING = re.compile(r"\s*[^\W\d]\w*\s*=")
 _EXPECTED = {bool: "True or False", int: "an integer", float: "a number"}
 
 
@@ -34,14 +36,36 @@ def parse_definitions(definitions: Sequence[str]) -> dict[str, str]:
     return texts
 
 
+def parse_config(config: str) -> dict[str, str]:
+    """The same for `a=1,b=2`. A comma that no `name=` follows, or that is in brackets or quotes, is part of a value."""
+    parts = [""]
+    for piece in config.strip().rstrip(",").split(","):
+        if parts[-1] and _SETTING.match(piece) and _is_closed(parts[-1]):
+            parts.append("")
+        parts[-1] += "," * bool(parts[-1]) + piece
+    if not all(map(_SETTING.match, parts)):
+        raise UsageError(f"expected --config name=value,name=value, got --config {shlex.quote(config)}")
+    texts = parse_definitions(parts)
+    if len(texts) < len(parts):
+        raise UsageError(f"--config {shlex.quote(config)} gives a name twice; use one --config for each value")
+    return texts
+
+
+def _is_closed(text: str) -> bool:
+    bare = re.sub(r""""[^"]*"|'[^']*'""", "", text)
+    return sum(map(bare.count, "([{")) == sum(map(bare.count, ")]}")) and not {*bare} & {*"\"'"}
+
+
 def as_python_reads(name: str) -> str:
     """The micro sign in a source file, for one, names the Greek letter."""
     return unicodedata.normalize("NFKC", name)
 
 
-def value_of(text: str, parameter: inspect.Parameter, names: Mapping[str, Any], strings: Collection[str]) -> Any:
+def value_of(
+    text: str, parameter: inspect.Parameter, names: Mapping[str, Any], strings: Collection[str], flag: str = "-D"
+) -> Any:
     """A literal, an expression of the file's `names`, or else a word. `strings` are those that the file spells out."""
-    kind, given = _kind(parameter), f"-D {parameter.name}={shlex.quote(text)}"
+    kind, given = _kind(parameter), f"{flag} {parameter.name}={shlex.quote(text)}"
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(text)
     scope = {**_ALWAYS_KNOWN, **names}

@@ -1,4 +1,4 @@
-"""A whole Triton module: imports, helpers, kernels and their launchers. It needs only torch and triton."""
+"""One variant's module: imports, helpers, kernels and their launcher. It needs only torch and triton."""
 
 from __future__ import annotations
 
@@ -26,12 +26,11 @@ _HOMES = {_DESCRIPTOR: "triton.tools.tensor_descriptor", "GluonDescriptor": "tri
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One program of a module. `general` serves the calls for which the facts of `usual` do not hold."""
+    """One program of a module."""
 
     name: str
     usual: Specialization
     out_idx: Sequence[int] = ()
-    general: Specialization | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,41 +44,54 @@ class Module:
     """By line number, the source line that each line of a kernel came from."""
 
 
+class Preamble:
+    """What a module's launchers use beside their kernels. A helper is a function, a class or a statement's text."""
+
+    def __init__(self, names: Names, helpers: Mapping[str, Any]) -> None:
+        self._helpers, self._used = helpers, set[str]()
+        self._names = {name: names.fresh(name) for name in _HOMES} | {x: names.fresh(f"_{x}") for x in helpers}
+
+    def name(self, helper: str) -> str:
+        return self._names[helper]
+
+    def helper(self, name: str) -> str:
+        """Its name in the module, which will hold it."""
+        self._used.add(name)
+        return self._names[name]
+
+    def imports(self, device: DeviceCode) -> list[ast.stmt]:
+        imports = [*syntax.parse("import torch").body, *device.imports()]
+        for name in (name for name in _HOMES if name in self._used):
+            alias = self._names[name]
+            imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
+            imports.append(ast.ImportFrom(_HOMES[name], [imported], 0))
+        return sorted(imports, key=lambda node: getattr(node, "module", ""))
+
+    def copies(self) -> list[ast.stmt]:
+        return [_copy(x, helper, self._names[x]) for x, helper in self._helpers.items() if x in self._used]
+
+
 def generate(entries: Sequence[Entry]) -> Module:
     names = Names()
     launchers = tuple(names.fresh(entry.name, public=True) for entry in entries)
-    helper_names = {name: names.fresh(name) for name in _HOMES} | {name: names.fresh(f"_{name}") for name in HELPERS}
-    used: set[str] = set()
-
-    def helper(name: str) -> str:
-        used.add(name)
-        return helper_names[name]
-
-    device = DeviceCode(names)
+    preamble, device = Preamble(names, HELPERS), DeviceCode(names)
     functions: dict[LoweredKernel, str] = {}
     body: list[ast.stmt] = []
     for entry, name in zip(entries, launchers, strict=True):
-        for specialization, suffix in ((entry.usual, "kernel"), (entry.general, "general_kernel")):
-            for kernel in specialization.program.kernels if specialization else ():
-                body.append(definition := device.kernel(kernel, names.fresh(f"{name}_{suffix}", jit=True)))
-                functions[kernel] = definition.name
+        for kernel in entry.usual.program.kernels:
+            body.append(definition := device.kernel(kernel, names.fresh(f"{name}_kernel", jit=True)))
+            functions[kernel] = definition.name
         program = entry.usual.program.source
         with located(program.loc):
-            call = Call(program, entry.out_idx, names.scope(), helper)
-            body += syntax.parse(launcher(name, call, entry.usual, entry.general, functions)).body
-
-    imports = [*syntax.parse("import torch").body, *device.imports()]
-    for name in (name for name in _HOMES if name in used):
-        alias = helper_names[name]
-        imported = ast.alias(_DESCRIPTOR, None if alias == _DESCRIPTOR else alias)
-        imports.append(ast.ImportFrom(_HOMES[name], [imported], 0))
-    imports.sort(key=lambda node: getattr(node, "module", ""))
-    helpers = [_copy(name, helper_names[name]) for name in HELPERS if name in used]
+            call = Call(program, entry.out_idx, names.scope(), preamble.helper)
+            body += syntax.parse(launcher(name, call, entry.usual, functions)).body
     header = ast.Expr(ast.Constant("Translated from TileLang by tl2triton."))
-    source, origins = to_mapped_source([header, *imports, *device.definitions, *body, *helpers])
+    parts = [header, *preamble.imports(device), *device.definitions, *body, *preamble.copies()]
+    source, origins = to_mapped_source(parts)
     return Module(source, functions, launchers, origins)
 
 
 @functools.cache
-def _copy(helper: str, name: str) -> Any:
-    return verbatim(inspect.getsource(HELPERS[helper]).replace(f" {helper}", f" {name}", 1))
+def _copy(own_name: str, helper: Any, name: str) -> Any:
+    text = helper if isinstance(helper, str) else inspect.getsource(helper)
+    return verbatim(text.replace(f" {own_name}", f" {name}", 1).lstrip())

@@ -119,6 +119,17 @@ class _Printer(SourceGenerator):
         self.write(_UNWRAPPED + node.text.rstrip().replace("\n", f"\n{_UNWRAPPED}"))
         self.newline(extra=gap)
 
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
+        super().visit_FunctionDef(node)
+        self.newline(extra=1)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> None:
+        """Brackets an `and` inside an `or`."""
+        with self.delimit(node, node.op) as delimiters:
+            for position, operand in enumerate(node.values):
+                set_precedence(Precedence.highest if isinstance(operand, ast.BoolOp) else delimiters.p + 1, operand)
+                self.write(get_op_symbol(node.op, " %s ") if position else "", operand)
+
     def visit_Expr(self, node: ast.Expr) -> None:
         if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)):
             super().visit_Expr(node)
@@ -167,6 +178,11 @@ class _Printer(SourceGenerator):
 
     def visit_BinOp(self, node: ast.BinOp) -> None:
         """Brackets the operands of bitwise operators, whose precedence few readers remember."""
+        match node:
+            case ast.BinOp(ast.Constant(int(base)), ast.Pow(), ast.Constant(int(power))):
+                with self.delimit(node, node.op):
+                    self.write(f"{base}**{power}")
+                return
         if not isinstance(node.op, _BITWISE):
             super().visit_BinOp(node)
             return

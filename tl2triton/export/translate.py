@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tl2triton.codegen import module
-from tl2triton.codegen.launcher.function import Specialization
-from tl2triton.errors import UnsupportedError, located
-from tl2triton.failures import pass_over
+from tl2triton.codegen.standalone import module
+from tl2triton.codegen.standalone.family import Entry
+from tl2triton.export.configurations import Builds, Report
 from tl2triton.hardware import device as hardware
 from tl2triton.hardware.target import PORTABLE, Target
-from tl2triton.passes.context import Facts
-from tl2triton.runtime import settings
-from tl2triton.runtime.dispatch import Dispatcher
+from tl2triton.ir import visit
+from tl2triton.ir.stmt import For
+from tl2triton.passes.context import Options
+from tl2triton.runtime import settings, standalone
 from tl2triton.runtime.kernel import Kernel
-from tl2triton.runtime.variant import build
 
 
 def translate(
@@ -27,34 +25,40 @@ def translate(
     chosen = settings.named_target(target) or hardware.current_target()
     named = zip(kernels, names or [kernel.program.name for kernel in kernels], strict=True)
     return module.generate(
-        [_entry(kernel, name, chosen, fit and chosen is not PORTABLE) for kernel, name in named]
-    ).source
+        [standalone.entry_of(kernel, name, chosen, standalone.readable_options(kernel), fit) for kernel, name in named]
+    )
 
 
-def _entry(kernel: Kernel, name: str, target: Target, fit: bool) -> module.Entry:
-    """The usual variant, and beside it one that assumes nothing, unless the usual code already serves every call."""
+def translate_builds(
+    builds: Sequence[Builds],
+    target: Target,
+    report: Report,
+    backend: Any = None,
+    fit: bool = False,
+    doc: str | None = None,
+    echo: bool = False,
+) -> str:
+    """As `translate`, from the functions that build the kernels, so that numbers keep their names."""
 
-    def specialization(facts: Facts) -> Specialization:
-        variants = kernel.variants(facts, kernel.options)
-        return (build(variants, plainly=True).variant if fit else next(variants)).specialization
+    def options_of(kernel: Kernel) -> Options:
+        return replace(kernel.options, backend=backend) if backend else standalone.readable_options(kernel)
 
-    def serves(facts: Facts) -> bool:
-        """Whether the usual code is what these facts would give too."""
-        widened = module.Entry(kernel.program.name, replace(usual, facts=facts), kernel.out_idx)
-        with suppress(UnsupportedError):
-            return module.generate([widened]).source == kernel.variant_for(facts, usual.options).module.source
-        return False
+    entries = [one.entry(target, options_of, fit) for one in builds]
+    for entry in entries:
+        _report_costs(entry, target, report)
+    return module.generate(entries, doc, echo, report)
 
-    with located(kernel.program.loc):
-        dispatcher = Dispatcher(kernel.program, kernel.out_idx)
-    usual, anything = specialization(Facts(target)), dispatcher.general_facts(target)
-    if serves(anything):
-        return module.Entry(name, replace(usual, facts=anything), kernel.out_idx)
-    for guard in dispatcher.guards:
-        if guard.fact == "ragged" and serves(guard.admit(usual.facts)):
-            usual = replace(usual, facts=guard.admit(usual.facts))
-    try:
-        return module.Entry(name, usual, kernel.out_idx, specialization(anything))
-    except UnsupportedError as error:
-        pass_over(error, f"{name} will refuse unusual calls")
-        return module.Entry(name, usual, kernel.out_idx)
+
+def _report_costs(entry: Entry, target: Target, report: Report) -> None:
+    programs = [configuration.forms.plain.program for configuration in entry.configurations]
+    notes = [note for program in programs for note in program.notes]
+    if scratch := next((note for note in notes if note.decision == "global scratch"), None):
+        other = "--arch sm_90 --backend gluon" if target is PORTABLE else "--backend gluon"
+        report(f"{entry.name} keeps {scratch.subject} in global memory, which is slow; {other} avoids that")
+    for program in programs[:1]:
+        loops = (stmt for kernel in program.source.kernels for stmt in visit.walk(kernel.body) if isinstance(stmt, For))
+        asked = {loop.loc: loop.stages for loop in loops}
+        for note in (note for note in program.notes if note.kind == "loop" and "not fit" in note.reason):
+            stages = int("".join(filter(str.isdigit, note.decision)) or 1)
+            if stages < asked.get(note.loc, 0):
+                report(f"{note.loc}: the pipeline has {stages} of its {asked[note.loc]} stages, since {note.reason}")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import CompileError, UnsupportedError
-from tl2triton.frontend import flow, lazy, rebinding, values
+from tl2triton.frontend import flow, lazy, rebinding, survey, values
 from tl2triton.frontend.arrays import Array, Barrier, Pointer, Region, region
 from tl2triton.frontend.builder import Builder, active, current
 from tl2triton.frontend.flow import Branch, Looping, Repeating, decided
@@ -34,7 +34,7 @@ def assign(name: str, value: Any, variable: Thunk) -> Any:
         held = variable() if name != "_" else None
     except NameError:
         held = None
-    value = bind(name, value, held)
+    value = bind(name, survey.noted(name, value), held)
     if variable.__closure__ and name != "_" and value is not held:
         rebinding.bound(current(), variable.__closure__[0], value)
     return value

@@ -31,7 +31,7 @@ class MissingValueError(TypeError, ValueError):
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     return not is_standard and not file.startswith((_OWN, "<string>", "<frozen "))
 
@@ -40,7 +40,7 @@ def _chain(lines: Iterable[tuple[CodeType, int]]) -> Location | None:
     """The innermost user's line of a call chain that is given outermost first."""
     loc = None
     for code, line in lines:
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             inline = loc and code.co_name.startswith("<") and loc.file == code.co_filename
             text = files.line_of(code, line)
             loc = Location(code.co_filename, line, text, loc.caller if loc and inline else loc)
@@ -71,7 +71,7 @@ def _entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
 
 def _is_deliberate(entry: TracebackType) -> bool:
     code = entry.tb_frame.f_code
-    return _is_users(code.co_filename) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return is_users(code.co_filename) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from tl2triton.frontend import files
 from tl2triton.frontend.transformer import Transformer
 
 _POSTPONED = __future__.annotations.compiler_flag
+_NOTE = "__tl_note"
 _FORWARDREF = 3
 """`annotationlib.Format.FORWARDREF`, which earlier Pythons cannot import."""
 
@@ -64,15 +65,38 @@ def _copied(tree: ast.AST) -> Any:
 def _rewritten(text: files.Text, definition: ast.FunctionDef, free: tuple[str, ...]) -> CodeType:
     node = _copied(definition)
     node.body = Transformer(node).block(node.body)
+    return _compiled(text, node, free, _POSTPONED)
+
+
+def _noting(text: files.Text, definition: ast.FunctionDef, free: tuple[str, ...], flags: int) -> CodeType:
+    """After each of the function's own assignments, `__tl_note` says what its names are to hold."""
+    node = _copied(definition)
+    for owner in (node, *_own_statements(node)):
+        for block in filter(None, (getattr(owner, part, None) for part in ("body", "orelse"))):
+            block[:] = [new for stmt in block for new in (stmt, *_notes(stmt))]
+    return _compiled(text, node, free, flags)
+
+
+def _notes(stmt: ast.stmt) -> Iterator[ast.stmt]:
+    if isinstance(stmt, ast.Assign | ast.AnnAssign | ast.AugAssign) and stmt.value:
+        for target in stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]:
+            text = ast.unparse(stmt.value) if isinstance(target, ast.Name) else ""
+            for name in (x.id for x in getattr(target, "elts", [target]) if isinstance(x, ast.Name)):
+                note = syntax.parse(f"{name} = {_NOTE}({name!r}, {name}, {text!r})").body[0]
+                yield ast.increment_lineno(note, stmt.lineno - 1)
+
+
+def _compiled(text: files.Text, node: Any, free: tuple[str, ...], flags: int) -> CodeType:
+    name = node.name
     # The function's own name must not become a variable of the wrapper, or a recursive macro would not find itself.
     node.decorator_list, node.name, node.type_params = [], "__tl_function", []
     wrapper: Any = syntax.parse(f"def wrapper({', '.join(free)}): pass")
     wrapper.body[0].body = [node]
     # Assertions are part of the program, whatever Python's -O says.
-    code = compile(wrapper, text.filename, "exec", flags=_POSTPONED, dont_inherit=True, optimize=0)
+    code = compile(wrapper, text.filename, "exec", flags=flags, dont_inherit=True, optimize=0)
     while code.co_name != node.name:
         code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
-    code = code.replace(co_name=definition.name)
+    code = code.replace(co_name=name)
     files.attribute(code, text.trusted_copy)
     return code
 
@@ -140,8 +164,14 @@ class Source:
             return annotation
         return eval(annotation, {**self.function.__globals__, **self._enclosing, **self._closure(), **self._captured})
 
+    def noting(self, note: Callable[[str, Any, str | None], Any]) -> Callable[..., Any]:
+        """The plain function, but that `note` is told of each assignment, and gives the value to use."""
+        definition, cells = self.definition, {**self._cells, _NOTE: CellType(note)}
+        assert self._found is not None
+        return self._function(_noting(self._found[0], definition, tuple(cells), self.code.co_flags & _POSTPONED), cells)
+
     def rewritten(self, hooks: Mapping[str, Any]) -> Callable[..., Any]:
-        definition, original = self.definition, self.function
+        definition = self.definition
         assert self._found is not None
         shared = _nonlocal_names(definition)
         fixed = {**self._enclosing, **self._captured, **hooks}
@@ -149,6 +179,10 @@ class Source:
         cells = {**self._cells, **{name: CellType(fixed[name]) for name in own}}
         with located(self.location()):
             code = _rewritten(self._found[0], definition, tuple(cells))
+        return self._function(code, cells)
+
+    def _function(self, code: CodeType, cells: Mapping[str, CellType]) -> FunctionType:
+        original = self.function
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
         function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__

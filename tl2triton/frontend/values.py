@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tl2triton.errors import CompileError
-from tl2triton.frontend import outline
+from tl2triton.frontend import assumptions, outline
 from tl2triton.frontend.builder import Frame, active, current, locating, outside_its_block
 from tl2triton.frontend.dtypes import ElementType
 from tl2triton.frontend.lanes import emit_lanes, is_regular
@@ -154,6 +155,8 @@ class Value(Symbolic):
 
     def __bool__(self) -> bool:
         node, builder = expr(self), active()
+        if (assumed := assumptions.answer(node, sys._getframe(1))) is not None:
+            return assumed
         # Shapes with symbolic sizes are compared, and used as keys, by their structure.
         if isinstance(node, Op) and node.name in ("eq", "ne") and (builder is None or builder.is_known_at_launch(node)):
             return (node.args[0] is node.args[1]) == (node.name == "eq")

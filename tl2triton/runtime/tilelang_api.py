@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tl2triton.runtime import compile_flags
+from tl2triton.runtime import compile_flags, standalone
 from tl2triton.runtime.artifact import CompiledArtifact
 from tl2triton.runtime.pass_configs import COMPILE_FLAGS
 
@@ -148,7 +148,7 @@ class TileLangMembers(abc.ABC):
         if not (kernel_path or host_path):
             raise ValueError("export_sources needs kernel_path or host_path")
         for path in filter(None, (kernel_path, host_path)):
-            _write(path, self.get_kernel_source())
+            _write(path, standalone.source_of(self))
 
     def print_source_code(self, which: str = "kernel", file: str | None = None) -> None:
         self.export_sources(file) if file else self.show_source(which)

@@ -149,18 +149,20 @@ def test_check_prints_the_back_end_and_the_scratch(file, capsys, flags, lines):
     assert re.search(r"(?ms)^\s*backend\s+{}.*^\s*scratch\s+{}".format(*lines), capsys.readouterr().out)
 
 
-def test_translate_writes_gluon_only_for_a_named_gpu(file, capsys):
-    for flags, is_gluon in [("portable", False), ("sm_90", True), ("sm_90 --backend triton", False)]:
+def test_translate_writes_gluon_only_when_asked_and_says_when_it_would_help(file, capsys):
+    for flags, is_gluon in [("portable", False), ("sm_90", False), ("sm_90 --backend auto", True)]:
         assert cli(["translate", file, "--arch", *flags.split()]) == 0
-        source = capsys.readouterr().out
-        assert ("@gluon.jit" in source) == is_gluon and "import tl2triton" not in source
+        source, told = capsys.readouterr()
+        assert ("@gluon.jit" in source) == is_gluon != (
+            "--backend gluon avoids that" in told
+        ) and "import tl2triton" not in source
     assert cli(["translate", file, "--arch", "portable", "--backend", "gluon"]) == 1
     assert "sm_80 and later" in capsys.readouterr().err
 
 
 @pytest.mark.gpu
 def test_a_translated_module_runs(file, capsys):
-    assert cli(["translate", file, "--arch", "sm_90"]) == 0
+    assert cli(["translate", file, "--arch", "sm_90", "--backend", "gluon"]) == 0
     arguments, expected = scatter_call()
     load_module(capsys.readouterr().out)["scatter"](*arguments, result := torch.empty_like(expected))
     assert torch.equal(result, expected)

@@ -10,6 +10,7 @@ import tl2triton
 import tl2triton.language as T
 from tests.backends.gluon import calls, check
 from tests.rewrites import whole_numbers
+from tl2triton.export.translate import translate
 from tl2triton.hardware.target import TARGETS
 from tl2triton.runtime.variant import load_module
 
@@ -367,4 +368,4 @@ def test_the_planner_gives_a_chain_a_producer_where_there_is_tma(arch, backend):
 def test_a_translated_module_passes_its_descriptors_through_tritons_launcher():
     main, *args = chain()
     kernel, args = tl2triton.compile(main, out_idx=[3], backend="gluon"), [x.cuda() for x in args]
-    assert torch.equal(load_module(kernel.get_kernel_source())["main"](*args, 9), kernel(*args, 9))
+    assert torch.equal(load_module(translate([kernel], fit=True))["main"](*args, 9), kernel(*args, 9))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -188,30 +188,43 @@ class Call:
         return f"({number} * 2)" if place.packed else number
 
     def check_tensors(self) -> Iterator[str]:
-        for tensor in self.tensors:
-            types = ", ".join(f"torch.{name}" for name in torch_type_names(tensor.dtype))
-            args = [repr(tensor.name), self.name[tensor], f"[{types}]", self.shape(tensor), self.home(tensor)]
-            line = f"{self.helper('check_tensor')}({', '.join(args + [self.strides(tensor)] * bool(tensor.strides))})"
-            yield from (f"if {self.present(tensor)}:", f"    {line}") if tensor in self.optional else (line,)
+        return (line for tensor in self.tensors for line in self.check_tensor(tensor))
+
+    def check_tensor(self, tensor: Buffer) -> list[str]:
+        line = self.tensor_check(tensor)
+        return [f"if {self.present(tensor)}:", f"    {line}"] if tensor in self.optional else [line]
+
+    def tensor_check(self, tensor: Buffer) -> str:
+        types = ", ".join(f"torch.{name}" for name in torch_type_names(tensor.dtype))
+        args = [repr(tensor.name), self.name[tensor], f"[{types}]", self.shape(tensor), self.home(tensor)]
+        return f"{self.helper('check_tensor')}({', '.join(args + [self.strides(tensor)] * bool(tensor.strides))})"
+
+    def refusal(self, test: str, message: str, got: Iterable[Var] = (), ending: str = "") -> Iterator[str]:
+        """Raises where `test` holds. The message ends with the values of `got`, or of the expression `ending`."""
+        values = "".join(f" + {f', got {var.name} = '!r} + str({self.name[var]})" for var in got)
+        yield f"if {test}:"
+        yield f"    raise ValueError({message!r}{values}{f' + str({ending})' * bool(ending)})"
+
+    def check_ranges(self, ranges: bool) -> Iterator[str]:
+        return (line for size in self.sizes for line in self.check_range(size, ranges))
+
+    def check_range(self, size: Var, ranges: bool) -> Iterator[str]:
+        if size.dtype.bits < (64 if ranges else 32):
+            name, message = self.name[size], f"{size.name}: expected a size that fits {size.dtype}, got "
+            yield from self.refusal(f"{name} > {size.dtype.highest}", message, ending=name)
 
     def check_sizes(self, ranges: bool) -> Iterator[str]:
         """The program's own conditions, its grids, and with `ranges` that each size fits its type."""
-        for size in self.sizes:
-            if size.dtype.bits < (64 if ranges else 32):
-                name, message = self.name[size], f"{size.name}: expected a size that fits {size.dtype}, got "
-                yield f"if {name} > {size.dtype.highest}:"
-                yield f"    raise ValueError({message!r} + str({name}))"
+        yield from self.check_ranges(ranges)
         for size in self.program.sizes:
             if size in self.inputs:
-                yield f"if {self.name[size]} < 0:"
-                yield f"    raise ValueError({f'{size.name}: expected a size, got '!r} + str({self.name[size]}))"
+                name = self.name[size]
+                yield from self.refusal(f"{name} < 0", f"{size.name}: expected a size, got ", ending=name)
         for check in self.program.checks:
             with located(check.loc):
-                yield f"if {self.value(build.unary('not', build.cast(check.condition, BOOL)))}:"
+                test = self.value(build.unary("not", build.cast(check.condition, BOOL)))
             message = f"{check.text + ': ' if check.text else ''}expected {show(check.condition)}"
-            involved = sorted(check.condition.variables, key=lambda var: var.name)
-            values = "".join(f" + {f', got {var.name} = '!r} + str({self.name[var]})" for var in involved)
-            yield f"    raise ValueError({message!r}{values})"
+            yield from self.refusal(test, message, sorted(check.condition.variables, key=lambda var: var.name))
         for kernel in self.program.kernels:
             with located(kernel.loc):
                 yield from self._check_grid(kernel)
@@ -223,8 +236,7 @@ class Call:
             if scope.bounds(extent)[0] < 0 and not scope.proves(build.binary("ge", extent, 0)):
                 launched = "" if kernel.condition is build.TRUE else f"{self.value(kernel.condition)} and "
                 message = f"{self.program.name}: expected a grid extent of 0 or more, got {show(extent)} = "
-                yield f"if {launched}{self.value(extent)} < 0:"
-                yield f"    raise ValueError({message!r} + str({self.value(extent)}))"
+                yield from self.refusal(f"{launched}{self.value(extent)} < 0", message, ending=self.value(extent))
 
     # Results
 

@@ -96,12 +96,12 @@ class Launches:
                 launch.append(f"{name} = torch.{made}, device={call.device})")
                 args.append(self.scratch(name))
             else:
-                args.append(self._argument(kernel, arg))
+                args.append(self.argument(kernel, arg))
         launch.append(self.launch(kernel, grid, args))
         lines += [f"if {' and '.join(tests)}:", *indented(launch)] if tests else launch
         yield from lines if condition is build.TRUE else [f"if {call.value(condition)}:", *indented(lines)]
 
-    def _argument(self, kernel: LoweredKernel, arg: Argument) -> str:
+    def argument(self, kernel: LoweredKernel, arg: Argument) -> str:
         if isinstance(arg, ScalarArg):
             return self.call.value(arg.value)
         assert isinstance(arg, PointerArg | DescriptorArg)
@@ -149,21 +149,13 @@ class Launches:
         return f"{self.functions[kernel]}[{tuple_of(grid)}]({', '.join([*args, *keywords])})"
 
 
-def launcher(
-    name: str, call: Call, usual: Specialization, general: Specialization | None, functions: Mapping[LoweredKernel, str]
-) -> str:
-    """The launcher's text. A call that breaks the facts of `usual` goes to `general`, or with none is refused."""
-    body = list(call.check_arguments())
-    body += [*call.check_sizes(ranges=(general or usual).facts.wide), *call.allocate(call.outputs)]
-    guards = [guard for guard in call.guards() if not guard.admitted_by(usual.facts)]
-    for guard in guards:
-        if not (general and guard.admitted_by(general.facts)):
-            body += [f"if {guard.test}:", f"    raise ValueError({f'this module assumes that {guard.assumption}'!r})"]
-    launches = list(Launches(call, usual, functions).lines())
-    if general:
-        tests = dict.fromkeys(part for d in guards if d.admitted_by(general.facts) for part in d.tests)
-        unusual = Launches(call, general, functions).lines()
-        launches = [f"if {' or '.join(tests)}:", *indented(unusual), "else:", *indented(launches)]
+def launcher(name: str, call: Call, form: Specialization, functions: Mapping[LoweredKernel, str]) -> str:
+    """The text of one variant's launcher, which refuses a call that breaks the variant's facts."""
+    body = [*call.check_arguments(), *call.check_sizes(ranges=form.facts.wide), *call.allocate(call.outputs)]
+    for guard in call.guards():
+        if not guard.admitted_by(form.facts):
+            body += call.refusal(guard.test, f"this module assumes that {guard.assumption}")
+    launches = Launches(call, form, functions).lines()
     body += [f"with torch.cuda.device({call.device} if {call.device}.type == 'cuda' else -1):", *indented(launches)]
     body += [f"return {call.result}"] * bool(call.outputs)
     return "\n".join([f"def {name}({', '.join(call.name[param] for param in call.inputs)}):", *indented(body)])

@@ -1,0 +1,104 @@
+"""Translated modules as Triton and `torch.compile` take them."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+import torch.utils._triton
+import triton
+
+from tests import ptx
+from tests.support import DEVICE
+from tests.translate.sources import COUNT, MATMUL, SCALE, SOFTMAX, ramp
+from tests.translate.test_families import operands
+
+RUN = triton.JITFunction.run
+
+SCALARS = """
+@tilelang.jit(out_idx=[-1])
+def affine():
+    n, stride = T.dynamic("n"), T.dynamic("stride")
+
+    @T.prim_func
+    def main(X: T.StridedTensor((n,), (stride,), "float32"), a: T.float32, b: T.int32, Y: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, 32)) as block:
+            for i in T.Parallel(32):
+                Y[block * 32 + i] = T.tanh(X[block * 32 + i]) * a + b
+
+    return main
+"""
+TUNED = "--dynamic M -D N=64 -D K=64 --config block_M=32 --config block_M=64"
+LARGE = "-D M=256 -D N=256 -D K=512 -D block_M=128 -D block_N=128 -D block_K=64"
+
+
+def added(count, x):
+    total = x * 2
+    count(x, total)
+    return total
+
+
+CASES = {
+    "macros": (SOFTMAX, "-D height=6 -D width=16", lambda m, x: m.twice_kernel(x.abs().view(6, 16) + 1)),
+    "keywords": (SCALE, "--dynamic n --config negate=true --config negate=false", lambda m, x: m.scale(x, negate=True)),
+    "scalars": (SCALARS, "", lambda m, x: m.affine(x[::2], 1.5, 3)),
+    "written": (COUNT, "--dynamic n --config block=16 --config block=64", lambda m, x: added(m.count, x)),
+    "tuned": (MATMUL, TUNED, lambda m, x: m.matmul(x.repeat(64).view(-1, 64).half(), x[:64].diag().half())),
+    "pinned": (MATMUL, TUNED, lambda m, x: m.matmul(x[:64].diag().half(), x[:64].diag().half(), block_M=64)),
+    "stages": (MATMUL, LARGE, lambda m, x: m.matmul(x[:2].half().repeat(256, 256), x[2:4].half().repeat(512, 128))),
+    "tma": (
+        MATMUL,
+        f"{LARGE} --arch sm_90",
+        lambda m, x: m.matmul(x[:2].half().repeat(256, 256), x[2:4].half().repeat(512, 128)),
+    ),
+}
+
+
+@pytest.fixture
+def imported(translated, tmp_path):
+    def load(source, flags):
+        (path := tmp_path / "made.py").write_text(translated(source, flags).text)
+        spec = importlib.util.spec_from_file_location(tmp_path.name, path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module
+
+    return load
+
+
+@pytest.mark.parametrize("case", CASES if DEVICE == "cuda" else ["scalars", "written", "tma"])
+def test_a_launcher_makes_one_graph(imported, monkeypatch, case):
+    source, flags, call = CASES[case]
+    module, x, graphs = imported(source, flags), ramp(96) % 5, []
+    monkeypatch.setattr(triton.JITFunction, "run", RUN)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    torch.compiler.reset()
+    if DEVICE == "cuda":
+        expected = call(module, x)
+        for dynamic in (False, True):
+            torch.testing.assert_close(torch.compile(call, fullgraph=True, dynamic=dynamic)(module, x), expected)
+        return
+    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
+    torch.compile(call, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or (lambda *_: [x]))(module, x)
+    assert len(graphs) == 1 and "triton_kernel_wrapper" in graphs[0].code
+
+
+@pytest.mark.parametrize("case", ["macros", "keywords"])
+def test_the_compiled_code_gives_what_was_interpreted(translated, monkeypatch, case):
+    source, flags, call = CASES[case]
+    module, x = translated(source, flags), ramp(96)
+    expected = call(module, x)
+
+    def executed(function, *args, grid, warmup, **named):
+        ptx.launch(function, grid, *args, **named)
+
+    monkeypatch.setattr(triton.JITFunction, "run", executed)
+    torch.testing.assert_close(call(module, x.cpu()), expected.cpu())
+
+
+@pytest.mark.gpu
+def test_one_kernel_takes_tma_or_pointers(translated, launches):
+    made = translated(MATMUL, "--dynamic M --dynamic K -D N=256 -D block_M=128 -D block_N=128 --arch sm_90")
+    for m, k in ((256, 512), (77, 41), (0, 64)):
+        a, b, c = operands(m, 256, k)
+        assert torch.equal(made.matmul(a, b), c)
+    assert [launch["aligned"] for launch in launches] == [True, False, False] and made.text.count("def matmul_") == 1

@@ -1,0 +1,118 @@
+"""Chooses the lowerings of a kernel that its translated module holds."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tl2triton.backends import select
+from tl2triton.codegen.launcher.function import Specialization
+from tl2triton.codegen.standalone import module
+from tl2triton.codegen.standalone.draft import Forms
+from tl2triton.codegen.standalone.family import Configuration, Entry
+from tl2triton.errors import UnsupportedError, located
+from tl2triton.failures import pass_over
+from tl2triton.hardware.target import PORTABLE, TARGETS, Target
+from tl2triton.lir.nodes import DescriptorArg, LoweredProgram
+from tl2triton.passes.analysis.footprint import has_product
+from tl2triton.passes.canonicalize.intrinsics import needs_threads
+from tl2triton.passes.context import Facts, Options
+from tl2triton.runtime.dispatch import Dispatcher
+from tl2triton.runtime.variant import Variant, build
+from tl2triton.toolchain.compiler import can_compile
+
+Kernel = Any
+"""`runtime.kernel.Kernel`, which imports this module."""
+
+
+def readable_options(kernel: Kernel) -> Options:
+    """The kernel's own, with the tile back end unless another is asked for or needed."""
+    is_open = select.requested(kernel.options) == "auto" and not any(map(needs_threads, kernel.program.kernels))
+    return replace(kernel.options, backend="triton") if is_open else kernel.options
+
+
+def _is_particular(program: LoweredProgram) -> bool:
+    """Whether code gains by the usual facts. Triton finds out alignment itself for plain loads and stores."""
+    has_descriptor = any(isinstance(arg, DescriptorArg) for kernel in program.kernels for arg in kernel.args)
+    return has_descriptor or any(kernel.backend == "gluon" for kernel in program.kernels)
+
+
+def _fitting(variants: Iterator[Variant], first: Variant) -> Variant:
+    """The first that compiles and fits. Portable code is tried on the GPU that it is planned for."""
+    if first.facts.target is not PORTABLE:
+        return build(variants, plainly=True).variant
+    if not any(kernel.stage_bytes[0] or has_product(kernel.source.body) for kernel in first.lowered.kernels):
+        return first
+    originals = {}
+
+    def on_a_gpu(variant: Variant) -> Variant:
+        trial = copy.copy(variant)
+        vars(trial).pop("requests", None)
+        trial.facts, trial.rival, originals[trial] = replace(variant.facts, target=TARGETS["sm_90"]), None, variant
+        return trial
+
+    try:
+        return originals[build(map(on_a_gpu, variants), plainly=True).variant]
+    except UnsupportedError as error:
+        pass_over(error, "the portable module has the simplest plan, which may suit another GPU")
+        return list(originals.values())[-1]
+
+
+def forms_of(kernel: Kernel, target: Target, options: Options, fit: bool) -> Forms:
+    """One lowering for every call, and others only where that one would be wrong or much slower.
+
+    With `fit`, they are compiled, to see that they fit the target and meet no fault of its assembler.
+    """
+
+    def lowered(facts: Facts, compiled: bool = fit) -> Specialization:
+        first = next(kernel.variants(facts, options))
+        return (_fitting(kernel.variants(facts, options), first) if compiled else first).specialization
+
+    with located(kernel.program.loc):
+        anything = replace(Dispatcher(kernel.program, kernel.out_idx).general_facts(target), standalone=True)
+    usual, apart = Facts(target, standalone=True), replace(anything, overlapping=False)
+    may_be_particular = target is not PORTABLE or options.access == "descriptor"
+    is_particular = may_be_particular and _is_particular(lowered(usual, False).program)
+    # TMA's form is the more like the plain one, the fewer facts they differ in.
+    near = replace(apart, unaligned=frozenset(), ragged=frozenset())
+    if is_particular and options.backend == "triton" and _is_particular(lowered(near, False).program):
+        usual = near
+    special = lowered(usual) if is_particular and usual != apart else None
+    try:
+        if special and any(x.backend == "gluon" for x in special.program.kernels):
+            return Forms(lowered(anything), None, special, kernel.out_idx)
+        plain = lowered(apart)
+    except UnsupportedError as error:
+        special = special or lowered(usual)
+        pass_over(error, f"{kernel.program.name} will refuse unusual calls")
+        return Forms(special, out_idx=kernel.out_idx)
+    try:
+        aliased = lowered(anything) if anything.overlapping else None
+    except UnsupportedError as error:
+        pass_over(error, f"{kernel.program.name} will refuse tensors that share memory")
+        aliased = None
+    return Forms(plain, aliased, special if special and _is_particular(special.program) else None, kernel.out_idx)
+
+
+def forms_like(model: Forms, kernel: Kernel, change: Callable[[Specialization], Options]) -> Forms:
+    """Another kernel's lowerings, for the same facts as those of `model`."""
+
+    def like(form: Specialization | None) -> Any:
+        return form and kernel.variant_for(form.facts, change(form)).specialization
+
+    return Forms(like(model.plain), like(model.aliased), like(model.usual), kernel.out_idx)
+
+
+def entry_of(kernel: Kernel, name: str, target: Target, options: Options, fit: bool) -> Entry:
+    """A kernel that is already built has only its numbers."""
+    return Entry(name, [Configuration({}, lambda: forms_of(kernel, target, options, fit))])
+
+
+def source_of(kernel: Kernel) -> str:
+    """A module that serves every call that the kernel does."""
+    target = kernel.target
+    if target is PORTABLE and any(map(needs_threads, kernel.program.kernels)):
+        target = TARGETS["sm_90"]
+    return module.generate([entry_of(kernel, kernel.program.name, target, readable_options(kernel), can_compile())])
