@@ -53,7 +53,7 @@ def test_the_sources_autotune_list_is_used_and_trials_are_undone(translated):
     source = "@tilelang.autotune(configs=lambda n: [dict(block=b) for b in (16, 0, 64)])" + COUNT
     made, x, total = translated(source, "--dynamic", "n"), ramp(100), ramp(100)
     made.count(x, total)
-    assert torch.equal(total, 2 * x) and "leaves out 1 of 3" in made.told
+    assert torch.equal(total, 2 * x) and "skips {'block': 0}" in made.told
     assert [config.kwargs for config in made.COUNT_CONFIGS] == [{"block": 16}, {"block": 64}]
     assert made.count_autotuned.restore_value == ["Total"]
 

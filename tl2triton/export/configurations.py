@@ -96,12 +96,12 @@ class Builds:
             results = list(
                 zip(configs, (pool.map if threads and len(configs) > 1 else map)(made, configs), strict=True)
             )
-        failed = [error for _, error in results if isinstance(error, Exception)]
+        failed = [(item, error) for item, error in results if isinstance(error, Exception)]
         if len(failed) == len(results):
-            raise failed[0]
-        if failed:
-            reason = getattr(failed[0], "message", None) or repr(failed[0])
-            self._report(f"{self.recipe.name} leaves out {len(failed)} of {len(results)} configurations: {reason}")
+            raise failed[0][1]
+        for item, error in failed:
+            config, reason = item[0] if isinstance(item, tuple) else item, getattr(error, "message", error)
+            self._report(f"{self.recipe.name} skips {config}: {type(error).__name__}: {reason}")
         return [pair for pair in results if not isinstance(pair[1], Exception)]
 
     def _row(self, config: Mapping[str, Any]) -> dict[str, Any]:
