@@ -216,6 +216,19 @@ def test_padding_is_masked_once():
     assert "tl.sum(squares, axis=0)" in body and "&" not in body
 
 
+@pytest.mark.parametrize(("last", "step", "masks"), [(4, 0, 0), (5, 0, 1), (4, 1, 1)])
+def test_a_variable_that_stays_in_bounds_needs_no_mask(last, step, masks):
+    @T.prim_func
+    def main(X: T.Tensor((4, 8), "float32"), Y: T.Tensor((8,), "float32"), n: T.int32):
+        with T.Kernel(1):
+            row = T.alloc_var("int32", init=0)
+            for k in T.serial(last):
+                row = T.if_then_else(k < n, k, row + step)
+            T.copy(X[row, :], Y)
+
+    assert checked(main, whole_numbers(4, 8), torch.empty(8), 5 - 3 * step).count("mask=") == masks
+
+
 @pytest.mark.parametrize("n", [-70, 0, 70])
 def test_a_trip_count_is_a_plain_cdiv(n):
     @T.prim_func
@@ -249,8 +262,8 @@ def test_a_name_passes_on_only_where_triton_allows():
             T.clear(total)
 
             @T.macro
-            def add(value):
-                part = value + value
+            def add(x):
+                part = x + x
                 for i in T.Parallel(8):
                     total[i] += part * X[0, i] + part
 

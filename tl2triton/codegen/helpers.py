@@ -236,9 +236,17 @@ def unaligned(x):
 
 
 @triton.jit
+def reduce_pairs(x, how: tl.constexpr, axis: tl.constexpr, count: tl.constexpr):
+    """Reduces `count` axes of two elements. Along a longer one, Triton 3.6 and 3.7 may combine the wrong threads."""
+    for _ in tl.static_range(count):
+        x = tl.sum(x, axis) if how == "sum" else tl.max(x, axis) if how == "max" else tl.min(x, axis)
+    return x
+
+
+@triton.jit
 def as_mask(condition):
     """A scalar condition in a form that Triton's interpreter, too, can spread over a tile."""
-    return tl.full((), True, tl.int1) & condition
+    return tl.where(condition, True, False)
 
 
 @triton.jit

@@ -171,6 +171,9 @@ OPS: dict[str, Op] = {
     # Ways round faults of Triton.
     "opaque": Op("helpers.opaque", elementwise(1, NUMBERS), NONE),
     "unaligned": Op("helpers.unaligned", elementwise(1, INTEGERS), NONE),
+    "reduce_pairs": Op(
+        "helpers.reduce_pairs", rules.reduce_pairs, NONE, Trait.AWAITS, named=(None, None, "axis", "count")
+    ),
     "as_mask": Op("helpers.as_mask", rules.condition, NONE),
     "to_e4m3": Op("helpers.to_e4m3", lambda x: Type(E4M3, x.type.shape), NONE),
     "to_e5m2": Op("helpers.to_e5m2", lambda x: Type(E5M2, x.type.shape), NONE),

@@ -275,6 +275,14 @@ def reduce(tile: Value, axis: Value, combiner: Value | None = None) -> Type:
     return _without(tile, _axis(tile, axis))
 
 
+def reduce_pairs(tile: Value, how: Value, axis: Value, count: Value) -> Type:
+    shape, first = scan(tile, axis).shape, _axis(tile, axis)
+    end = first + _constant(count)
+    require(_constant(how) in ("sum", "max", "min"), f"it cannot reduce by {_constant(how)}")
+    require(shape[first:end] == (2,) * (end - first), f"{tile.type} has no {end - first} pairs from axis {first} on")
+    return Type(tile.type.dtype, shape[:first] + shape[end:])
+
+
 def dot(
     a: Value, b: Value, old: Value | None = None, input_precision: Value | None = None, out_dtype: Value | None = None
 ) -> Type:

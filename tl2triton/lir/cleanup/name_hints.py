@@ -93,7 +93,7 @@ class _Roles:
             spares = [word for word in words if word not in self._authors]
             is_generic = len(spans) == 1 and target.hint in GENERIC_AXES
             return [*spares, target.hint] if is_generic else [target.hint, *spares]
-        if target.hint:
+        if target.hint and not _is_made_up(stmt):
             self.of[target] = _Role("scalar" if kind == "data" and _is_index(target) else kind, _stem(target.hint))
             return []
         subjects = _subjects(kind, inner)
@@ -160,6 +160,11 @@ class _Roles:
         yield from (f"{name}_term" for name in users[-1:])
         yield from (f"{name}_{word}" for name in subjects[1:])
         yield "term"
+
+
+def _is_made_up(stmt: Assign) -> bool:
+    """Earlier steps call their temporaries `value` or `index`. An author who does so has it on the line."""
+    return stmt.target.hint in ("value", "index") and stmt.loc is not None and stmt.target.hint not in stmt.loc.text
 
 
 def _stem(name: str) -> str:

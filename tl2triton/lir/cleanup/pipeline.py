@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tl2triton.lir.cleanup.bounds import drop_true_masks
 from tl2triton.lir.cleanup.conditions import assign_long_conditions
 from tl2triton.lir.cleanup.copies import fold_copies, widen_once
 from tl2triton.lir.cleanup.cse import name_repeated_values
@@ -22,6 +23,7 @@ CLEANUP: tuple[Callable[[Any], Any], ...] = (
     fold_values,
     # Dead stores go first, since only a variable that is assigned once may stand in for its value.
     remove_dead_code,
+    drop_true_masks,
     drop_infinite_bounds,
     name_repeated_values,
     reuse_variables,

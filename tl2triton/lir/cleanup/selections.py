@@ -51,12 +51,12 @@ def _merge_with_earlier(stmts: list[Stmt], later: int) -> int | None:
     for earlier in reversed(range(max(later - _LONGEST_ARM, 0), later)):
         first, between = stmts[earlier], stmts[earlier + 1 : later]
         if isinstance(first, Assign) and first.target is update[0]:
-            both = _as_selection(first, stmts[later])
-            if both and _can_pass(stmts[later], between):
-                stmts[earlier : later + 1] = [both, *between]
+            merged = _as_selection(first, stmts[later])
+            if merged and _can_pass(stmts[later], between):
+                stmts[earlier : later + 1] = [merged, *between]
                 return earlier
-            if both and _can_pass(first, between):
-                stmts[earlier : later + 1] = [*between, both]
+            if merged and _can_pass(first, between):
+                stmts[earlier : later + 1] = [*between, merged]
                 return later - 1
             break
         if blocks(first) or update[0] in symbols_in(operands(first)):
@@ -116,10 +116,10 @@ def _mask_of(found: list[Term], rank: int) -> Value:
         Expand(test, tuple(axis in axes for axis in range(rank))) if 0 < len(axes) < rank else test
         for test, axes in found
     )
-    return reduce(_both, spread)
+    return reduce(both, spread)
 
 
-def _both(a: Value, b: Value) -> Value:
+def both(a: Value, b: Value) -> Value:
     shapes = [x.type.shape for x in (a, b) if x.type.shape]
     return call("&", Type(BOOL, tuple(map(max, zip(*shapes, strict=True)))), a, b)
 
@@ -159,7 +159,7 @@ def _as_load(branch: If) -> Stmt | None:
     given = dict(load.keywords)
     if "mask" in given and number_in(given["other"]) != number:
         return None
-    mask = _both(branch.condition, given["mask"]) if "mask" in given else branch.condition
+    mask = both(branch.condition, given["mask"]) if "mask" in given else branch.condition
     whole = _reloaded(value, load, mask, number)
     return Assign(target, whole, loc=branch.body[0].loc) if whole else None
 

@@ -19,7 +19,7 @@ from functools import reduce
 from tl2triton.ir import dtypes
 from tl2triton.ir.dtypes import INT32, DType
 from tl2triton.lir.nodes import Assign, Block, Call, Expand, Items, Literal, Lowered, Symbol, Value, parts
-from tl2triton.lir.ops import call
+from tl2triton.lir.ops import call, row
 from tl2triton.lir.rewrite import map_values
 from tl2triton.lir.types import Type
 from tl2triton.lir.visit import all_values, op_of, operands, post_order, walk
@@ -130,11 +130,12 @@ def _reduced_by_bits(reduction: Call) -> Value:
     shape = tile.type.shape
     if shape[axis.value] == 1:
         return reduction
-    tile = _reshaped(tile, (2,) * _bits(shape))
-    for _ in range(_bits((shape[axis.value],))):
-        tile = call(
-            reduction.op, Type(tile.type.dtype, tile.type.shape[1:]), tile, _bits(shape[: axis.value]), *combiner
-        )
+    tile, first, count = _reshaped(tile, (2,) * _bits(shape)), _bits(shape[: axis.value]), _bits((shape[axis.value],))
+    if not combiner and count > 1:
+        how, rest = row(reduction.op).spelling.removeprefix("tl."), Type(tile.type.dtype, tile.type.shape[count:])
+        return _reshaped(call("reduce_pairs", rest, tile, how, first, count), reduction.type.shape)
+    for _ in range(count):
+        tile = call(reduction.op, Type(tile.type.dtype, tile.type.shape[1:]), tile, first, *combiner)
     return _reshaped(tile, reduction.type.shape)
 
 
