@@ -24,11 +24,11 @@ class Known:
         self.definitions: Definitions = Definitions(lowered.body)
         given = (*lowered.params, *(stmt.index for stmt in walk(lowered.body) if isinstance(stmt, Loop)))
         self._loose: set[Symbol] = {x for x in given if not x.type.shape and x.type.dtype.is_integer}
-        pending = [symbol for symbol in self._loose if symbol.type.dtype is not INT32]
+        pending: list[Symbol] = [symbol for symbol in self._loose if symbol.type.dtype is not INT32]
         self._loose.update(symbol for symbol in given if symbol.type.dtype.is_float and not symbol.type.shape)
         readers = self.definitions.readers
         while pending:
-            loose = pending.pop()
+            loose: Symbol = pending.pop()
             keys: list[Assign | Symbol] = [loose, *self.definitions.assignments.get(loose, ())]
             for stmt in (reader for key in keys for reader in readers[key]):
                 if isinstance(stmt, Assign) and stmt.target not in self._loose and not self.is_typed(stmt.value):

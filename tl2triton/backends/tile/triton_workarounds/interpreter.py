@@ -56,6 +56,10 @@ def complement_by_xor(lowered: Lowered) -> Lowered:
     def is_complement(value: Value) -> bool:
         return op_of(value) == "~" and value.type.dtype.kind == "uint"
 
+    if not any(map(is_complement, all_values(lowered.body))):
+        return lowered
+    known: Known = Known(lowered)
+
     def change(_: Value, value: Value) -> Value:
         if not is_complement(value):
             return value
@@ -63,7 +67,4 @@ def complement_by_xor(lowered: Lowered) -> Lowered:
         ones = int(dtype.highest)
         return call("^", value.type, x, ones if known.is_typed(x) else call("full", Type(dtype), (), ones, dtype))
 
-    if not any(map(is_complement, all_values(lowered.body))):
-        return lowered
-    known = Known(lowered)
     return replace(lowered, body=map_values(lowered.body, change))
