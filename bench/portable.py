@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import math
 import multiprocessing
 import re
 import statistics
+import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 import tl2triton
 from bench import cases, tasks
-from bench.conformance.translations import measured
+from bench.conformance.translations import count, measured
 from bench.rows import ROWS
 from tl2triton.export.configurations import Builds
 from tl2triton.export.recipe import Recipe
@@ -29,7 +30,8 @@ def _translated(row):
     tl2triton.install()
     builds = Builds(Recipe("launch", cases.example(row)[0], {**row.shape, **row.tiles[0]}, dynamic=row.dynamic), print)
     text = translate_builds([builds], PORTABLE, print, fit=True)
-    return {"text": text, **measured(builds.kernels[0][1], text)}
+    kernel = builds.kernels[0][1]
+    return {"text": text, "file": count(Path(kernel.program.loc.file).read_text()), **measured(kernel, text)}
 
 
 def _function(row, side, text):
@@ -48,14 +50,35 @@ def _prepare(row, side):
     return made
 
 
+def _device_seconds(call):
+    """With the host's time hidden: the card waits until the host has queued every call."""
+    flush, pairs = torch.empty(256 << 20, dtype=torch.uint8, device="cuda"), []
+    time.sleep(0.05)
+    torch.cuda._sleep(20_000_000)
+    for _ in range(15):
+        pairs.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        flush.zero_()
+        pairs[-1][0].record()
+        call()
+        pairs[-1][1].record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
+
+
+def _host_microseconds(call):
+    best = min(timeit.repeat(call, torch.cuda.synchronize, number=20, repeat=3))
+    return best / 20 * 1e6
+
+
 def _time(row, text):
     args = cases.inputs(row, "cuda")
     functions = {side: _function(row, side, text) for side in ("portable", *PEERS)}
     cases.compare(functions["portable"](*args), cases.reference(row, args), row.tolerance)
-    rounds = [{side: tasks._seconds(partial(call, *args)) for side, call in functions.items()} for _ in range(2)]
+    rounds = [{side: _device_seconds(partial(call, *args)) for side, call in functions.items()} for _ in range(2)]
     best = {side: min(times[side] for times in rounds) for side in functions}
     uses_tma = "tma" in functions["tiles"].build().instructions
-    return {"tma": uses_tma, **{side: best[side] / best["portable"] for side in PEERS}}
+    host = {f"{side}_host": _host_microseconds(partial(functions[side], *args)) for side in ("portable", "tiles")}
+    return {"tma": uses_tma, **host, **{side: best[side] / best["portable"] for side in PEERS}}
 
 
 def main():
@@ -69,18 +92,21 @@ def main():
         prepared = {key: job.result() for key, job in jobs.items()}
     tl2triton.install()
     results = {row.name: prepared[row.name, "portable"] for row in rows}
-    print(
-        tasks.machine(),
-        "| Row | Without TMA | With TMA where it helps | Lines | Source |",
-        "|---|--:|--:|--:|--:|",
-        sep="\n",
-    )
+    print(tasks.machine())
+    print("| Row | To pointers | To the tile back end | Host µs, module and JIT | Lines of module, function and file |")
+    print("|---|--:|--:|--:|--:|")
     for row in rows:
-        result = results[row.name]
-        result |= _time(row, result["text"]) if torch.cuda.is_available() else dict.fromkeys(PEERS, math.nan)
-        speeds = f"{result['pointers']:.2f}× | {result['tiles']:.2f}×{'' if result.get('tma') else ' (no TMA)'}"
-        print(f"| {row.name} | {speeds} | {result['module']} | {result['source']} |", flush=True)
-    print(f"Median of lines over source: {statistics.median(x['module'] / x['source'] for x in results.values()):.2f}×")
+        result, times = results[row.name], "- | - | -"
+        if torch.cuda.is_available():
+            result |= _time(row, result["text"])
+            times = f"{result['pointers']:.2f}× | {result['tiles']:.2f}×{' (TMA)' * result['tma']} | "
+            times += f"{result['portable_host']:.0f}, {result['tiles_host']:.0f}"
+        print(f"| {row.name} | {times} | {result['module']}, {result['source']}, {result['file']} |", flush=True)
+    for part in ("source", "file"):
+        ratios = sorted(result["module"] / result[part] for result in results.values())
+        print(
+            f"Lines over the {part}'s: {ratios[0]:.2f}× to {ratios[-1]:.2f}×, median {statistics.median(ratios):.2f}×"
+        )
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
 

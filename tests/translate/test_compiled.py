@@ -102,3 +102,19 @@ def test_one_kernel_takes_tma_or_pointers(translated, launches):
         a, b, c = operands(m, 256, k)
         assert torch.equal(made.matmul(a, b), c)
     assert [launch["aligned"] for launch in launches] == [True, False, False] and made.text.count("def matmul_") == 1
+
+
+@pytest.mark.gpu
+def test_the_one_body_serves_offsets_past_int32_and_a_long_second_axis(translated):
+    source = """
+    @tilelang.jit(out_idx=[-1])
+    def bump(rows):
+        @T.prim_func
+        def main(X: T.Tensor((rows, 2048), "int8"), Y: T.Tensor((rows, 2048), "int8")):
+            with T.Kernel(2, rows) as (half, row):
+                for i in T.Parallel(1024):
+                    Y[row, half * 1024 + i] = X[row, half * 1024 + i] + 1
+        return main
+    """
+    x = torch.randint(0, 100, ((1 << 20) + 3, 2048), dtype=torch.int8, device="cuda")
+    assert torch.equal(translated(source, "--dynamic rows").bump(x), x + 1)

@@ -121,18 +121,18 @@ class Recipe:
                 passed = {
                     x: value for x, value in values.items() if not is_eager or x in (*self.values, *config, *changes)
                 }
-                return self._built(self._surveying(function), passed), found
+                return self._built(self._surveying(function, found), passed), found
             except (Exception, SystemExit):
                 return None
             finally:
                 function.__globals__.update(before)
 
-    def _surveying(self, function: FunctionType) -> Any:
+    def _surveying(self, function: FunctionType, found: survey.Survey) -> Any:
         """The item with no cache, and a factory's assignments noted, as a traced function's always are."""
         is_jit = isinstance(self.item, jit.JitFunction)
         inner: Callable[..., Any] = self.item.func if is_jit else self.item
         if inner is function and not (is_jit and self.item.mode == "eager"):
-            inner = Source(function).noting(survey.noted)
+            inner = Source(function).noting(found.note)
         return jit.JitFunction(inner, self.item.settings) if is_jit else inner
 
 

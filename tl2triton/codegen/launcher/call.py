@@ -94,9 +94,9 @@ class Call:
         return python_expression(node, self.name, self.helper)
 
     def shape(self, tensor: Buffer) -> str:
-        return tuple_of(map(self.value, self._extents(tensor)))
+        return tuple_of(map(self.value, self.extents(tensor)))
 
-    def _extents(self, tensor: Buffer) -> list[Expr]:
+    def extents(self, tensor: Buffer) -> list[Expr]:
         """A tensor's shape as torch has it, with 4-bit elements in pairs."""
         extents = list(tensor.shape)
         if tensor.dtype.bits == 4 and extents:
@@ -107,7 +107,7 @@ class Call:
 
     def strides(self, tensor: Buffer) -> str:
         if tensor.strides is None:
-            extents = self._extents(tensor)
+            extents = self.extents(tensor)
             return tuple_of(self._product(extents[axis + 1 :], 1) for axis in range(len(extents)))
         strides = list(tensor.strides)
         if tensor.dtype.bits == 4:
@@ -191,13 +191,13 @@ class Call:
         return (line for tensor in self.tensors for line in self.check_tensor(tensor))
 
     def check_tensor(self, tensor: Buffer) -> list[str]:
-        line = self.tensor_check(tensor)
-        return [f"if {self.present(tensor)}:", f"    {line}"] if tensor in self.optional else [line]
+        lines = self.tensor_checks(tensor)
+        return [f"if {self.present(tensor)}:", *(f"    {line}" for line in lines)] if tensor in self.optional else lines
 
-    def tensor_check(self, tensor: Buffer) -> str:
+    def tensor_checks(self, tensor: Buffer) -> list[str]:
         types = ", ".join(f"torch.{name}" for name in torch_type_names(tensor.dtype))
         args = [repr(tensor.name), self.name[tensor], f"[{types}]", self.shape(tensor), self.home(tensor)]
-        return f"{self.helper('check_tensor')}({', '.join(args + [self.strides(tensor)] * bool(tensor.strides))})"
+        return [f"{self.helper('check_tensor')}({', '.join(args + [self.strides(tensor)] * bool(tensor.strides))})"]
 
     def refusal(self, test: str, message: str, got: Iterable[Var] = (), ending: str = "") -> Iterator[str]:
         """Raises where `test` holds. The message ends with the values of `got`, or of the expression `ending`."""

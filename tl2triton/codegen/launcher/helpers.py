@@ -26,12 +26,11 @@ def check_tensor(
         raise ValueError(f"{name}: expected device {wanted}, got {tensor.device}")
     if tensor.layout != torch.strided:
         raise ValueError(f"{name}: expected a dense tensor, got {tensor.layout}")
-    has_addresses = not torch.compiler.is_compiling()
-    if has_addresses and type(tensor) is not torch.Tensor and tensor.numel() and not tensor.data_ptr():
+    if type(tensor) is not torch.Tensor and tensor.numel() and not tensor.data_ptr():
         raise TypeError(f"{name}: expected a tensor with memory of its own, got {type(tensor).__name__}")
-    if has_addresses and not tensor.untyped_storage().size() and tensor.numel():
+    if not tensor.untyped_storage().size() and tensor.numel():
         raise ValueError(f"{name}: expected a tensor with memory, got one whose storage was freed")
-    if has_addresses and tensor.is_neg():
+    if tensor.is_neg():
         raise ValueError(f"{name}: expected the values in memory, got a negated view; call resolve_neg()")
     if strides is None and not tensor.is_contiguous():
         raise ValueError(f"{name}: expected a contiguous tensor, got strides {tensor.stride()}")

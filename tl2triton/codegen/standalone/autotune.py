@@ -36,7 +36,7 @@ def find_site(draft: Draft, tuned: Sequence[str]) -> Site | str:
 
     sites = []
     stmt: Any
-    for block in [draft.launcher, *(x for stmt in trees.statements(draft.launcher) for x in trees.blocks(stmt))]:
+    for block in trees.all_blocks(draft.launcher):
         grid = None
         for stmt in block:
             if is_launch(stmt):

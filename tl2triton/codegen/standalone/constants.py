@@ -13,6 +13,8 @@ from tl2triton.codegen.names import Names
 from tl2triton.codegen.standalone import conditions, trees
 from tl2triton.codegen.standalone.conditions import Row
 from tl2triton.codegen.standalone.draft import ALIASED, STAGES, USUAL
+from tl2triton.codegen.standalone.formulas import formula
+from tl2triton.codegen.standalone.numbers import Probe
 
 _OWN_NAMES = {ALIASED: ("aliased",), USUAL: ("aligned",), STAGES: ("stages", "fitted_stages")}
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Name, ast.operator, ast.USub, ast.Load)
@@ -70,19 +72,29 @@ def _as_written(text: str | None, rows: Sequence[Row], name: str, known: Collect
     return None
 
 
+def _as_observed(name: str, rows: Sequence[Row], probes: Sequence[Probe], known: Collection[str]) -> ast.expr | None:
+    """The expression that a constant was seen to follow."""
+    told = [probe for probe in probes if probe.name != name and name in probe.values]
+    movers = [x for x in known if any(probe.name == x and probe.values[name] != rows[0][name] for probe in told)]
+    points = [(values, values[name]) for values in (*rows, *(probe.values for probe in told if probe.name in known))]
+    return formula(points, movers, "triton.cdiv") if movers else None
+
+
 def definitions(
     wanted: Collection[str],
     rows: Sequence[Row],
     names: Sequence[str],
     keywords: Sequence[str],
     texts: Mapping[str, str],
+    probes: Sequence[Probe],
 ) -> Iterator[ast.stmt]:
     """Assignments of the `wanted` among `names`, and of what those are made from. `keywords` are already set."""
     values: dict[str, ast.expr] = {}
     needed = set(wanted)
     for position, name in reversed(list(enumerate(names))):
         if name in needed and name not in keywords:
-            written = _as_written(texts.get(name), rows, name, [*keywords, *names[:position]])
+            known = list(dict.fromkeys([*keywords, *names[:position]]))
+            written = _as_written(texts.get(name), rows, name, known) or _as_observed(name, rows, probes, known)
             values[name] = written or conditions.choice(rows, [trees.literal(row[name]) for row in rows], keywords)
             needed.update(trees.constants_in(values[name]))
     for is_plain, group in itertools.groupby(reversed(values), lambda name: not trees.constants_in(values[name])):
@@ -98,7 +110,7 @@ def _together(nodes: Iterable[ast.expr]) -> ast.expr:
 def _lines(names: Sequence[str], width: Callable[[str], int]) -> list[list[str]]:
     lines: list[list[str]] = []
     for name in names:
-        if not lines or len(lines[-1]) == 6 or sum(map(width, [*lines[-1], name])) > _LINE:
+        if not lines or len(lines[-1]) == 8 or sum(map(width, [*lines[-1], name])) > _LINE:
             lines.append([])
         lines[-1].append(name)
     return lines

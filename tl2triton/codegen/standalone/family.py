@@ -55,6 +55,7 @@ class Family:
     draft: Draft
     rows: Sequence[Row]
     names: Sequence[str]
+    probes: Sequence[Probe]
     enlarged: Row
     """What the source has for the names of tiles that the planner made larger."""
 
@@ -141,4 +142,4 @@ def family_of(entry: Entry, write: Callable[[Forms], Draft], sketch: Callable[[F
         merged = joined(draft, merged, Fork(conditions.separating(own, done, keywords), own, done)) if merged else draft
         done += own
     assert merged is not None
-    return Family(merged, list(rows.values()), names, enlarged)
+    return Family(merged, list(rows.values()), names, probes.get(groups[0][0], ()), enlarged)

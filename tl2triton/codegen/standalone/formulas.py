@@ -43,6 +43,7 @@ _OF_TWO = (
     _Factor("cdiv(a, b)", lambda a, b: -(-a // b), 1),
     _Factor("a + b", lambda a, b: a + b, 2),
     _Factor("a - b", lambda a, b: a - b, 3),
+    _Factor("triton.next_power_of_2(a + b)", lambda a, b: _next_power_of_2(a + b), 3),
 )
 _Product = tuple[tuple[_Factor, tuple[str, ...]], ...]
 

@@ -3,20 +3,25 @@
 import torch
 
 
-def check(name: str, x: torch.Tensor, dtype: torch.dtype, shape: tuple, device: torch.device | None = None) -> tuple:
+def check(name: str, x: torch.Tensor, dtype: object, shape: tuple, device: object = None, dense: bool = True) -> tuple:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name}: expected a torch.Tensor, got {type(x).__name__}")
-    if x.dtype != dtype:
+    if x.dtype != dtype and not (isinstance(dtype, list) and x.dtype in dtype):
         raise TypeError(f"{name}: expected dtype {dtype}, got {x.dtype}")
-    if x.dim() != len(shape) or any(n != x.shape[i] for i, n in enumerate(shape) if not isinstance(n, str)):
+    if x.dim() != len(shape) or x.shape != tuple([x.size(i) if type(n) is str else n for i, n in enumerate(shape)]):
         raise ValueError(f"{name}: expected shape {shape}, got {tuple(x.shape)}")
     if device and x.device != device:
         raise ValueError(f"{name}: expected device {device}, got {x.device}")
-    if x.layout != torch.strided or not x.is_contiguous():
+    if x.layout != torch.strided or (dense and not x.is_contiguous()):
         raise ValueError(f"{name}: expected a contiguous tensor")
-    if not torch.compiler.is_compiling() and x.numel() and (x.is_neg() or not x.untyped_storage().data_ptr()):
+    if not torch.compiler.is_compiling() and (x.is_neg() or not x.untyped_storage().data_ptr()) and x.numel():
         raise ValueError(f"{name}: expected a tensor with memory that holds its values")
     return x.shape
+
+
+def check_strides(name: str, x: torch.Tensor, strides: tuple) -> None:
+    if x.numel() and any(x.size(i) > 1 and x.stride(i) != stride for i, stride in enumerate(strides)):
+        raise ValueError(f"{name}: expected strides {strides}, got {x.stride()}")
 
 
 def expect(holds: bool, message: str, /, **got: object) -> None:

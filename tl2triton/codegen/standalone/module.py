@@ -12,7 +12,8 @@ from tl2triton.codegen.module import HELPERS, Preamble
 from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
 from tl2triton.codegen.standalone import autotune, comments, constants, helpers, macros, sources, tidy, trees
-from tl2triton.codegen.standalone.draft import KEEP_SUBNORMALS, OPTION, Draft, Drafter, Forms, launches
+from tl2triton.codegen.standalone.draft import OPTION, Draft, Forms, launches
+from tl2triton.codegen.standalone.drafter import KEEP_SUBNORMALS, Drafter
 from tl2triton.codegen.standalone.family import Entry, Family, family_of
 
 _HELPERS: dict[str, Any] = {
@@ -120,9 +121,16 @@ class _Program:
 
     def _launcher(self) -> ast.FunctionDef:
         draft, rows, body = self.draft, self.rows, self.draft.launcher
+        if not any(draft.device in trees.names_in(stmt) for stmt in body if draft.device not in trees.targets(stmt)):
+            body[:] = [stmt for stmt in body if not draft.leader or draft.device not in trees.targets(stmt)]
         launching = [at for at, stmt in enumerate(body) if next(launches([stmt]), None)]
         if launching:
-            device = trees.filled(f"with torch.cuda.device({draft.device} if {draft.device}.type == 'cuda' else -1): 0")
+            index = (
+                f"{draft.leader}.get_device()"
+                if draft.leader
+                else f"{draft.device}.index if {draft.device}.type == 'cuda' else -1"
+            )
+            device = trees.filled(f"with torch.cuda.device({index}): pass")
             device.body, body[launching[0] : launching[-1] + 1] = body[launching[0] : launching[-1] + 1], [device]
         shown = {name: constants.shown_by(name, body, self.check) for name in self.chosen}
         shown = {name: x for name, x in shown.items() if x and any(row[name] != rows[0][name] for row in rows)}
@@ -135,7 +143,7 @@ class _Program:
         if enlarged := [f"{name} = {value}" for name, value in self.family.enlarged.items() if name in wanted]:
             lines += comments.comment(f"These tiles are faster than the source's {', '.join(enlarged)}.")
         usable = [name for name in self.family.names if name not in self.tuned]
-        lines += constants.definitions(wanted, rows, usable, self.chosen, self.entry.texts)
+        lines += constants.definitions(wanted, rows, usable, self.chosen, self.entry.texts, self.family.probes)
         function = trees.filled(f"def {self.name}({', '.join(draft.params)}): pass")
         for name in self.entry.keywords:
             function.args.kwonlyargs.append(ast.arg(trees.constant(name).id))

@@ -16,7 +16,10 @@ from tl2triton.codegen.standalone import conditions, trees
 from tl2triton.codegen.standalone.branches import alike
 from tl2triton.codegen.standalone.conditions import Row
 from tl2triton.codegen.standalone.draft import OPTION, Draft
-from tl2triton.codegen.standalone.formulas import Point, formula
+from tl2triton.codegen.standalone.formulas import formula
+
+_UNNAMED = ("num_warps", "axis", "tl.program_id", "tl.num_programs")
+"""Roles whose numbers follow the source's only by chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,40 +61,58 @@ def name_numbers(
     drafts: Sequence[Draft], rows: Sequence[Row], probes: Sequence[Probe], names: Sequence[str], keywords: Sequence[str]
 ) -> Draft:
     """Changes the first of `drafts` to stand for all. `keywords` are the `names` that tell the rows apart."""
-    base, known = drafts[0], dict[Any, ast.expr | None]()
+    base, namer = drafts[0], _Namer(rows, probes, names)
     doubles = {name for name, kernel in base.kernels.items() if "float64" in ast.dump(kernel)}
-    varying = [name for name in names if len(conditions.projected(rows, [name])) > 1]
     for (owner, stmt, slot), *others in list(zip(*map(_slots, drafts), strict=True)):
         own = [slot, *(other for _, _, other in others)]
-        points: list[Point] = [(row, x.value) for row, x in zip(rows, own, strict=True)]
-        differs = len({repr(value) for _, value in points}) > 1
-        told = [probe for probe in probes if id(slot.node) in probe.seen]
-        movers = {probe.name for probe in told if probe.seen[id(slot.node)] != slot.value}
-        role = (getattr(slot.parent, "arg", None) or "").removeprefix(OPTION)
-        node: ast.expr | None = None
-        if role in ("num_stages", "num_warps"):
-            # The planner moves these for its own reasons, so only a name that is the number itself will do.
-            same = (
-                name
-                for name in sorted(names, key=lambda x: x not in movers)
-                if name in (*movers, *keywords, *varying) and role == "num_stages"
+        role, values = _role(slot), [one.value for one in own]
+        node = None
+        if role == "num_stages":
+            node = namer.stages(values)
+        elif role not in _UNNAMED and (slot.value not in (0, 1) or not owner or len(set(values)) > 1):
+            is_loop = isinstance(stmt, ast.For)
+            manner = (
+                "tl.cdiv" if is_loop else "triton.cdiv",
+                is_loop or hasattr(stmt, "is_grid"),
+                owner not in ("", *doubles),
             )
-            node = next((trees.constant(x) for x in same if all(_is(row[x], value) for row, value in points)), None)
-        elif movers or differs:
-            points += [(probe.values, probe.seen[id(slot.node)]) for probe in told]
-            candidates = tuple(name for name in names if name in movers or (differs and name in varying))
-            is_count = isinstance(stmt, ast.For) or (not owner and isinstance(slot.parent, ast.Tuple | ast.BinOp))
-            manner = "tl.cdiv" if isinstance(stmt, ast.For) else "triton.cdiv", is_count, owner not in ("", *doubles)
-            key = tuple((id(values), repr(value)) for values, value in points), candidates, manner
-            if key not in known:
-                known[key] = formula(points, candidates, *manner)
-            node = known[key]
-        if node is None and differs:
-            node = conditions.choice(rows, [x.node for x in own], keywords)
+            node = namer.number(id(slot.node), values, manner)
+        if node is None and len(set(map(repr, values))) > 1:
+            node = conditions.choice(rows, [one.node for one in own], keywords)
         if node is not None:
             slot.put(trees.copied(node))
     return base
 
 
-def _is(first: Any, second: Any) -> bool:
-    return type(first) is type(second) and first == second
+def _role(slot: trees.Slot) -> str:
+    """The keyword that a literal is given by, or else the function that it is given to."""
+    if isinstance(slot.parent, ast.Call):
+        return ast.unparse(slot.parent.func)
+    return (getattr(slot.parent, "arg", None) or "").removeprefix(OPTION)
+
+
+class _Namer:
+    def __init__(self, rows: Sequence[Row], probes: Sequence[Probe], names: Sequence[str]) -> None:
+        self._rows, self._probes, self._names = rows, probes, names
+        self._varying = [name for name in names if len(conditions.projected(rows, [name])) > 1]
+        self._known: dict[Any, ast.expr | None] = {}
+
+    def stages(self, values: Sequence[Any]) -> ast.expr | None:
+        """The planner changes these for reasons of its own, so probes say little."""
+        named = (name for name in self._names if "stage" in name.lower())
+        same = (name for name in named if [repr(row[name]) for row in self._rows] == list(map(repr, values)))
+        return next(map(trees.constant, same), None)
+
+    def number(self, node: int, values: Sequence[Any], manner: tuple[str, bool, bool]) -> ast.expr | None:
+        """A probe that made other code may have paired the wrong statements, so a second try leaves those out."""
+        told = [probe for probe in self._probes if node in probe.seen]
+        for probes in (told, [probe for probe in told if probe.is_whole]):
+            movers = {probe.name for probe in probes if probe.seen[node] != values[0]}
+            movers.update(self._varying if len(set(values)) > 1 else ())
+            points = [*zip(self._rows, values, strict=True), *((probe.values, probe.seen[node]) for probe in probes)]
+            key = tuple((id(row), repr(value)) for row, value in points), manner
+            if key not in self._known:
+                self._known[key] = formula(points, [name for name in self._names if name in movers], *manner)
+            if self._known[key]:
+                return self._known[key]
+        return None

@@ -1,9 +1,10 @@
-"""Unshares what a kernel shares only because two numbers happen to be equal, and tidies up once they have names."""
+"""Small changes to a kernel's statements, so that its forms line up before they are merged, and read well after."""
 
 from __future__ import annotations
 
 import ast
 import copy
+import itertools
 import re
 from collections import Counter
 from typing import Any
@@ -12,6 +13,7 @@ from tl2triton.codegen.names import Names
 from tl2triton.codegen.standalone import trees
 from tl2triton.codegen.standalone.conditions import grouped
 
+_HARMLESS = re.compile(r"tl\.(?!atomic|store|inline_asm|device_)\w+|.*\.to|float", re.S)
 _FEW = 2
 """A vector that is used no more often is written out where it is used."""
 
@@ -47,6 +49,22 @@ def inline_strides(function: ast.FunctionDef) -> None:
         return ast.BinOp(node, ast.Mult(), ast.Constant(products[node.id])) if is_use else None  # type: ignore[arg-type,attr-defined]
 
     trees.replaced(function, product)
+
+
+def drop_repeated_barriers(function: ast.FunctionDef) -> None:
+    """Of three barriers with nothing but loads and arithmetic between them, the middle one orders nothing."""
+
+    def is_barrier(stmt: ast.stmt) -> bool:
+        return trees.is_call(getattr(stmt, "value", None), "tl.debug_barrier")
+
+    def only_reads(stmt: ast.stmt) -> bool:
+        called = (ast.unparse(node.func) for node in ast.walk(stmt) if isinstance(node, ast.Call))
+        return isinstance(stmt, ast.Assign | ast.AugAssign) and all(map(_HARMLESS.fullmatch, called))
+
+    for block in trees.all_blocks(function.body):
+        runs = itertools.groupby(list(block), lambda stmt: is_barrier(stmt) or only_reads(stmt))
+        for stmt in [x for _, run in runs for x in list(filter(is_barrier, run))[1:-1]]:
+            block.remove(stmt)
 
 
 def staged_ranges(function: ast.FunctionDef, has_one_stage: bool) -> None:

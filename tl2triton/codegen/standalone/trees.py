@@ -94,6 +94,10 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
             yield from statements(block)
 
 
+def all_blocks(body: list[ast.stmt]) -> list[list[ast.stmt]]:
+    return [body, *(block for stmt in statements(body) for block in blocks(stmt))]
+
+
 def head(stmt: ast.AST) -> Iterator[ast.AST]:
     """A statement's nodes, without the statements inside it."""
     for child in ast.iter_child_nodes(stmt):
