@@ -66,10 +66,11 @@ def name_numbers(
     for (owner, stmt, slot), *others in list(zip(*map(_slots, drafts), strict=True)):
         own = [slot, *(other for _, _, other in others)]
         role, values = _role(slot), [one.value for one in own]
+        is_axis = owner and slot.value in (0, 1) and not isinstance(slot.parent, ast.BinOp)
         node = None
         if role == "num_stages":
             node = namer.stages(values)
-        elif role not in _UNNAMED and (slot.value not in (0, 1) or not owner or len(set(values)) > 1):
+        elif role not in _UNNAMED and (not is_axis or len(set(values)) > 1):
             is_loop = isinstance(stmt, ast.For)
             manner = (
                 "tl.cdiv" if is_loop else "triton.cdiv",
