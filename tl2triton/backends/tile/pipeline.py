@@ -14,6 +14,7 @@ from tl2triton.backends.tile.triton_workarounds import triton_workarounds
 from tl2triton.backends.tile.triton_workarounds.accumulators import widen_accumulators
 from tl2triton.backends.tile.vectorize import vectorize
 from tl2triton.errors import UnsupportedError, located
+from tl2triton.hardware.target import PORTABLE, TARGETS
 from tl2triton.ir.expr import Buffer, Var
 from tl2triton.ir.program import Kernel, Note, Program
 from tl2triton.ir.schedule import without_schedule
@@ -106,7 +107,8 @@ def _plan_and_emit(
     blocks = map_blocks(kernel, context, plan)
     emitted = vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks)
     lowered = runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context)), show, verify)
-    hazards = Hazards(lowered.body, context.facts.target)
+    may_meet_sm_90 = context.facts.standalone and context.facts.target is PORTABLE
+    hazards = Hazards(lowered.body, TARGETS["sm_90"] if may_meet_sm_90 else context.facts.target)
     if not (hazards.with_tma and tma_in_loops):
         return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
     reason = "ptxas would miscompile a product whose left operand stays in registers"

@@ -27,7 +27,7 @@ _MIN_THREADS_IN_ROW = 4
 
 
 def narrow_rows(kernel: Kernel, context: Context) -> Kernel:
-    if context.options.schedule == "literal" or context.facts.target.backend != "cuda":
+    if context.options.schedule == "literal" or context.planned_for.backend != "cuda":
         return kernel
     counts = _row_reductions(kernel.body)
     if not counts or has_product(kernel.body) or kernel.thread in visit.variables(kernel.body):

@@ -39,7 +39,7 @@ def cheapen_conversions(kernel: Kernel, context: Context) -> Kernel:
             return loop
         return visit.map_blocks(loop, lambda body: visit.rewrite_block(body, lambda node: _by_addition(node, scope)))
 
-    if not has_product(kernel.body) or context.facts.target.backend != "cuda" or context.options.schedule == "literal":
+    if not has_product(kernel.body) or context.planned_for.backend != "cuda" or context.options.schedule == "literal":
         return kernel
     return replace(kernel, body=transform_scoped(kernel.body, context.scope(kernel), change))
 
