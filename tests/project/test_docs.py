@@ -49,7 +49,10 @@ def test_the_code_runs(page, tmp_path):
         else:
             script.append(code)
     (tmp_path / "page.py").write_text("\n".join(script))
-    for command in [*commands(page), *[["page.py"]] * bool(script)]:
+    together = [command[2:] for command in commands(page) if command[:2] == ["-m", "tl2triton"] and command[2] != "run"]
+    apart = [command for command in commands(page) if command[2:] not in together]
+    in_one_process = f"from tl2triton.cli import main\nfor line in {together}:\n    assert main(line) == 0, line"
+    for command in [*[["-c", in_one_process]] * bool(together), *apart, *[["page.py"]] * bool(script)]:
         done = python(*command, cwd=tmp_path)
         assert done.returncode == 0, f"{shlex.join(command)}\n{done.stderr}"
 
