@@ -39,7 +39,7 @@ def added(count, x):
 
 
 CASES = {
-    "macros": (SOFTMAX, "-D height=6 -D width=16", lambda m, x: m.twice_kernel(x.abs().view(6, 16) + 1)),
+    "macros": (SOFTMAX, "-D height=8 -D width=12", lambda m, x: m.twice_kernel(x.abs().view(8, 12) + 1)),
     "keywords": (SCALE, "--dynamic n --config negate=true --config negate=false", lambda m, x: m.scale(x, negate=True)),
     "scalars": (SCALARS, "", lambda m, x: m.affine(x[::2], 1.5, 3)),
     "written": (COUNT, "--dynamic n --config block=16 --config block=64", lambda m, x: added(m.count, x)),

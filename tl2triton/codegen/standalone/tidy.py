@@ -97,7 +97,8 @@ def share_ranges(function: ast.FunctionDef) -> None:
     taken |= set(trees.constants_in(function))
     shared, lines = dict[int, str](), list[ast.stmt]()
     for uses in grouped((node for node in ast.walk(function) if hasattr(node, "hint")), ast.dump):
-        if len(uses) > _FEW and not certain.isdisjoint(map(id, uses)):
+        is_long = any(isinstance(arg, ast.Call) for arg in uses[0].args)
+        if len(uses) > (1 if is_long else _FEW) and not certain.isdisjoint(map(id, uses)):
             words = [re.sub(r"(?i)^(block|blk|tile)_?(?=.)", "", x).lower() for x in trees.constants_in(uses[0])]
             wishes = [f"{prefix}_{'_'.join(words)}" for prefix in ("offs", "tile")] * (0 < len(words) < 3)
             wishes += [uses[0].hint, *(uses[0].hint + "_" * count for count in range(1, len(taken) + 1))]
