@@ -13,7 +13,7 @@ from tests.runtime_programs import matmul, numbers
 from tl2triton.cache import store
 from tl2triton.cli import main
 from tl2triton.cli.load import load_configurations, load_kernels
-from tl2triton.failures import CacheMiss
+from tl2triton.failures import CacheMiss, DoesNotFit
 from tl2triton.hardware.target import TARGETS
 from tl2triton.language import dynamic
 from tl2triton.passes.context import Facts
@@ -82,6 +82,28 @@ def test_a_stand_in_assumes_nothing_that_the_call_breaks(monkeypatch):
     likely = Facts(gpu, ragged=frozenset("K"), small_grid=True)
     assert shipping.stand_ins(kernel.program, likely)[0] == likely
     assert shipping.stand_ins(kernel.program, Facts(replace(gpu, shared_bytes=1024))) == []
+
+
+def test_a_stand_in_that_did_not_compile_is_passed_over(monkeypatch):
+    kernel, gpu = load_kernels("ops.py", ["n=64", "block=64"])["copy"], TARGETS["sm_80"]
+    wanted, calls = Facts(gpu, unaligned=frozenset("X")), kernel.foreseen(gpu)
+    shipping.record(kernel.program, calls)
+
+    def build_for(facts, options):
+        if facts == calls[-1]:
+            return "the general one"
+        raise CacheMiss("absent") if facts == wanted else DoesNotFit("too large")
+
+    monkeypatch.setenv("TL2TRITON_NO_COMPILE", "1")
+    monkeypatch.setattr(kernel, "build_for", build_for)
+    assert len(shipping.stand_ins(kernel.program, wanted)) > 1
+    assert kernel._build(wanted, kernel.options) == "the general one"
+
+
+def test_an_empty_cache_does_not_replace_a_pack(capsys):
+    Path("kernels.pack").write_bytes(b"earlier")
+    assert main(["cache", "export", "kernels.pack"]) == 2 and "has no entries" in capsys.readouterr().err
+    assert Path("kernels.pack").read_bytes() == b"earlier"
 
 
 def test_each_configuration_that_the_autotuner_would_try_is_built(capsys):

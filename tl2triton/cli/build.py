@@ -83,7 +83,7 @@ def _build_all(name: str, kernels: Sequence[Kernel], target: Target, pool: Execu
             except CompileError as error:
                 is_complete = is_complete and not isinstance(error, CacheMiss)
                 if error.message not in told:
-                    call = f", for a call that is {kind_of_call(facts)}" if position else ""
+                    call = f", for a call {kind_of_call(facts).removeprefix('one ')}" if position else ""
                     print(f"{label} does not compile for {target.name}{call}:\n{error}", file=sys.stderr)
                 told.add(error.message)
         if not compiles.is_forbidden():

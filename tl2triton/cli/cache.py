@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import tempfile
@@ -54,6 +55,8 @@ def _clear(namespace: Namespace) -> None:
 def _export(namespace: Namespace) -> None:
     with tempfile.TemporaryFile() as whole:
         counts = pack.write(whole)
+        if not counts and os.path.isfile(namespace.output) and os.path.getsize(namespace.output):
+            raise UsageError(f"{store.directory()} has no entries; {namespace.output} is left as it was")
         whole.seek(0)
         with opened(namespace.output, 0o644) as output:
             shutil.copyfileobj(whole, output)

@@ -17,7 +17,7 @@ from tl2triton.cache import compiles
 from tl2triton.cache.corrections import uncorrected
 from tl2triton.cache.fingerprint import fingerprint
 from tl2triton.codegen.launcher.call import written_params
-from tl2triton.errors import located
+from tl2triton.errors import CompileError, located
 from tl2triton.explain.page import page
 from tl2triton.explain.report import Report
 from tl2triton.explain.text import text
@@ -305,7 +305,8 @@ class Kernel(TileLangMembers):
         """Where the cache is all there is and lacks a call's own code, what was built ahead serves."""
         others = [(other, self.options) for other in shipping.stand_ins(self.program, facts)]
         for choice in dict.fromkeys([(facts, options), *others]) if others else ():
-            with suppress(CacheMiss), compiles.only_looking():
+            # `build` goes on after a variant that does not compile, and this call may not need what that one lacked.
+            with suppress(CacheMiss if choice == (facts, options) else CompileError), compiles.only_looking():
                 built = self.build_for(*choice)
                 if choice != (facts, options):
                     wanted, used = (f"{kind_of_call(x)}, on {x.target.multiprocessors}" for x in (facts, choice[0]))
