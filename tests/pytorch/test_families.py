@@ -1,5 +1,6 @@
 """Operators made of factories and eager-style functions, and autocast."""
 
+import io
 from functools import partial
 
 import pytest
@@ -51,6 +52,70 @@ def test_a_size_that_a_tensor_does_not_settle_is_not_guessed(shape_of):
     operator = tl2triton.register_op("tests::unsettled", copier(shape_of))
     with pytest.raises(RuntimeError, match="missing value for argument 'n'"):
         operator(torch.zeros(8, device=DEVICE))
+
+
+def test_a_size_that_is_rounded_further_than_it_must_be_is_not_guessed():
+    operator = tl2triton.register_op("tests::rounded", copier(lambda n, _: {0: 1 << (n - 1).bit_length()}[n % 64]))
+    assert "SymInt n," in str(operator._opoverload._schema)
+
+
+def test_a_kept_call_is_told_apart_by_its_shapes_and_keywords():
+    for rows, factor in ((2, 0.0), (2, -0.0), (3, 0.0), (2, 0.0)):
+        x = torch.ones(rows, 4, device=DEVICE)
+        assert torch.equal(WEIGH(x, x[0], factor=factor).signbit(), (x * factor).signbit())
+
+
+def test_a_tensor_and_a_size_of_one_name_survive_saving():
+    @tl2triton.jit(out_idx=[1])
+    def count(B):
+        @T.prim_func
+        def main(B: T.Tensor((B,), "float32"), Y: T.Tensor((1,), "float32")):
+            with T.Kernel(1, threads=1):
+                Y[0] = B[0] + B.shape[0]
+
+        return main
+
+    operator, file, x = tl2triton.register_op("tests::count", count), io.BytesIO(), torch.ones(3, device=DEVICE)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: operator(x, B=3)})()
+    torch.export.save(torch.export.export(model, (x,)), file)
+    assert torch.export.load(io.BytesIO(file.getvalue())).module()(x).item() == 4
+
+
+def test_results_in_another_order_and_a_misplaced_out_idx_are_refused():
+    def pair(X, swap: bool = False):
+        X: T.Tensor((1,), "float32")
+        A, B = T.empty((1,), "float32"), T.empty((2,), "float32")
+        with T.Kernel(1, threads=1):
+            A[0], B[0], B[1] = X[0], X[0], X[0]
+        return (B, A) if swap else (A, B)
+
+    with pytest.raises(TypeError, match="other parameters or results"):
+        tl2triton.register_op("tests::pair", tl2triton.jit(pair))(numbers(1), swap=True)
+    with pytest.raises(ValueError, match="takes no out_idx"):
+        tl2triton.register_op("tests::bad", tl2triton.jit(pair, out_idx=[0]))
+
+
+def test_a_run_time_scalar_reaches_the_backward_functions_build_time_parameter():
+    @tl2triton.jit
+    def forward(X, factor: T.float32, negate: bool = False):
+        X: T.Tensor((1,), "float32")
+        Y = T.empty((1,), "float32")
+        with T.Kernel(1, threads=1):
+            Y[0] = X[0] * factor
+        return Y
+
+    @tl2triton.jit
+    def backward(dY, factor: float = 1.0, negate: bool = True):
+        dY: T.Tensor((1,), "float32")
+        dX = T.empty((1,), "float32")
+        with T.Kernel(1, threads=1):
+            dX[0] = dY[0] * factor
+        return dX
+
+    with pytest.warns(UserWarning, match="default for negate is True, and the forward function's is False"):
+        operator = tl2triton.register_op("tests::scalar", forward, backward)
+    x = numbers(1).requires_grad_()
+    assert torch.autograd.grad(operator(x, 3.0).sum(), x)[0].item() == 3
 
 
 def test_a_keyword_may_unsettle_a_size():
@@ -149,7 +214,7 @@ def test_a_function_that_no_sample_builds_says_what_to_do():
     def named(kind: str):
         return scale({"double": 2}[kind])
 
-    with pytest.raises(TypeError, match="no sample values, such as kind='float16'.*functools.partial"):
+    with pytest.raises(TypeError, match="no sample values, such as kind='float16' .KeyError.*functools.partial"):
         tl2triton.register_op("tests::bad", named)
 
 

@@ -14,7 +14,7 @@ from tl2triton.autotuner.decorator import TunedFunction
 from tl2triton.autotuner.inputs import get_autotune_inputs, set_autotune_inputs
 from tl2triton.codegen.launcher.call import Call
 from tl2triton.codegen.module import HELPERS
-from tl2triton.export.signature import Signature, Values
+from tl2triton.export.signature import REMEMBERED, Signature, Values
 from tl2triton.frontend.eager import Place
 from tl2triton.ir import sizes
 from tl2triton.ir.expr import Buffer, Var
@@ -30,6 +30,8 @@ class Family(Signature):
         super().__init__(function, fixed, what)
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._inputs: dict[Any, list[Buffer | Var]] = {}
+        self._defaults = tuple(map(self._default, self.call.inputs))
+        self._unread: dict[Any, Values] = {}
 
     def values(self, args: Sequence[Any], named: Mapping[str, Any]) -> Values:
         """The function's build-time arguments for a call of the operator. Only sizes stay symbolic."""
@@ -47,32 +49,39 @@ class Family(Signature):
 
     def _completed(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """PyTorch drops the last arguments where they equal their defaults."""
-        return (*args, *map(self._default, self.call.inputs[len(args) :]))
+        return (*args, *self._defaults[len(args) :])
 
     def run(self, /, *args: Any, **named: Any) -> Any:
         args = self._completed(args)
-        values = self.values(args, named)
-        # The function reads its own `T.const` sizes.
-        unread = {name: v for name, v in values.items() if name in (*self._kinds, *self.fixed, *named)}
-        first, rest = self._arranged({**unread, **dict(zip(self._run_time, args, strict=False))})
-        with self._tuning_on(args):
-            kernel, _ = self._function.resolve(*first, **rest)
+        first, rest = self._arranged(self._given(args, named) | dict(zip(self._run_time, args, strict=False)))
+        function = self._function
+        if isinstance(function, TunedFunction) and not function.supply_prog and not get_autotune_inputs():
+            with set_autotune_inputs(args):
+                kernel, _ = function.resolve(*first, **rest)
+        else:
+            kernel, _ = function.resolve(*first, **rest)
         if kernel not in self._checked:
-            self._check(call_of(kernel.program, kernel.out_idx), values)
+            self._check(call_of(kernel.program, kernel.out_idx), self.values(args, named))
             self._checked.add(kernel)
         return kernel.run(*args)
 
-    def _tuning_on(self, args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-        function = self._function
-        own = isinstance(function, TunedFunction) and not function.supply_prog and not get_autotune_inputs()
-        return set_autotune_inputs(args) if own else contextlib.nullcontext()
+    def _given(self, args: Sequence[Any], named: Values) -> Values:
+        """The values but for `T.const` sizes, which the function reads itself. They are kept, to save host time."""
+        key = repr(named), *[getattr(arg, "shape", None) for arg in args]
+        if (given := self._unread.get(key)) is None:
+            if len(self._unread) >= REMEMBERED:
+                self._unread.clear()
+            own = (*self._kinds, *self.fixed, *(name for name, value in named.items() if value is not None))
+            given = self._unread[key] = {name: v for name, v in self.values(args, named).items() if name in own}
+        return given
 
     def _check(self, call: Call, values: Values) -> None:
         """Refuses a kernel that does other than PyTorch has been told."""
         advice = "register an operator for those values, with functools.partial"
         usual = self.call
         if _params_of(call) != _params_of(usual):
-            raise TypeError(f"with {values}, {self._name} has other parameters than its operator; {advice}")
+            differs = "has other parameters or results than its operator"
+            raise TypeError(f"with {values}, {self._name} {differs}; {advice}")
         for param, declared in zip(call.inputs, usual.inputs, strict=True):
             if param in call.written and declared not in usual.written:
                 raise TypeError(f"with {values}, {self._name} writes {param.name}, as its operator may not; {advice}")
@@ -121,8 +130,8 @@ def _read(place: Place, tensor: Any) -> Any:
     return sizes.measure(sizes.Place(place.tensor, place.kind, place.axis), tensor)
 
 
-def _params_of(call: Call) -> list[tuple[str, bool]]:
-    return [(param.name, param in call.outputs) for param in call.program.params]
+def _params_of(call: Call) -> list[list[str]]:
+    return [[param.name for param in params] for params in (call.program.params, call.outputs)]
 
 
 def _type_of(tensor: Buffer) -> tuple[Any, ...]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tl2triton.export.keywords import INTEGER
 from tl2triton.ir.expr import Buffer, Var
 
 _PREFIXES = ("d", "d_", "grad_")
@@ -34,10 +36,12 @@ class Gradients:
                 raise ValueError(f"backward: its input {name} matches nothing in the forward kernel; expected {known}")
         if not self._incoming or not self._outgoing:
             raise ValueError("backward: it must take dY for an output Y, and allocate dX for an input X, by out_idx")
+        self._scalars = _names([x for x in ahead.inputs if isinstance(x, Var) and x not in ahead.program.pointers])
         for name, keyword in backward.keywords.items():
-            if keyword.required and name not in forward.keywords:
+            if keyword.required and name not in (*forward.keywords, *self._scalars):
                 advice = "give it a default, or fix it with functools.partial"
                 raise ValueError(f"backward: its parameter {name} is no keyword of the forward function; {advice}")
+        _warn_of_defaults(forward, backward)
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None) -> None:
         for name, needed in zip(self._inputs, ctx.needs_input_grad, strict=False):
@@ -46,15 +50,15 @@ class Gradients:
         values = dict(zip((*self._inputs, *self._outputs), (*inputs, *_results_of(output)), strict=True))
         ctx.mark_non_differentiable(*(values[name] for name in self._outputs if name not in self._incoming.values()))
         ctx.scalars = {name: values[name] for name in self._kept if not isinstance(values[name], torch.Tensor)}
-        ctx.keywords = self._keywords(self._forward.values(inputs, keyword_only_inputs or {}))
+        scalars = {name: values[name] for name in self._scalars}
+        ctx.keywords = self._keywords(scalars | self._forward.values(inputs, keyword_only_inputs or {}))
         ctx.save_for_backward(*(values[name] for name in self._kept if name not in ctx.scalars))
 
     def _keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The values of the forward call, but for sizes that the backward function reads and defaults that it has."""
         back = self._backward
-        values = {name: value for name, value in self._forward.defaults.items() if name not in back.defaults} | dict(
-            given
-        )
+        defaults = {name: value for name, value in self._forward.defaults.items() if name not in back.defaults}
+        values = {**defaults, **given}
         shared = (name for name in back.keywords if name in values and name not in back.sizes)
         return {name: back.keywords[name].kind.passed(values[name]) for name in shared}
 
@@ -66,6 +70,16 @@ class Gradients:
         found = dict(zip(self._gives, results, strict=True))
         wanted = zip(self._inputs, ctx.needs_input_grad, strict=False)
         return tuple(found[self._outgoing[name]] if needed else None for name, needed in wanted)
+
+
+def _warn_of_defaults(forward: Any, backward: Any) -> None:
+    """Integers are mostly the sizes of tiles, which the two may well choose apart."""
+    for name, keyword in backward.keywords.items():
+        ahead, back = forward.defaults.get(name), backward.defaults.get(name)
+        is_shared = name in forward.keywords and name in forward.defaults and name in backward.defaults
+        if is_shared and keyword.kind is not INTEGER and keyword.kind.passed(ahead) != keyword.kind.passed(back):
+            told = f"backward: its default for {name} is {back!r}, and the forward function's is {ahead!r}"
+            warnings.warn(f"{told}; a call that leaves {name} out may get wrong gradients", stacklevel=4)
 
 
 def _results_of(result: Any) -> list[torch.Tensor]:

@@ -83,5 +83,4 @@ def _callee(what: str, value: Any, shared: Mapping[str, Any]) -> Family | _Singl
 
 
 def _defined(name: str, callee: Family | _Single) -> Any:
-    keywords = list(map(str, callee.keywords.values()))
-    return define_as(name, callee.call, callee.run, callee.allocate, callee.types, keywords)
+    return define_as(name, callee.call, callee.run, callee.allocate, callee.types, callee.keywords)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ Places = dict[str, list[Place]]
 
 _SAMPLE_SIZES = (128, 64, 256, 32, 16, 1024, 4096, 8, 1)
 """Tried in turn for every integer that has no value yet. Equal ones divide each other."""
-_REMEMBERED = 256
+REMEMBERED = 256
 
 
 class Signature:
@@ -36,11 +36,12 @@ class Signature:
         self._function, self.fixed, self._what = function, dict(fixed), what
         self._jit: JitFunction = function.jit_impl if isinstance(function, TunedFunction) else function
         self._run_time, self._name = self._jit.run_time_names(), self._jit.func.__name__
-        self._places = functools.lru_cache(_REMEMBERED)(self._places_for)
+        self._places = functools.lru_cache(REMEMBERED)(self._places_for)
 
+        params = self._jit.signature.parameters.values()
+        self._positional = [p.name for p in params if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         listed = isinstance(function, TunedFunction) and not callable(function.configs)
         settled = {*self._run_time, *fixed, *(self._configs({})[0] if listed else ())}
-        params = self._jit.signature.parameters.values()
         free = [p for p in params if p.name not in settled and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._kinds = {p.name: kind_of(self._jit.annotation(p.name), p.default) for p in free}
         self.defaults = {p.name: p.default for p in free if p.default is not REQUIRED}
@@ -111,7 +112,8 @@ class Signature:
         if values == failures[-1][0] and not self._required:
             raise failure
         tried = ", ".join(f"{name}={value!r}" for name, value in values.items())
-        raise self._refusal(f"{self._name} builds with no sample values, such as {tried}") from failure
+        cause = f"{type(failure).__name__}: {getattr(failure, 'message', failure)}"
+        raise self._refusal(f"{self._name} builds with no sample values, such as {tried} ({cause})") from failure
 
     def _constants(self, values: Values) -> Places:
         return self._first(values, lambda values: self._jit.constants(**values)) if self._run_time else {}
@@ -144,13 +146,19 @@ class Signature:
             if name in constants:
                 found[name] = constants[name]
             elif type(value := values.get(name, self.defaults.get(name))) is int:
-                matches = []
-                for other in dict.fromkeys((value, 3, 1031, value * 2, max(value // 2, 1))):
-                    with contextlib.suppress(Exception):
-                        matches.append(self._extents({**values, name: other}, other))
+                others = dict.fromkeys((value, 3, 1031, value * 2, max(value // 2, 1)))
+                # Where only multiples build, the next one shows an extent that is rounded up further.
+                steps = (value * 2 + 2**bit for bit in range(value.bit_length()))
+                matches = [*self._matches(values, name, others), *islice(self._matches(values, name, steps), 1)]
                 same = [place for key, place in matches[0].items() if all(key in m for m in matches)] if matches else []
                 found[name] = same if len(matches) > 1 else []
         return {name: places for name, places in found.items() if places}
+
+    def _matches(self, values: Values, name: str, sizes: Iterable[int]) -> Iterator[dict[tuple[int, int], Place]]:
+        """For each of the sizes that builds, the extents that equal it."""
+        for size in sizes:
+            with contextlib.suppress(Exception):
+                yield self._extents({**values, name: size}, size)
 
     def _extents(self, values: Values, size: int) -> dict[tuple[int, int], Place]:
         params = {param.name: param for param in self._outline(values).params}
@@ -172,6 +180,5 @@ class Signature:
 
     def _arranged(self, values: Values) -> tuple[tuple[Any, ...], Values]:
         """As the function's author would call it, which a function of configurations may rely on."""
-        params = self._jit.signature.parameters
-        own = inspect.BoundArguments(self._jit.signature, {n: values[n] for n in params if n in values})  # type: ignore[arg-type]
-        return own.args, {**own.kwargs, **{name: value for name, value in values.items() if name not in params}}
+        rest = dict(values)
+        return tuple(map(rest.pop, takewhile(rest.__contains__, self._positional))), rest

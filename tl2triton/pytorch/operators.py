@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -111,13 +111,16 @@ def define_as(
     run: Callable[..., Any],
     allocate: Callable[..., Any],
     types: Sequence[str] = (),
-    keywords: Sequence[str] = (),
+    keywords: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Registers an operator with the inputs and outputs of `call`, and then the declarations `keywords`."""
-    names = Names()
+    """Registers an operator with the inputs and outputs of `call`, and then keywords, declared by their `str`."""
+    names, keywords = Names(), keywords or {}
+    # A saved graph gives each argument by name, so a tensor must not have a keyword's.
+    for keyword in keywords:
+        names.fresh(keyword, jit=True)
     params = {names.fresh(param.name, jit=True): param for param in call.inputs}
     types = types or [f"{schema_type(call, param)} {{}}" for param in call.inputs]
-    declared = [*map(str.format, types, params), *["*"] * bool(keywords), *keywords]
+    declared = [*map(str.format, types, params), *["*"] * bool(keywords), *map(str, keywords.values())]
     operator = torch.library.custom_op(
         name,
         lambda *args, **named: as_returned(run(*args, **named)),

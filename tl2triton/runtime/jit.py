@@ -288,10 +288,13 @@ class JitFunction(TileLangJitMembers):
         # The template holds the arguments of an earlier call. A list among them may have changed since.
         if any(isinstance(value, Mapping | list | set | tuple) for value in self._fixed(given).values()):
             template = self._front.template(given)
+        return self._kernel(self._eager_func(template, sizes, named))
+
+    def _eager_func(self, template: Template, sizes: Sequence[int], named: Mapping[str, Any]) -> PrimFunc:
         built = template.build(sizes, named)
         if self.out_idx is not None:
             raise ValueError(f"{built.__name__} is eager-style, so it takes no out_idx: return tensors from T.empty")
-        return self._kernel(built)
+        return built
 
     def missing(self, /, **values: Any) -> list[str]:
         """The names that `compile` still needs a value for."""
@@ -324,7 +327,7 @@ class JitFunction(TileLangJitMembers):
             return made
         given, named = front.given((), values)
         template = front.template(given)
-        return template.build(template.sizes([None] * len(front.run_time), named), named)
+        return self._eager_func(template, template.sizes([None] * len(front.run_time), named), named)
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
         """The prim_func that `compile` would compile."""
