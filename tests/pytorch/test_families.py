@@ -126,6 +126,24 @@ def test_a_keyword_may_unsettle_a_size():
         operator(x, pad=4)
 
 
+def test_the_backward_function_is_given_a_size_that_a_keyword_unsettles():
+    @tl2triton.jit(out_idx=[1])
+    def backward(n: int = 8, pad: int = 0):
+        shape = (-(-n // pad) * pad if pad else n,)
+
+        @T.prim_func
+        def main(X: T.Tensor(shape, "float32"), dX: T.Tensor(shape, "float32"), dY: T.Tensor((1,), "float32")):
+            with T.Kernel(1):
+                for i in T.Parallel(shape[0]):
+                    dX[i] = dY[0] * n
+
+        return main
+
+    forward = copier(lambda n, pad: -(-n // pad) * pad if pad else n)
+    operator, x = tl2triton.register_op("tests::padded_back", forward, backward), numbers(8).requires_grad_()
+    assert torch.autograd.grad(operator(x, n=5, pad=4).sum(), x)[0][0].item() == 5
+
+
 def test_one_graph_serves_every_size_forward_and_backward():
     function = compiled(lambda x, w: FIRST_OF_EACH(x.detach()[0], step=3).sum() + WEIGH(x, w, factor=2.0), dynamic=True)
     for rows, width in ((3, 8), (5, 20)):

@@ -14,7 +14,7 @@ from tl2triton.autotuner.decorator import TunedFunction
 from tl2triton.autotuner.inputs import get_autotune_inputs, set_autotune_inputs
 from tl2triton.codegen.launcher.call import Call
 from tl2triton.codegen.module import HELPERS
-from tl2triton.export.signature import REMEMBERED, Signature, Values
+from tl2triton.export.signature import REMEMBERED, Places, Signature, Values
 from tl2triton.frontend.eager import Place
 from tl2triton.ir import sizes
 from tl2triton.ir.expr import Buffer, Var
@@ -36,9 +36,8 @@ class Family(Signature):
     def values(self, args: Sequence[Any], named: Mapping[str, Any]) -> Values:
         """The function's build-time arguments for a call of the operator. Only sizes stay symbolic."""
         given = {name: value for name, value in named.items() if value is not None}
-        others = {name: self.keywords[name].kind.convert(v) for name, v in given.items() if name not in self.sizes}
-        values = {**self.fixed, **given, **others}
-        for name, places in self._places(tuple(others.items())).items():
+        values = {**self.fixed, **given, **self._converted(given)}
+        for name, places in self.readable(given).items():
             place = next((place for place in places if args[place.position] is not None), None)
             if place and name not in values:
                 values[name] = _read(place, args[place.position])
@@ -46,6 +45,14 @@ class Family(Signature):
             if name not in values and name in self.keywords:
                 raise TypeError(f"no tensor of this call gives {self._name} its size {name}: give {name}=...")
         return values
+
+    def readable(self, named: Mapping[str, Any]) -> Places:
+        """The sizes that the tensors settle, in a call with these keywords."""
+        return self._places(tuple(self._converted(named).items()))
+
+    def _converted(self, named: Mapping[str, Any]) -> Values:
+        others = ((name, value) for name, value in named.items() if value is not None and name not in self.sizes)
+        return {name: self.keywords[name].kind.convert(value) for name, value in others}
 
     def _completed(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """PyTorch drops the last arguments where they equal their defaults."""

@@ -59,8 +59,9 @@ class Gradients:
         back = self._backward
         defaults = {name: value for name, value in self._forward.defaults.items() if name not in back.defaults}
         values = {**defaults, **given}
-        shared = (name for name in back.keywords if name in values and name not in back.sizes)
-        return {name: back.keywords[name].kind.passed(values[name]) for name in shared}
+        shared = {name: keyword.kind.passed(values[name]) for name, keyword in back.keywords.items() if name in values}
+        read = back.readable(shared) if shared else ()
+        return {name: value for name, value in shared.items() if name not in read}
 
     def backward(self, operator: Any, ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved = zip((name for name in self._kept if name not in ctx.scalars), ctx.saved_tensors, strict=True)

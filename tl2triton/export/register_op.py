@@ -48,12 +48,11 @@ def register_op(name: str, kernel: Any, backward: Any = None) -> Any:
 
 
 class _Single:
-    """One kernel, with the members of a `Family`."""
+    """One kernel, with the members that a `Family` without keywords needs."""
 
     keywords: Mapping[str, Keyword] = {}
     defaults: Mapping[str, Any] = {}
     fixed: Mapping[str, Any] = {}
-    sizes: Mapping[str, Any] = {}
     types: Sequence[str] = ()
 
     def __init__(self, kernel: Kernel) -> None:
