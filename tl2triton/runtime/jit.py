@@ -356,7 +356,7 @@ class JitFunction(TileLangJitMembers):
         return self._shown(*args, **kwargs).get_kernel_source()
 
     def explain(self, /, *args: Any, html: bool = False, **kwargs: Any) -> str:
-        """The compiler's decisions for these arguments or, with none, for the kernel last used."""
+        """The report of the kernel for these arguments or, with none, of the kernel last used."""
         return self._shown(*args, **kwargs).explain(html=html)
 
     @property

@@ -240,9 +240,10 @@ class Kernel(TileLangMembers):
         return (page if html else text)(Report(variant.lowered, variant.module, variant.facts, code))
 
     def build(self, target: Any = None) -> Build:
-        """Compiles the code that `get_kernel_source` shows; the GPU need not be there. Portable code is for sm_90.
+        """Compiles the code that `get_kernel_source` shows; the GPU need not be there.
 
-        The result has `ptx`, `sass`, `instructions`, `registers`, `spills` and `shared`.
+        Portable code is compiled for sm_90. The result has `ptx`, `sass`, `instructions`, `registers`, `spills` and
+        `shared`.
         """
         recent = self._recent[0]
         chosen = settings.named_target(target) or (recent[1].facts.target if recent else self.target)
