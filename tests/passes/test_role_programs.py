@@ -9,7 +9,7 @@ import torch
 import tl2triton
 import tl2triton.language as T
 from tests.support import DEVICE, placed
-from tl2triton.passes.serialize import sequence
+from tl2triton.runtime import proofs
 
 GROUP = 128
 
@@ -17,7 +17,7 @@ GROUP = 128
 @pytest.fixture(autouse=True, params=["as chosen", "switched"])
 def form(request, monkeypatch):
     if request.param == "switched":
-        monkeypatch.setattr(sequence, "prove_order", lambda kernel, context: None)
+        monkeypatch.setattr(proofs, "_prove", lambda kernel, context: None)
     return request.param
 
 

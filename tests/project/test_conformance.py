@@ -32,7 +32,7 @@ def test_wrong(n):
     assert filled(lambda: 1) == [1 + (n == 1)] * 4
 
 def test_refused():
-    filled(lambda: T.call_extern("float32", "my_own_function"))
+    filled(lambda: T.clc_try_cancel())
 
 def test_died():
     os.abort()
@@ -74,7 +74,7 @@ def test_each_test_gets_its_verdict_and_a_rerun_keeps_the_passes(tmp_path):
     found, printed = score(tmp_path, FATES)
     assert {name: result.outcome for name, result in found.items()} == FATES
     assert list(found["passed"].cases) == ["test_passed[0]", "test_passed[2]", "test_passed[4]"]
-    assert "my_own_function" in found["refused"].reason
+    assert "clc_try_cancel" in found["refused"].reason
     assert [name for name, result in found.items() if result.idle] == ["idle"]
     assert "| all | 8 | 2 | 1 | 1 | 3 | 1 | 1 |" in printed
     kept = tmp_path / "out" / found["wrong"].slug

@@ -16,6 +16,7 @@ import tl2triton.language as T
 from tests.runtime_programs import echo, matmul, matmul_inputs, numbers, product, rotate, scale, shuffle_rows
 from tests.support import DEVICE, check
 from tl2triton import CompileError
+from tl2triton.export.translate import translate
 from tl2triton.lir.nodes import ScratchArg
 from tl2triton.runtime import dispatch
 from tl2triton.runtime import kernel as kernels
@@ -377,7 +378,7 @@ def test_tilelangs_members(tmp_path):
     assert [param.shape for param in kernel.params] == [[64, 128], [128, 64], [64, 64]]
     assert (kernel.out_idx, kernel.written, kernel.triton_kernel.__name__) == ([2], [2], "matmul_kernel")
     kernel.export_sources(tmp_path / "new" / "matmul.py")
-    assert (tmp_path / "new" / "matmul.py").read_text() == kernel.kernel_source
+    assert (tmp_path / "new" / "matmul.py").read_text() == translate([kernel], fit=True)
     assert kernel.update_tuner_result(1.5, {"tile": 64}, None).get_tuner_result()["config"] == {"tile": 64}
 
 

@@ -105,20 +105,27 @@ def test_an_eager_style_function_with_a_dynamic_const(translated):
         ("assert n % 8 == 0", (), 24, 20),
         ("if n % 8:\n        raise ValueError('ragged')", (), 24, 20),
         ("factor = 2 if n != 20 else 7", ("-D", "n=64"), 21, 20),
+        ("factor = T.min(n * n * n * n * n * n, 2)", (), 24, 40),
+        ("factor = 32 / n", (), 16, None),
         ("block = min(n, 16)", ("-D", "n=64"), 40, 8),
     ],
 )
 def test_what_a_factory_asks_of_a_dynamic_size_is_checked_at_each_call(translated, lines, example, good, bad):
     made = translated(SCALE.replace("    @T.prim_func", f"    {lines}\n    @T.prim_func"), "--dynamic", "n", *example)
     assert torch.equal(made.scale(ramp(good)), ramp(good) * 2)
-    with pytest.raises(ValueError, match=f"got n = {bad}"):
-        made.scale(ramp(bad))
+    for size in filter(None, [bad]):
+        with pytest.raises(ValueError, match=f"got n = {size}"):
+            made.scale(ramp(size))
 
 
 @pytest.mark.parametrize(
     ("line", "flags", "status", "message"),
     [
         ("factor = 7 if n == 20 else 2", "--dynamic n", 1, "depends on whether `n == 20`"),
+        ("factor = {8: 3}.get(n, 2)", "--dynamic n -D n=8", 1, "Python needs `n`"),
+        ("try:\n        factor = float(n)\n    except Exception:\n        pass", "--dynamic n", 1, "Python needs `n`"),
+        ("factor, dtype = 1.0 / n, 'float64'", "--dynamic n", 1, "would have 32 bits"),
+        ("", "-D n=8 --config \"factor=float('nan')\"", 1, "cannot be nan"),
         ("block = n", "--dynamic n", 1, "cannot be --dynamic"),
         ("", "--dynamic factor -D n=8", 1, "factor"),
         ("", "--dynamic m -D n=8", 2, "takes no value named m"),
@@ -143,3 +150,75 @@ def test_a_portable_pipeline_has_the_stages_that_fit_its_gpu(translated, monkeyp
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, gpu=gpu: gpu)
         assert made._fitting_stages(torch.device("cuda"), 65536, 1024, 3) == stages
     assert "(block_M + block_N) * block_K * 2, 1024, num_stages=num_stages)" in made.text
+
+
+OPTIONS = """
+@tilelang.jit
+def shifted(n, center=0, clamp=False, limit=1, floor=0.0, count=False, block=8):
+    @T.prim_func
+    def main(X: T.Tensor((n,), "float32"), Y: T.Tensor((n,), "float32"), Count: T.Tensor((1,), "int32")):
+        with T.Kernel(T.ceildiv(n, block), threads=32) as b:
+            x, top = T.alloc_fragment((block,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(X[b * block], x)
+            if center:
+                T.reduce_max(x, top)
+                for i in T.Parallel(block):
+                    x[i] -= top[0]
+            for i in T.Parallel(block):
+                Y[b * block + i] = T.max(T.min(x[i], limit) if clamp else x[i], floor)
+            if count:
+                T.atomic_add(Count[0], X[0])
+
+    return main
+"""
+
+
+@pytest.mark.parametrize(
+    "configs", [("center=0", "center=1"), ("clamp=false,limit=1", "clamp=true,limit=1", "clamp=true,limit=2")]
+)
+def test_an_integer_that_is_a_flag_or_hides_behind_one_is_not_tuned(translated, configs):
+    assert "autotune" not in translated(OPTIONS, "-D n=16", *(f"--config={config}" for config in configs)).text
+
+
+def test_flags_multiply_the_sources_list_and_each_restores_its_own_tensors(translated):
+    source = "@tilelang.autotune(configs=[dict(block=8), dict(block=16)])" + OPTIONS
+    made = translated(source, "-D n=16 --config count=false,floor=0.0 --config count=true,floor=-inf")
+    x, y, count = ramp(16), ramp(16), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    made.shifted(x, y, None)
+    assert torch.equal(y, x.clamp(min=0))
+    made.shifted(x, y, count, count=True, floor=float("-inf"), block=16)
+    assert torch.equal(y, x) and count.item() != 0
+    assert [x.restore_value for x in (made.shifted_autotuned, made.shifted_autotuned_2)] == [["Y"], ["Y", "Count"]]
+
+
+def test_a_flag_of_the_launcher_that_only_some_configurations_need(translated):
+    source = MATMUL.replace("num_stages=2):", "num_stages=3, big=False):\n    block_K = 512 if big else 16")
+    made = translated(
+        source.replace("(out_idx=[-1])", ""), "-D M=32 -D N=32 -D K=2048 --config big=true --config big=false"
+    )
+    a, b, c = operands(32, 32, 2048)
+    for big in (False, True):
+        made.matmul(a, b, result := torch.empty_like(c), big=big)
+        assert torch.equal(result, c)
+
+
+def test_configurations_with_other_parameters_are_refused(translated):
+    source = SCALE.replace("    return main", "    return tilelang.compile(main, [1] if negate else [])")
+    told = translated(
+        source.replace("@tilelang.jit(out_idx=[-1])", ""),
+        "-D n=8 --config negate=true --config negate=false",
+        target="k.py:scale",
+        status=1,
+    )
+    assert "other parameters or outputs" in told
+
+
+@pytest.mark.parametrize("configs", ["[dict(n=8), dict(n=16)]", "lambda: 1 / 0"])
+def test_a_plain_call_of_an_autotuned_function_keeps_the_sources_tensors(translated, configs):
+    made = translated(f"@tilelang.autotune(configs={configs})" + SCALE.replace("(n, factor", "(n=4, factor"))
+    assert torch.equal(made.scale(ramp(4)), ramp(4) * 2)
+
+
+def test_a_gluon_module_imports_what_its_launcher_uses(translated):
+    made = translated(SCALE, "--dynamic n --arch sm_90 --backend gluon")
+    assert "triton.cdiv" in made.text and made.triton.cdiv(3, 2) == 2

@@ -101,7 +101,9 @@ ROWS = [dict(zip("abc", values, strict=True)) for values in itertools.product((1
 @given(st.lists(st.sampled_from(range(len(ROWS))), min_size=1, unique=True), st.data())
 def test_conditions_hold_in_just_their_rows(chosen, data):
     rows = [ROWS[at] for at in chosen]
-    assert [bool(trees.evaluated(conditions.only(rows, "abc"), row)) for row in ROWS] == [row in rows for row in ROWS]
+    assert [bool(trees.evaluated(conditions.only(rows, "abc") or trees.literal(True), row)) for row in ROWS] == [
+        row in rows for row in ROWS
+    ]
     values = [data.draw(st.integers(0, 2)) for _ in rows]
     choice = conditions.choice(rows, list(map(trees.literal, values)), "abc")
     assert [trees.evaluated(choice, row) for row in rows] == values

@@ -22,7 +22,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, default_arch: str | None, action: str = "store") -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        made.add_argument("source", metavar="FILE[:NAME]", help="a Python file; every kernel in it, or the one named")
+        made.add_argument(
+            "source", metavar="FILE[:NAME]", help="a file or dotted module; every kernel in it, or the one named"
+        )
         made.add_argument(
             "-D",
             dest="values",
@@ -34,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         choices = f"{', '.join(TARGETS)} ({f'default: {default_arch}' if default_arch else 'may repeat'})"
         made.add_argument("--arch", action=action, required=not default_arch, metavar="A", help=choices)
         made.add_argument(
-            "--backend", choices=("auto", "triton", "gluon"), help="forces one (default: the planner's choice)"
+            "--backend", choices=("auto", "triton", "gluon"), help="forces one (default: auto; triton for translate)"
         )
         return made
 

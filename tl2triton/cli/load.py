@@ -158,18 +158,26 @@ def _recipe(
 
     configs = [read(one, flag="--config") for one in sets]
     known = {size: Variable(size) for size in sizes if size in parameters} | read(texts)
-    own = _own_configs(value, known) if tuned and not any(configs) and isinstance(value, TunedFunction) else []
-    first = {key: given for key, given in next(iter(own or configs), {}).items() if key != PASS_CONFIGS}
+    own = [_own_configs(name, value, known | config) if tuned else [] for config in configs or [{}]]
+    first = {**next(iter(configs), {}), **next(iter(own[0]), {})}
     consts = [] if takes_any else _unknown(item, known | first)
-    configs = own or [read(one, consts, "--config") for one in sets] or [{}]
+    pairs = zip([read(one, consts, "--config") for one in sets] or [{}], own, strict=True)
+    configs = [config | more for config, listed in pairs for more in listed or [{}]]
+    tunable = dict.fromkeys(key for listed in own for more in listed for key in more if key != PASS_CONFIGS)
     dynamic = [size for size in sizes if takes_any or size in parameters or size in consts]
-    return Recipe(name, item, read(texts, consts), configs, dynamic, bool(own))
+    return Recipe(name, item, read(texts, consts), configs, dynamic, list(tunable))
 
 
-def _own_configs(function: TunedFunction, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _own_configs(name: str, function: Any, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that a call with these values would try. A function that lists them may need a GPU."""
+    try:
+        choices = function.choices(**values) if isinstance(function, TunedFunction) else []
+    except Exception as error:
+        print(f"{name} gets its defaults, since listing its configurations raised {type(error).__name__}: {error}")
+        return []
     return [
         config if configured is function.jit_impl else {**config, PASS_CONFIGS: configured.pass_configs}
-        for configured, config in function.choices(**values)
+        for configured, config in choices
     ]
 
 

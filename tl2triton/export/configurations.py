@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tl2triton.codegen.launcher.function import Specialization
-from tl2triton.codegen.standalone.conditions import Row, projected
+from tl2triton.codegen.standalone.conditions import Row, grouped, projected
 from tl2triton.codegen.standalone.draft import Forms
 from tl2triton.codegen.standalone.family import Configuration, Entry, other_values
 from tl2triton.errors import CompileError
@@ -28,11 +29,18 @@ Report = Callable[[str], Any]
 
 def _plain(value: Any) -> Any:
     """A value as a keyword of the launcher has it."""
-    if value is None or type(value) in (bool, int, float):
-        return value
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
-    return str(getattr(value, "name", value) if not isinstance(value, str) else value).removeprefix("torch.")
+    if value is None or (type(value) in (bool, int, float) and value == value):
+        return value
+    text = value if isinstance(value, str) else getattr(value, "name", None) or getattr(value, "__name__", value)
+    if isinstance(value, float) or " at 0x" in str(text):
+        raise CompileError(f"a launcher's keyword cannot be {value!r}", hint="give it with -D, not in a configuration")
+    return str(text).removeprefix("torch.")
+
+
+def _parameters(kernel: Kernel) -> Any:
+    return [(param.name, type(param)) for param in kernel.program.params], list(kernel.out_idx)
 
 
 def _signature(kernel: Kernel) -> Any:
@@ -43,16 +51,25 @@ def _signature(kernel: Kernel) -> Any:
     return [(x.name, x.dtype, isinstance(x, Buffer) and of_tensor(x)) for x in params], kernel.out_idx
 
 
-def _tiling(kernel: Kernel) -> Any:
-    """What a program says of its blocks, tiles and pipelines."""
-    return [
-        (
-            (part.threads, part.swizzle, [*map(show, part.grid)]),
-            [[*map(show, buffer.shape)] for buffer in visit.buffers(part.body) if buffer.on_chip],
-            [stmt.stages for stmt in visit.walk(part.body) if isinstance(stmt, For)],
-        )
-        for part in kernel.program.kernels
-    ]
+def _schedule(kernel: Kernel) -> Any:
+    loops = (stmt for part in kernel.program.kernels for stmt in visit.walk(part.body) if isinstance(stmt, For))
+    return [(part.threads, part.swizzle) for part in kernel.program.kernels], [loop.stages for loop in loops]
+
+
+def _tiles(kernel: Kernel) -> dict[Any, Any]:
+    """The extents of each grid and each on-chip buffer."""
+    found: dict[Any, Any] = {}
+    for position, part in enumerate(kernel.program.kernels):
+        buffers = (buffer for buffer in visit.buffers(part.body) if buffer.on_chip)
+        found[position] = [*map(show, part.grid)]
+        found |= {(position, buffer.name): [*map(show, buffer.shape)] for buffer in buffers}
+    return found
+
+
+def _divides_otherwise(first: Kernel, second: Kernel, is_size: bool) -> bool:
+    """Whether two programs look like the same work in other tiles, or on another schedule."""
+    ours, theirs = _tiles(first), _tiles(second)
+    return ours.keys() == theirs.keys() and (_schedule(first) != _schedule(second) or (is_size and ours != theirs))
 
 
 def _notes(form: Specialization, words: str) -> bool:
@@ -78,8 +95,18 @@ class Builds:
             whole = {**{name: base[name] for name in self.keywords if name in base}, **config}
             configs.setdefault(tuple(_plain(whole.get(name)) for name in self.keywords), whole)
         # The source's defaults are the launcher's, if they are among the configurations.
-        ordered = sorted(configs.values(), key=lambda x: sum(x.get(n) != base[n] for n in self.keywords if n in base))
-        self.kernels = self._each(list(configs.values()) if recipe.is_autotuned else ordered, recipe.build)
+        chosen = [name for name in self.keywords if name in base and name not in recipe.tunable]
+        ordered = sorted(configs.values(), key=lambda config: sum(config.get(name) != base[name] for name in chosen))
+        self.kernels = self._each(ordered, recipe.build)
+        if recipe.tunable and base.keys() >= {*recipe.tunable}:
+            self._prefer_defaults({**self.kernels[0][0], **{name: base[name] for name in recipe.tunable}})
+
+    def _prefer_defaults(self, config: Mapping[str, Any]) -> None:
+        """Where the source's list changes the tensors, a plain call takes what a plain call of the function would."""
+        with contextlib.suppress(Exception):
+            kernel = self.recipe.build(config)
+            if any(_signature(other) != _signature(kernel) for _, other in self.kernels):
+                self.kernels = [(config, kernel), *(x for x in self.kernels if self._row(x[0]) != self._row(config))]
 
     def _each(self, configs: Sequence[Any], make: Callable[[Any], Any], threads: bool = False) -> list[tuple[Any, Any]]:
         """As the source's autotuner does, passes over those of its configurations that do not build."""
@@ -88,7 +115,7 @@ class Builds:
             try:
                 return make(config)
             except Exception as error:
-                if not self.recipe.is_autotuned:
+                if not self.recipe.tunable:
                     raise
                 return error
 
@@ -108,21 +135,44 @@ class Builds:
         return {name: _plain(config.get(name)) for name in self.keywords}
 
     def _is_tiling(self, name: str) -> bool:
-        """Whether a keyword only says how the work is divided, and so may be chosen for speed."""
-        (config, kernel), trusted = self.kernels[0], self.recipe.is_autotuned
-        if not trusted and type(config.get(name)) is not int:
+        """Whether a keyword only says how the work is divided, and so may be chosen for speed.
+
+        It is changed in each mix of the keywords that are no integers, since a flag may decide whether it is used.
+        """
+        values, trusted = [config.get(name) for config, _ in self.kernels], name in self.recipe.tunable
+        if not trusted and any(type(value) is not int for value in values):
             return False
-        others = [pair for pair in self.kernels if _plain(pair[0].get(name)) != _plain(config.get(name))]
-        values = [other[name] for other, _ in others[:3] if name in other] + other_values(config.get(name))
-        trials = (self.recipe.surveyed({**config, name: value}, {}) for value in values)
-        other = next((trial[0] for trial in trials if trial), others[0][1] if others else None)
-        if other is None or _signature(other) != _signature(kernel):
-            return False
-        return trusted or _tiling(other) != _tiling(kernel) or other.fingerprint == kernel.fingerprint
+        flags = (x for x in self.keywords if x not in self.recipe.tunable and len(projected(self._rows, [x])) > 1)
+        switches = [x for x in flags if any(type(row[x]) is not int or row[x] in (0, 1) for row in self._rows)]
+        for (config, kernel), *_ in grouped(self.kernels, lambda pair: projected([self._row(pair[0])], switches)[0]):
+            others = [x for x in dict.fromkeys(map(repr, values)) if x != repr(config.get(name))]
+            choices = [next(x for x in values if repr(x) == text) for text in others[:3]] + other_values(
+                config.get(name)
+            )
+            trials = (self.recipe.surveyed({**config, name: value}, {}) for value in choices)
+            unlike = (pair[1] for pair in self.kernels if repr(pair[0].get(name)) in others)
+            other = next((trial[0] for trial in trials if trial), None) or next(unlike, None)
+            if other is None or _signature(other) != _signature(kernel):
+                return False
+            is_same = other.fingerprint == kernel.fingerprint
+            if not (trusted or is_same or _divides_otherwise(kernel, other, is_size=0 not in values)):
+                return False
+        return True
+
+    @property
+    def _rows(self) -> list[dict[str, Any]]:
+        return [self._row(config) for config, _ in self.kernels]
 
     def entry(self, target: Target, options_of: Callable[[Kernel], Options], fit: bool) -> Entry:
-        tiling = [name for name in self.keywords if self._is_tiling(name)]
-        rows = [self._row(config) for config, _ in self.kernels]
+        (first, model), name = self.kernels[0], self.recipe.name
+        for config, kernel in self.kernels:
+            if _parameters(kernel) != _parameters(model):
+                message = (
+                    f"{name} has other parameters or outputs with {self._row(config)} than with {self._row(first)}"
+                )
+                raise CompileError(message, kernel.program.loc, "translate each on its own, with -D")
+        tiling = list(filter(self._is_tiling, self.keywords))
+        rows = self._rows
         tuned = tiling if len(projected(rows, tiling)) > 1 else []
 
         def lower(pair: tuple[Any, Kernel]) -> Forms:
@@ -136,7 +186,7 @@ class Builds:
         texts, lowered = dict[str, str](), self._each(self.kernels, lower, threads=True)
         made = [self._configuration(config, kernel, forms, texts) for (config, kernel), forms in lowered]
         doc = inspect.getdoc(self.recipe.function) if self.recipe.function else None
-        return Entry(self.recipe.name, made, self.keywords, tuned, texts, doc)
+        return Entry(name, made, self.keywords, tuned, texts, doc, {*tuned} <= {*self.recipe.tunable})
 
     def _configuration(
         self, config: Mapping[str, Any], kernel: Kernel, forms: Forms, texts: dict[str, str]

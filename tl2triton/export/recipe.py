@@ -53,8 +53,8 @@ class Recipe:
     """Build-time arguments. That of a dynamic size is an example."""
     configs: Sequence[Mapping[str, Any]] = ({},)
     dynamic: Sequence[str] = ()
-    is_autotuned: bool = False
-    """Whether the configs are the source's own, which its author holds to give the same results."""
+    tunable: Sequence[str] = ()
+    """The names in the source's own autotune list, which its author holds to leave the results alone."""
 
     @property
     def function(self) -> Any:
@@ -83,12 +83,11 @@ class Recipe:
         try:
             kernel, checks = assumptions.assuming(lambda: {Var(name): values.get(name) for name in self.dynamic}, make)
         except CompileError as error:
-            if "-D" not in (error.hint or ""):
-                error.hint = (
-                    "a size that shapes a tile, or that Python computes with, cannot be --dynamic; use --config"
-                )
+            if "run time" in error.message or "run-time" in error.message or "constant" in error.message:
+                error.hint = "a size that shapes a tile, or that Python needs, cannot be --dynamic; use --config"
             raise
         program = kernel.prim_func.program
+        checks += assumptions.ranges(program, self.dynamic)
         known = {*program.params, *(x for param in program.params for x in _variables(param))}
         for name in set(self.dynamic) - {var.name for var in known if isinstance(var, Var)}:
             raise CompileError(f"--dynamic {name}: no tensor of {self.name} has it in its shape", program.loc)

@@ -45,9 +45,15 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
         left, right = (other, self) if reflected else (self, other)
         if name in ("floordiv", "floormod"):
             check_divisor(right)
+        if name == "div" and all(type(x) is int or _is_dynamic_size(x) for x in (left, right)):
+            left = cast(left, "float32")
         return elementwise(partial(build.binary, name), left, right)
 
     return apply
+
+
+def _is_dynamic_size(value: Any) -> bool:
+    return isinstance(value, Value) and assumptions.is_size(value._node) and value._node.dtype.is_integer
 
 
 class Symbolic:
@@ -148,6 +154,7 @@ class Value(Symbolic):
         return isinstance(other, Value) and other._node is self._node
 
     def __hash__(self) -> int:
+        assumptions.refuse_as_number(self._node, sys._getframe(1))
         return hash(self._node.value if isinstance(self._node, Const) else self._node)
 
     def __repr__(self) -> str:
@@ -163,12 +170,15 @@ class Value(Symbolic):
         return super().__bool__()
 
     def __index__(self) -> int:
+        assumptions.refuse_as_number(self._node, sys._getframe(1))
         return static(self, "a Python integer")
 
     def __int__(self) -> int:
+        assumptions.refuse_as_number(self._node, sys._getframe(1))
         return int(self._constant())
 
     def __float__(self) -> float:
+        assumptions.refuse_as_number(self._node, sys._getframe(1))
         return float(self._constant())
 
 

@@ -61,4 +61,6 @@ def finding(loc: Location | None, message: str, *details: str) -> str:
 
 
 def warn(loc: Location | None, message: str, *details: str) -> None:
-    warnings.warn(finding(loc, message, *details), SanitizerWarning, stacklevel=2)
+    """Python shows the warning as that of the kernel's line."""
+    file, line = (loc.file, loc.line) if loc else ("<kernel>", 0)
+    warnings.warn_explicit(finding(loc, message, *details), SanitizerWarning, file, line)

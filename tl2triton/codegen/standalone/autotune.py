@@ -13,6 +13,7 @@ from tl2triton.codegen.standalone import conditions, trees
 from tl2triton.codegen.standalone.branches import is_launch
 from tl2triton.codegen.standalone.conditions import Row
 from tl2triton.codegen.standalone.draft import OPTION, Draft
+from tl2triton.codegen.standalone.family import Family
 from tl2triton.codegen.wrap import wrap
 
 _IN_CONFIG = ("num_warps", "num_stages")
@@ -70,8 +71,7 @@ def _position(site: Site) -> int:
 
 def autotuned(
     site: Site,
-    draft: Draft,
-    rows: Sequence[Row],
+    family: Family,
     tuned: Mapping[str, str],
     chosen: Sequence[str],
     key: Sequence[str],
@@ -82,6 +82,7 @@ def autotuned(
 
     `tuned` has the kernel's name for each tuned constant, and `chosen` are the constants that the caller sets.
     """
+    draft, rows = family.draft, family.rows
     options = {
         x.arg.removeprefix(OPTION): x.value for x in site.call.keywords if x.arg in [OPTION + n for n in _IN_CONFIG]
     }
@@ -92,18 +93,23 @@ def autotuned(
         given = ", ".join(f"{name}={trees.evaluated(value, row)}" for name, value in options.items())
         return "".join(f"{line}\n" for line in wrap(f"    triton.Config({{{values}}}, {given}),"))
 
-    families = conditions.grouped(rows, lambda row: [*conditions.projected([row], chosen)][0])
-    lists = ["".join(dict.fromkeys(map(config, family))) for family in families]
+    def tuner_of(members: Sequence[int]) -> tuple[str, tuple[str, ...]]:
+        """Its configs, and what they write. A tensor that none of them touches may be None."""
+        written = (name for at in members for name in family.written[at].get(site.kernel, ()))
+        return "".join(dict.fromkeys(config(rows[at]) for at in members)), tuple(dict.fromkeys(written))
+
+    groups = conditions.grouped(range(len(rows)), lambda at: tuple(rows[at][name] for name in chosen))
+    tuners = list(map(tuner_of, groups))
     stem, definitions, made = site.kernel.removesuffix("_kernel"), [], {}
-    restored = f", restore_value={draft.written[site.kernel]}" * bool(draft.written[site.kernel])
-    for text in dict.fromkeys(lists):
-        configs, tuner = made[text] = names.fresh(f"{stem}_configs".upper()), names.fresh(f"{stem}_autotuned")
-        definitions.append(verbatim(f"{configs} = [\n{text}]"))
-        definitions.append(
-            trees.filled(f"{tuner} = triton.autotune({configs}, key={list(key)}{restored})({site.kernel})")
-        )
+    for text, written in dict.fromkeys(tuners):
+        configs, tuner = made[text, written] = names.fresh(f"{stem}_configs".upper()), names.fresh(f"{stem}_autotuned")
+        args = f"{configs}, key={list(key)}" + f", restore_value={list(written)}" * bool(written)
+        definitions += [
+            verbatim(f"{configs} = [\n{text}]"),
+            trees.filled(f"{tuner} = triton.autotune({args})({site.kernel})"),
+        ]
     configs_used, tuner_used = (
-        conditions.choice([family[0] for family in families], [trees.filled(made[x][part]) for x in lists], chosen)
+        conditions.choice([rows[group[0]] for group in groups], [trees.filled(made[x][part]) for x in tuners], chosen)
         for part in (0, 1)
     )
     local = Names()
@@ -126,5 +132,5 @@ def autotuned(
 
 
 def _quoted(value: Any) -> str:
-    text = repr(value)
+    text = ast.unparse(trees.literal(value))
     return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value else text

@@ -8,10 +8,10 @@ import difflib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tl2triton.codegen.standalone import trees
-from tl2triton.codegen.standalone.conditions import Row, negated
+from tl2triton.codegen.standalone.conditions import Row, either, negated
 
 
 def is_launch(stmt: ast.AST) -> bool:
@@ -75,6 +75,12 @@ class Fork:
                 return trees.shape(stmt.value.func), tuple(keyword.arg for keyword in stmt.value.keywords)
             if is_host and _sets_one(stmt):
                 return stmt.targets[0].id
+            if not is_host and _is_counted(stmt):
+                return (
+                    stmt.target.id,
+                    trees.shape([stmt.iter.func, *stmt.iter.keywords], is_slot=trees.is_fixed),
+                    len(stmt.iter.args),
+                )
             return trees.shape(stmt, is_slot=None if trees.is_static(stmt) else trees.is_fixed)
 
         result: list[ast.stmt] = []
@@ -88,15 +94,23 @@ class Fork:
     def _one(self, first: Any, second: Any, is_host: bool) -> ast.stmt:
         if is_host and (is_launch(first) or _sets_one(first)):
             for a, b in zip(*(x.value.keywords if is_launch(x) else [x] for x in (first, second)), strict=True):
-                if trees.shape(a.value, is_slot=trees.is_fixed) == trees.shape(b.value, is_slot=trees.is_fixed):
-                    self._fill(a, b)
-                else:
-                    b.value = self._either(a.value, b.value)
+                b.value = self._expression(a.value, b.value)
             return second
-        self._fill(first, second)
+        if not is_host and _is_counted(first):
+            second.iter.args = list(map(self._expression, first.iter.args, second.iter.args))
+            for a, b in zip(first.iter.keywords, second.iter.keywords, strict=True):
+                self._fill(a, b)
+        else:
+            self._fill(first, second)
         for a, b in zip(trees.blocks(first), trees.blocks(second), strict=True):
             b[:] = self.merged(a, b, is_host)
         return second
+
+    def _expression(self, first: ast.expr, second: ast.expr) -> ast.expr:
+        if trees.shape(first, is_slot=trees.is_fixed) != trees.shape(second, is_slot=trees.is_fixed):
+            return self._either(first, second)
+        self._fill(ast.Expr(first), holder := ast.Expr(second))
+        return holder.value
 
     def _fill(self, first: ast.AST, second: ast.AST) -> None:
         for a, b in list(zip(trees.slots(first, trees.is_fixed), trees.slots(second, trees.is_fixed), strict=True)):
@@ -105,17 +119,40 @@ class Fork:
             b.put(a.node if _agree(a.node, b.node, self.second) else self._either(a.node, b.node))
 
     def _either(self, first: ast.expr, second: ast.expr) -> ast.expr:
-        return ast.IfExp(trees.copied(self.test), first, second)
+        test = trees.copied(self.test)
+        if (
+            isinstance(second, ast.IfExp)
+            and trees.constants_in(second.test)
+            and ast.dump(second.body) == ast.dump(first)
+        ):
+            return ast.IfExp(either(test, second.test), first, second.orelse)
+        return ast.IfExp(test, first, second)
 
     def _branch(self, first: list[ast.stmt], second: list[ast.stmt]) -> Iterator[ast.stmt]:
         first, second = ([stmt for stmt in side if not isinstance(stmt, ast.Pass)] for side in (first, second))
         test = trees.copied(self.test)
+        if first and len(second) == 1 and trees.is_static(earlier := cast(ast.If, second[0])):
+            if _same(first, earlier.orelse):
+                earlier.test, earlier.body, earlier.orelse = negated(earlier.test), earlier.orelse, earlier.body
+            if _same(first, earlier.body):
+                earlier.test = either(test, earlier.test)
+                yield earlier
+                return
         if not first or (second and isinstance(test, ast.UnaryOp)):
             first, second, test = second, first, negated(test)
         if first:
             branch = trees.located_at(ast.If(test, first, second), trees.loc_of(first[0]))
             branch.is_static = True
             yield branch
+
+
+def _is_counted(stmt: ast.stmt) -> bool:
+    """Two such loops can share a body, whatever their bounds."""
+    return isinstance(stmt, ast.For) and isinstance(stmt.iter, ast.Call)
+
+
+def _same(first: Sequence[ast.stmt], second: Sequence[ast.stmt]) -> bool:
+    return trees.block_shape(first, is_slot=None) == trees.block_shape(second, is_slot=None)
 
 
 def _sets_one(stmt: ast.stmt) -> bool:

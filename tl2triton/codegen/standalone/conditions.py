@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tl2triton.codegen.standalone import trees
 from tl2triton.codegen.standalone.trees import constant, literal
 
 Row = Mapping[str, Any]
 _OPPOSITES = {ast.Lt: ast.GtE, ast.GtE: ast.Lt, ast.Gt: ast.LtE, ast.LtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq}
+_EITHER = ["(False,)", "(True,)"]
 _MOST_NAMES = 3
 """Past this many, a condition names every constant, rather than search for the fewest."""
 
@@ -57,6 +59,17 @@ def separating(rows: Sequence[Row], others: Sequence[Row], names: Sequence[str])
     return _any_of(rows, chosen, others)
 
 
+def shorten(body: Sequence[ast.stmt], rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Gives each branch on these constants a shorter test, if one says the same in every row."""
+    for node in (node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.If | ast.IfExp)):
+        if isinstance(node.test, ast.BoolOp) and trees.names_in(node.test) <= {constant(name).id for name in names}:
+            holding = [row for row in rows if trees.evaluated(node.test, row)]
+            others = [row for row in rows if not trees.evaluated(node.test, row)]
+            if holding and others:
+                tests = node.test, separating(holding, others, names), negated(separating(others, holding, names))
+                node.test = min(tests, key=lambda test: len(ast.unparse(test)))
+
+
 def choice(rows: Sequence[Row], nodes: Sequence[ast.expr], names: Sequence[str]) -> ast.expr:
     """An expression that is `nodes[i]` in `rows[i]`."""
     groups = grouped(range(len(rows)), lambda at: ast.dump(nodes[at]))
@@ -79,9 +92,15 @@ def independent(rows: Sequence[Row], names: Sequence[str]) -> list[list[str]]:
     return sets + [rest] * bool(rest)
 
 
-def only(rows: Sequence[Row], names: Sequence[str]) -> ast.expr:
-    """A condition that holds for just the values that these constants have in some row."""
-    return _joined(ast.And, [_any_of(rows, part) for part in independent(rows, names)])
+def only(rows: Sequence[Row], names: Sequence[str]) -> ast.expr | None:
+    """A condition that holds for just the values that these constants have in some row. None if any will do."""
+    parts = (part for part in independent(rows, names) if sorted(map(repr, projected(rows, part))) != _EITHER)
+    tests = [_any_of(rows, part) for part in parts]
+    return _joined(ast.And, tests) if tests else None
+
+
+def either(first: ast.expr, second: ast.expr) -> ast.expr:
+    return _joined(ast.Or, [first, second])
 
 
 def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:

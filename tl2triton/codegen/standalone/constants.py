@@ -31,10 +31,8 @@ def add_parameters(function: ast.FunctionDef, order: Sequence[str], last: Sequen
 
 def static_check(rows: Sequence[Row], names: Sequence[str]) -> list[ast.stmt]:
     """Masks were left out, and numbers worked out, for these values. Others must not run."""
-    if not names:
-        return []
-    check = trees.filled("tl.static_assert(x, 'only these values were checked')", x=conditions.only(rows, names))
-    return [ast.Expr(check)]
+    test = conditions.only(rows, names)
+    return [ast.Expr(trees.filled("tl.static_assert(x, 'only these values were checked')", x=test))] if test else []
 
 
 def spellings(function: ast.FunctionDef, exact: Collection[str] = ()) -> dict[str, str]:
@@ -44,7 +42,7 @@ def spellings(function: ast.FunctionDef, exact: Collection[str] = ()) -> dict[st
     found: dict[str, str] = {}
     for name in sorted(dict.fromkeys([*params, *trees.constants_in(function)]), key=lambda x: x.startswith("@")):
         wishes = _OWN_NAMES.get(name.rstrip("'"), (name,) if name in exact else (name, name.upper()))
-        legal = [Names().fresh(wish, jit=is_jit) for wish in wishes]
+        legal = [wish if name in exact and not is_jit else Names().fresh(wish, jit=is_jit) for wish in wishes]
         ranked = [wish for wish in wishes if wish in legal] + [legal[-1] + "_" * n for n in range(len(taken) + 1)]
         found[name] = next(wish for wish in ranked if wish not in taken)
         taken.add(found[name])
@@ -118,14 +116,15 @@ def _lines(names: Sequence[str], width: Callable[[str], int]) -> list[list[str]]
 
 def keyword_checks(rows: Sequence[Row], names: Sequence[str], helper: Callable[[str], str]) -> Iterator[ast.stmt]:
     """Each keyword becomes the very value that was checked, since 3.0 equals 3 but makes other code."""
-    for name in names:
-        values = ", ".join(repr(value) for (value,) in conditions.projected(rows, [name]))
-        check = trees.filled(f"{helper('one_of')}({name!r}, x, {values})", x=trees.constant(name))
-        yield ast.Assign([trees.constant(name)], check)
-    for tied in (part for part in conditions.independent(rows, names) if len(part) > 1):
-        together = _together(map(trees.constant, tied))
-        values = ", ".join(map(repr, conditions.projected(rows, tied)))
-        yield ast.Expr(trees.filled(f"{helper('one_of')}({'(' + ', '.join(tied) + ')'!r}, x, {values})", x=together))
+
+    def one_of(part: Sequence[str]) -> ast.expr:
+        label = part[0] if len(part) == 1 else f"({', '.join(part)})"
+        check = trees.filled(f"{helper('one_of')}({label!r}, x)", x=_together(map(trees.constant, part)))
+        check.args += (_together(map(trees.literal, values)) for values in conditions.projected(rows, part))
+        return check
+
+    yield from (ast.Assign([trees.constant(name)], one_of([name])) for name in names)
+    yield from (ast.Expr(one_of(part)) for part in conditions.independent(rows, names) if len(part) > 1)
 
 
 def shown_by(name: str, launcher: Sequence[ast.stmt], check: str) -> Any:

@@ -60,6 +60,11 @@ class Draft:
 
         return tuple(map(of_kernel, self.kernels.values())), tuple(self.params), trees.block_shape(self.launcher)
 
+    def host_shape(self) -> Any:
+        """The same of the launcher's checks and allocations alone."""
+        rest = (x for x in self.launcher if not hasattr(x, "is_grid") and not any(launches([x])))
+        return trees.block_shape(list(rest))
+
 
 def launches(body: Sequence[ast.stmt]) -> Iterator[Any]:
     """The calls `kernel[grid](...)`."""
@@ -75,9 +80,27 @@ def joined(first: Draft, second: Draft, fork: Fork) -> Draft:
         _share_parameters((first, a), (second, b))
         branches.rename_like(a, b)
         b.body = fork.merged(a.body, b.body)
+    _share_flags(first, second)
     written = {name: [*dict.fromkeys(first.written.get(name, []) + second.written.get(name, []))] for name in kernels}
     launcher = fork.merged(first.launcher, second.launcher, is_host=True)
     return Draft(kernels, second.params, launcher, second.device, second.leader, written)
+
+
+def _share_flags(*drafts: Draft) -> None:
+    """A launch passes every flag that its kernel has in any form, so each form must set them all."""
+    set_by = [
+        {trees.constant_name(x) for stmt in trees.statements(d.launcher) for x in getattr(stmt, "targets", ())}
+        for d in drafts
+    ]
+    for draft, own in zip(drafts, set_by, strict=True):
+        starts = (at for at, stmt in enumerate(draft.launcher) if hasattr(stmt, "is_grid") or any(launches([stmt])))
+        start = next(starts, 0)
+        for name in sorted(filter(None, set.union(*set_by) - own), reverse=True):
+            draft.launcher.insert(start, defined(name, ast.Constant(1 if name.startswith(STAGES) else False)))
+
+
+def defined(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([trees.constant(name)], value)
 
 
 def _share_parameters(*pairs: tuple[Draft, ast.FunctionDef]) -> None:

@@ -18,7 +18,7 @@ from tl2triton.codegen.printer import Comment
 from tl2triton.codegen.standalone import tidy, trees
 from tl2triton.codegen.standalone.branches import Fork
 from tl2triton.codegen.standalone.conditions import negated
-from tl2triton.codegen.standalone.draft import ALIASED, OPTION, STAGES, USUAL, Draft, Forms, joined
+from tl2triton.codegen.standalone.draft import ALIASED, OPTION, STAGES, USUAL, Draft, Forms, defined, joined
 from tl2triton.codegen.standalone.host import ShortCall, expression, parsed
 from tl2triton.codegen.standalone.sources import function_at
 from tl2triton.errors import located
@@ -123,6 +123,7 @@ class Drafter:
         if not is_gluon:
             tidy.inline_ranges(function)
             tidy.inline_strides(function)
+            trees.replaced(function, tidy.one_quotient)
             tidy.staged_ranges(function, kernel.num_stages == 1)
         return function
 
@@ -171,15 +172,11 @@ class Drafter:
             dict.fromkeys(large) if self._fits_stages and form.facts.target is PORTABLE else ()
         ):
             name = STAGES + "'" * number
-            yield _defined(
+            yield defined(
                 name, expression(f"{self._helper('fitting_stages')}({device}, {each}, {other}, num_stages={count})")
             )
             for loop in (loop for loop in loops if counts[loop] == count):
                 loop.value = trees.constant(name)
-
-
-def _defined(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([trees.constant(name)], value)
 
 
 def _flags(draft: Draft, forms: Forms, call: ShortCall, guards: Sequence[Guard]) -> Iterator[ast.stmt]:
@@ -187,12 +184,12 @@ def _flags(draft: Draft, forms: Forms, call: ShortCall, guards: Sequence[Guard])
     used = trees.constants_in(*draft.launcher, *draft.kernels.values())
     overlaps = [guard for guard in guards if guard.fact == "overlapping"] * (ALIASED in used)
     if overlaps:
-        yield _defined(ALIASED, expression(call.shares_memory(overlaps)))
+        yield defined(ALIASED, expression(call.shares_memory(overlaps)))
     if forms.usual and USUAL in used:
         unusual = [guard for guard in guards if not guard.admitted_by(forms.usual.facts) and guard not in overlaps]
         tests = [expression(_TRACING), *[trees.constant(ALIASED)] * bool(overlaps)]
         tests += map(expression, dict.fromkeys(test for guard in unusual for test in guard.tests))
-        yield _defined(USUAL, negated(ast.BoolOp(ast.Or(), tests) if tests[1:] else tests[0]))
+        yield defined(USUAL, negated(ast.BoolOp(ast.Or(), tests) if tests[1:] else tests[0]))
 
 
 def _changed_by_a_trial(kernel: LoweredKernel, call: ShortCall) -> set[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from tl2triton.codegen.standalone import conditions, numbers, trees
@@ -14,8 +14,10 @@ from tl2triton.codegen.standalone.draft import Draft, Forms, joined
 from tl2triton.codegen.standalone.numbers import Probe
 from tl2triton.errors import CompileError
 
-_MOST_NAMES, _MOST_STATEMENTS, _MOST_GROUPS = 24, 1500, 4
-"""Each name costs a lowering or two for each group of configurations. Past these limits, numbers stay as they are."""
+_MOST_NAMES, _MOST_STATEMENTS, _MOST_GROUPS = 24, 3000, 4
+"""Each name costs a lowering or two of all the statements, for each group of configurations. These bound that work."""
+
+_Part = tuple[Draft, list[Row]]
 
 
 @dataclass(eq=False)
@@ -48,12 +50,16 @@ class Entry:
     texts: Mapping[str, str] = field(default_factory=dict)
     """The source's expressions for names."""
     doc: str | None = None
+    is_trusted: bool = False
+    """Whether the source's own list says that those keywords leave its results alone."""
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     draft: Draft
     rows: Sequence[Row]
+    written: Sequence[Mapping[str, Sequence[str]]]
+    """That of each row's own draft."""
     names: Sequence[str]
     probes: Sequence[Probe]
     enlarged: Row
@@ -92,7 +98,9 @@ class _Prober:
 
     def probes(self, base: Draft, values: Row, changes: Row) -> list[Probe]:
         found = []
-        for name in [name for name in self._names if other_values(values.get(name))][:_MOST_NAMES]:
+        size = sum(1 for body in base.bodies.values() for _ in trees.statements(body))
+        most = min(_MOST_NAMES, _MOST_STATEMENTS // max(size, 1))
+        for name in [name for name in self._names if other_values(values.get(name))][:most]:
             partial = []
             for value in other_values(values[name]):
                 draft, other = self.draft({**changes, name: value})
@@ -124,8 +132,7 @@ def family_of(entry: Entry, write: Callable[[Forms], Draft], sketch: Callable[[F
     names, probes, enlarged = _usable(list(rows.values()), entry), {}, dict[str, Any]()
     for first, *others in groups[:_MOST_GROUPS]:
         base = drafts[first]
-        size = sum(1 for body in base.bodies.values() for _ in trees.statements(body))
-        if first.vary and size <= _MOST_STATEMENTS and not base.has_gluon:
+        if first.vary and not base.has_gluon:
             prober = _Prober(first, names, sketch)
             changes = prober.enlargements(base, entry.keywords) if first.is_coarsened else {}
             enlarged |= {name: first.values[name] for name in changes}
@@ -133,13 +140,22 @@ def family_of(entry: Entry, write: Callable[[Forms], Draft], sketch: Callable[[F
                 varied = configuration.vary(changes) or configuration
                 rows[configuration] = {**configuration.values, **varied.values}
             probes[first] = prober.probes(base, rows[first], changes)
-    names, merged, done = _usable(list(rows.values()), entry), None, list[Row]()
+    names = _usable(list(rows.values()), entry)
     # Conditions name a flag, or else what the caller sets, where that will do.
     keywords = sorted(entry.keywords, key=lambda x: (type(rows[groups[0][0]][x]) is not bool, x in entry.tuned))
-    for group in groups:
-        own, alike = [rows[configuration] for configuration in group], [drafts[member] for member in group]
-        draft = numbers.name_numbers(alike, own, probes.get(group[0], ()), names, keywords)
-        merged = joined(draft, merged, Fork(conditions.separating(own, done, keywords), own, done)) if merged else draft
-        done += own
-    assert merged is not None
-    return Family(merged, list(rows.values()), names, probes.get(groups[0][0], ()), enlarged)
+
+    def named(group: Sequence[Configuration]) -> _Part:
+        own, alike = [rows[member] for member in group], [drafts[member] for member in group]
+        return numbers.name_numbers(alike, own, probes.get(group[0], ()), names, keywords), own
+
+    def join(earlier: _Part, later: _Part) -> _Part:
+        fork = Fork(conditions.separating(later[1], earlier[1], keywords), later[1], earlier[1])
+        return joined(later[0], earlier[0], fork), earlier[1] + later[1]
+
+    # Those that check and allocate alike are joined first, so that the launcher's branches name no tile.
+    hosts = conditions.grouped(groups, lambda group: drafts[group[0]].host_shape())
+    draft, _ = reduce(join, (reduce(join, map(named, alike)) for alike in hosts))
+    for body in draft.bodies.values():
+        conditions.shorten(body, list(rows.values()), keywords)
+    written = [one.written for one in drafts.values()]
+    return Family(draft, list(rows.values()), written, names, probes.get(groups[0][0], ()), enlarged)

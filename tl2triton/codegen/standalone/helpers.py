@@ -30,6 +30,7 @@ def expect(holds: bool, message: str, /, **got: object) -> None:
 
 
 def one_of(name: str, value: object, *checked: object) -> object:
+    value = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
     if value not in checked:
         raise ValueError(f"{name}={value!r}: this module was translated only for {name} in {list(checked)}")
     return checked[checked.index(value)]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from tl2triton import syntax
 from tl2triton.codegen.launcher.call import Call, Guard
 from tl2triton.codegen.launcher.values import torch_type_names, tuple_of
-from tl2triton.codegen.standalone import trees
+from tl2triton.codegen.standalone import tidy, trees
 from tl2triton.codegen.standalone.conditions import negated
 from tl2triton.ir import build, visit
 from tl2triton.ir.algebra import Scope
@@ -32,7 +32,8 @@ def _as_cdiv(node: ast.AST) -> ast.expr | None:
         case ast.BinOp(ast.BinOp(top, ast.Add(), ast.Constant(int(less))), ast.FloorDiv(), ast.Constant(int(by))) if (
             less == by - 1
         ):
-            return trees.filled("triton.cdiv(a, b)", a=trees.replaced(top, _as_cdiv), b=ast.Constant(by))
+            quotient = trees.filled("triton.cdiv(a, b)", a=trees.replaced(top, _as_cdiv), b=ast.Constant(by))
+            return tidy.one_quotient(quotient) or quotient
     return None
 
 

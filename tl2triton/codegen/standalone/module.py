@@ -43,6 +43,7 @@ class _Program:
         self, entry: Entry, name: str, device: DeviceCode, preamble: Preamble, echo: bool, report: Any
     ) -> None:
         self.entry, self.name, self.names, self.echo = entry, name, device.names, echo
+        self.device = device
         self.helper, self.check = preamble.helper, preamble.name("check")
         drafter = Drafter(name, device, self.helper, fits_stages=not entry.tuned)
 
@@ -57,6 +58,8 @@ class _Program:
             report(f"{name} does not autotune {', '.join(entry.tuned)}, since {site}; they are plain keywords")
         self.site = site if isinstance(site, autotune.Site) else None
         self.tuned = list(entry.tuned) if self.site else []
+        if self.tuned and report and not entry.is_trusted:
+            report(f"{name} autotunes {', '.join(self.tuned)}, which must not change its results")
         self.chosen = [keyword for keyword in entry.keywords if keyword not in self.tuned]
         self.order = self.family.names
 
@@ -90,9 +93,7 @@ class _Program:
                 ]
                 key = [x for x in scalars if x in self._sizes] + [spelled[x] for x in varying]
                 tuned = {constant: spelled[constant] for constant in self.tuned}
-                tuners = autotune.autotuned(
-                    self.site, self.draft, self.rows, tuned, self.chosen, key, self.names, self.helper
-                )
+                tuners = autotune.autotuned(self.site, self.family, tuned, self.chosen, key, self.names, self.helper)
         for keyword in (keyword for call in calls for keyword in call.keywords):
             keyword.arg = keyword.arg and keyword.arg.removeprefix(OPTION)
         return [*made, *kernels.values(), *tuners, self._launcher()]
@@ -149,5 +150,7 @@ class _Program:
             function.args.kwonlyargs.append(ast.arg(trees.constant(name).id))
             function.args.kw_defaults.append(trees.literal(None if name in (*self.tuned, *shown) else rows[0][name]))
         function.body = [*comments.docstring(self.entry.doc), *lines, *body] or function.body
+        if "triton" in trees.names_in(function):
+            self.device.module("triton")
         constants.spell(function, constants.spellings(function, self.entry.keywords))
         return function

@@ -51,6 +51,18 @@ def inline_strides(function: ast.FunctionDef) -> None:
     trees.replaced(function, product)
 
 
+def one_quotient(node: ast.AST) -> ast.expr | None:
+    """`cdiv(cdiv(n, 64), 2)`, which merged tiles leave, is `cdiv(n, 128)`."""
+    match node:
+        case ast.Call(
+            ast.Attribute(_, "cdiv") as outer,
+            [ast.Call(ast.Attribute(_, "cdiv"), [top, ast.Constant(int(first))]), ast.Constant(int(second))],
+        ):
+            joined = ast.Call(outer, [top, ast.Constant(first * second)], [])
+            return one_quotient(joined) or joined
+    return None
+
+
 def drop_repeated_barriers(function: ast.FunctionDef) -> None:
     """Of three barriers with nothing but loads and arithmetic between them, the middle one orders nothing."""
 

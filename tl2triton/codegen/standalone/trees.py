@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,10 @@ def filled(template: str, **parts: ast.expr) -> Any:
 
 
 def literal(value: Any) -> ast.expr:
-    return syntax.parse(repr(value), mode="eval").body
+    if isinstance(value, tuple):
+        return ast.Tuple(list(map(literal, value)), ast.Load())
+    is_infinite = isinstance(value, float) and math.isinf(value)
+    return syntax.parse(f"float('{value}')" if is_infinite else repr(value), mode="eval").body
 
 
 def copied(node: Any) -> Any:
