@@ -12,6 +12,7 @@ from tests import ptx
 from tests.support import DEVICE
 from tests.translate.sources import COUNT, MATMUL, SCALE, SOFTMAX, ramp
 from tests.translate.test_families import operands
+from tl2triton.toolchain.ptxas import Miscompiled
 
 RUN = triton.JITFunction.run
 
@@ -118,3 +119,38 @@ def test_the_one_body_serves_offsets_past_int32_and_a_long_second_axis(translate
     """
     x = torch.randint(0, 100, ((1 << 20) + 3, 2048), dtype=torch.int8, device="cuda")
     assert torch.equal(translated(source, "--dynamic rows").bump(x), x + 1)
+
+
+ENDINGS = {
+    "float8_e4m3fn": "acc[i, j]",
+    "float32": "T.if_then_else(j < 32, acc[i, j], -acc[i, j])",
+    "int32": "T.reinterpret('int32', acc[i, j]) >> 23",
+}
+
+
+@pytest.mark.parametrize("dtype", ENDINGS)
+def test_a_product_whose_bits_are_read_survives_tritons_own_assembler(translated, dtype):
+    ending = f"for i, j in T.Parallel(64, 64):\n                C[i, j] = {ENDINGS[dtype]}"
+    source = MATMUL.replace("T.copy(acc, C[by * block_M, bx * block_N])", ending).replace(
+        'N), "float32")):', f'N), "{dtype}")):'
+    )
+    made = translated(source, "-D M=64 -D N=64 -D K=256 --config block_M=64,block_N=64,block_K=64")
+    assert "acc + 0.0" in made.text
+    a, b, c = operands(64, 64, 256)
+    if DEVICE == "cuda":
+        expected = {"float32": torch.cat([c[:, :32], -c[:, 32:]], 1), "int32": (c + 0).view(torch.int32) >> 23}
+        assert torch.equal(made.matmul(a, b).float(), expected.get(dtype, c.to(getattr(torch, dtype))).float())
+
+
+def test_the_trial_compile_is_of_the_code_that_aligned_tensors_get(translated, monkeypatch):
+    requests = []
+
+    def refuse(request, plainly):
+        requests.append(request)
+        raise Miscompiled("ptxas miscompiles it", "none")
+
+    monkeypatch.setattr("tl2triton.cli.commands.can_compile", lambda: True)
+    monkeypatch.setattr("tl2triton.toolchain.compiler.compile_binary", refuse)
+    made = translated(MATMUL, "--dynamic M -D N=32 -D K=64 --config block_K=16")
+    assert "will not work on sm_90" in made.told and "ptxas miscompiles it" in made.told
+    assert {(request.target.name, request.aligned[:3]) for request in requests} == {("sm_90", (0, 1, 2))}

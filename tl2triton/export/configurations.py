@@ -181,7 +181,7 @@ class Builds:
             options = replace(options, access="pointers") if tuned else options
             # An overlap repeats parts of a loop, which configurations would then not share.
             options = replace(options, overlap=options.overlap or False) if len(rows) > 1 else options
-            return standalone.forms_of(pair[1], target, options, fit and not (tuned and target.backend == "portable"))
+            return standalone.forms_of(pair[1], target, options, fit)
 
         texts, lowered = dict[str, str](), self._each(self.kernels, lower, threads=True)
         made = [self._configuration(config, kernel, forms, texts) for (config, kernel), forms in lowered]

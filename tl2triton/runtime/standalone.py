@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from tl2triton.backends import select
@@ -15,6 +17,7 @@ from tl2triton.codegen.standalone.family import Configuration, Entry
 from tl2triton.errors import UnsupportedError, located
 from tl2triton.failures import pass_over
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
+from tl2triton.ir.program import Note
 from tl2triton.lir.nodes import DescriptorArg, LoweredProgram
 from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.canonicalize.intrinsics import needs_threads
@@ -23,6 +26,7 @@ from tl2triton.runtime.dispatch import Dispatcher
 from tl2triton.runtime.variant import Variant, build
 from tl2triton.toolchain.compiler import can_compile
 
+UNFIT = "will not work on sm_90"
 Kernel = Any
 """`runtime.kernel.Kernel`, which imports this module."""
 
@@ -39,25 +43,37 @@ def _is_particular(program: LoweredProgram) -> bool:
     return has_descriptor or any(kernel.backend == "gluon" for kernel in program.kernels)
 
 
-def _fitting(variants: Iterator[Variant], first: Variant) -> Variant:
-    """The first that compiles and fits. Portable code is tried on the GPU that it is planned for."""
-    if first.facts.target is not PORTABLE:
-        return build(variants, plainly=True).variant
-    if not any(kernel.stage_bytes[0] or has_product(kernel.source.body) for kernel in first.lowered.kernels):
-        return first
+def _fitting(variants: Iterable[Variant], target: Target) -> Variant:
+    """The first that compiles and fits as Triton will compile it for the usual call, whose tensors are aligned."""
     originals = {}
 
-    def on_a_gpu(variant: Variant) -> Variant:
+    def trial_of(variant: Variant) -> Variant:
         trial = copy.copy(variant)
         vars(trial).pop("requests", None)
-        trial.facts, trial.rival, originals[trial] = replace(variant.facts, target=TARGETS["sm_90"]), None, variant
+        trial.facts = replace(variant.facts, target=target, unaligned=frozenset(), ragged=frozenset())
+        originals[trial] = variant
         return trial
 
+    built = build(map(trial_of, variants), plainly=True).variant
+    return originals.get(built, built)
+
+
+def _checked(variants: Callable[[], Iterator[Variant]]) -> Specialization:
+    """Portable code is tried on the GPU that it is planned for. What fails there may still suit another."""
+    first = next(variants())
+    if first.facts.target is not PORTABLE:
+        own = build(variants(), plainly=True).variant
+        simpler = (variant for variant in variants() if variant.options.step_down > own.options.step_down)
+        return (_fitting(chain([own], simpler), own.facts.target) if own.facts.unaligned else own).specialization
+    if not any(kernel.stage_bytes[0] or has_product(kernel.source.body) for kernel in first.lowered.kernels):
+        return first.specialization
     try:
-        return originals[build(map(on_a_gpu, variants), plainly=True).variant]
+        return _fitting(variants(), TARGETS["sm_90"]).specialization
     except UnsupportedError as error:
-        pass_over(error, "the portable module has the simplest plan, which may suit another GPU")
-        return list(originals.values())[-1]
+        pass_over(error, "the portable module has the simplest plan")
+        *_, last = variants()
+        note = Note("launch", first.lowered.source.name, UNFIT, error.message, error.loc)
+        return replace(last.specialization, program=replace(last.lowered, notes=(*last.lowered.notes, note)))
 
 
 def forms_of(kernel: Kernel, target: Target, options: Options, fit: bool) -> Forms:
@@ -67,8 +83,8 @@ def forms_of(kernel: Kernel, target: Target, options: Options, fit: bool) -> For
     """
 
     def lowered(facts: Facts, compiled: bool = fit) -> Specialization:
-        first = next(kernel.variants(facts, options))
-        return (_fitting(kernel.variants(facts, options), first) if compiled else first).specialization
+        variants = partial(kernel.variants, facts, options)
+        return _checked(variants) if compiled else next(variants()).specialization
 
     with located(kernel.program.loc):
         anything = replace(Dispatcher(kernel.program, kernel.out_idx).general_facts(target), standalone=True)

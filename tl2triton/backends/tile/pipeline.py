@@ -9,6 +9,7 @@ from tl2triton.backends.emit.grid import map_blocks
 from tl2triton.backends.tile.device_function import emit_function
 from tl2triton.backends.tile.plan import make_plan
 from tl2triton.backends.tile.ptxas_workarounds import Hazards
+from tl2triton.backends.tile.settled_sums import settle_sums
 from tl2triton.backends.tile.storage import choose_storage
 from tl2triton.backends.tile.triton_workarounds import triton_workarounds
 from tl2triton.backends.tile.triton_workarounds.accumulators import widen_accumulators
@@ -107,8 +108,11 @@ def _plan_and_emit(
     blocks = map_blocks(kernel, context, plan)
     emitted = vectorize(replace(kernel, swizzle=plan.swizzle), context, plan, blocks)
     lowered = runner.run_lowered(emitted, (*CLEANUP, *triton_workarounds(context)), show, verify)
-    may_meet_sm_90 = context.facts.standalone and context.facts.target is PORTABLE
-    hazards = Hazards(lowered.body, TARGETS["sm_90"] if may_meet_sm_90 else context.facts.target)
+    facts = context.facts
+    target = TARGETS["sm_90"] if facts.standalone and facts.target is PORTABLE else facts.target
+    if facts.standalone and target.has_wgmma:
+        lowered = replace(lowered, body=settle_sums(lowered.body))
+    hazards = Hazards(lowered.body, target)
     if not (hazards.with_tma and tma_in_loops):
         return runner.run_lowered(replace(lowered, body=hazards.guarded()), (), show, verify, after="ptxas_workarounds")
     reason = "ptxas would miscompile a product whose left operand stays in registers"
