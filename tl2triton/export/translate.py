@@ -56,7 +56,7 @@ def _report_costs(entry: Entry, target: Target, report: Report) -> None:
         other = "--arch sm_90 --backend gluon" if target is PORTABLE else "--backend gluon"
         report(f"{entry.name} keeps {scratch.subject} in global memory, which is slow; {other} avoids that")
     for note in dict.fromkeys(note for note in notes if note.decision == standalone.UNFIT):
-        report(f"{entry.name} {note.decision}: {note.reason}")
+        report(f"{entry.name} {note.decision}: {note.reason}; try --arch sm_90 --backend gluon")
     for program in programs[:1]:
         loops = (stmt for kernel in program.source.kernels for stmt in visit.walk(kernel.body) if isinstance(stmt, For))
         asked = {loop.loc: loop.stages for loop in loops}
