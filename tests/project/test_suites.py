@@ -52,6 +52,7 @@ def test_kernels(last):
 """
 
 
+@pytest.mark.slow
 def test_both_sides_run_and_only_the_wrong_kernel_differs(tmp_path, capsys):
     (tmp_path / "site" / "tilelang").mkdir(parents=True)
     (tmp_path / "site" / "tilelang" / "__init__.py").write_text(FAULTY_UPSTREAM)
