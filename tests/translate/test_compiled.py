@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,3 +155,47 @@ def test_the_trial_compile_is_of_the_code_that_aligned_tensors_get(translated, m
     made = translated(MATMUL, "--dynamic M -D N=32 -D K=64 --config block_K=16")
     assert "will not work on sm_90" in made.told and "ptxas miscompiles it" in made.told
     assert {(request.target.name, request.aligned[:3]) for request in requests} == {("sm_90", (0, 1, 2))}
+
+
+NEGATIONS = """
+@tilelang.jit(out_idx=[-1])
+def largest(n, block=128, sign=-1):
+    @T.prim_func
+    def main(X: T.Tensor((3, n), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(T.ceildiv(n, block), threads=128) as b:
+            for i in T.Parallel(block):
+                at = b * block + i
+                Y[at] = T.max(T.max(sign * X[0, at], sign * X[1, at]), sign * X[2, at])
+    return main
+"""
+
+
+@pytest.mark.parametrize("flags", ["-D n=256", "--dynamic n --config block=128 --config block=256"])
+def test_a_portable_launcher_refuses_the_ptxas_that_would_lose_its_negations(translated, monkeypatch, flags):
+    monkeypatch.setattr("tl2triton.cli.commands.can_compile", lambda: True)
+    made, x = translated(NEGATIONS, flags), ramp(768).int().view(3, 256)
+    assert "refuses sm_90 and later" in made.told and "block: tl.constexpr" in made.text
+    if made._has_old_ptxas(x.device):
+        with pytest.raises(ValueError, match="may miscompile"):
+            made.largest(x)
+    else:
+        assert torch.equal(made.largest(x), (-x).amax(0))
+    monkeypatch.setitem(made.largest.__globals__, "_has_old_ptxas", lambda device: True)
+    with pytest.raises(ValueError, match="may miscompile"):
+        made.largest(x)
+
+
+def test_only_an_old_ptxas_on_a_new_gpu_is_refused(imported, monkeypatch):
+    monkeypatch.setattr("tl2triton.cli.commands.can_compile", lambda: True)
+    assert not hasattr(imported(NEGATIONS, "-D n=256 -D sign=1"), "_has_old_ptxas")
+    module, gpu = imported(NEGATIONS, "-D n=256"), torch.device("cuda", 0)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for capability, version, is_old in [(8, "12.8", False), (9, "13.4", False), (10, "12.9", True), (9, "12.8", True)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, major=capability: (major, 0))
+        tool = SimpleNamespace(version=version)
+        monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda _, tool=tool: tool)
+        assert module._has_old_ptxas(gpu) is is_old
+    monkeypatch.undo()
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    traced = torch.compile(lambda x: x + module._has_old_ptxas(x.device), fullgraph=True, backend="eager")
+    assert traced(torch.zeros(1)) == 0

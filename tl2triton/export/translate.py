@@ -57,6 +57,8 @@ def _report_costs(entry: Entry, target: Target, report: Report) -> None:
         report(f"{entry.name} keeps {scratch.subject} in global memory, which is slow; {other} avoids that")
     for note in dict.fromkeys(note for note in notes if note.decision == standalone.UNFIT):
         report(f"{entry.name} {note.decision}: {note.reason}; try --arch sm_90 --backend gluon")
+    if any(configuration.forms.needs_new_ptxas for configuration in entry.configurations):
+        report(f"{entry.name} refuses sm_90 and later with Triton before 3.9, whose ptxas may miscompile it")
     for program in programs[:1]:
         loops = (stmt for kernel in program.source.kernels for stmt in visit.walk(kernel.body) if isinstance(stmt, For))
         asked = {loop.loc: loop.stages for loop in loops}

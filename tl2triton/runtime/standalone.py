@@ -19,11 +19,11 @@ from tl2triton.failures import pass_over
 from tl2triton.hardware.target import PORTABLE, TARGETS, Target
 from tl2triton.ir.program import Note
 from tl2triton.lir.nodes import DescriptorArg, LoweredProgram
-from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.canonicalize.intrinsics import needs_threads
 from tl2triton.passes.context import Facts, Options
 from tl2triton.runtime.dispatch import Dispatcher
-from tl2triton.runtime.variant import Variant, build
+from tl2triton.runtime.variant import Build, Variant, build
+from tl2triton.toolchain import ptxas
 from tl2triton.toolchain.compiler import can_compile
 
 UNFIT = "will not work on sm_90"
@@ -43,7 +43,7 @@ def _is_particular(program: LoweredProgram) -> bool:
     return has_descriptor or any(kernel.backend == "gluon" for kernel in program.kernels)
 
 
-def _fitting(variants: Iterable[Variant], target: Target) -> Variant:
+def _fitting(variants: Iterable[Variant], target: Target) -> Build:
     """The first that compiles and fits as Triton will compile it for the usual call, whose tensors are aligned."""
     originals = {}
 
@@ -54,8 +54,8 @@ def _fitting(variants: Iterable[Variant], target: Target) -> Variant:
         originals[trial] = variant
         return trial
 
-    built = build(map(trial_of, variants), plainly=True).variant
-    return originals.get(built, built)
+    built = build(map(trial_of, variants), plainly=True)
+    return Build(originals.get(built.variant, built.variant), built.kernels)
 
 
 def _checked(variants: Callable[[], Iterator[Variant]]) -> Specialization:
@@ -64,16 +64,20 @@ def _checked(variants: Callable[[], Iterator[Variant]]) -> Specialization:
     if first.facts.target is not PORTABLE:
         own = build(variants(), plainly=True).variant
         simpler = (variant for variant in variants() if variant.options.step_down > own.options.step_down)
-        return (_fitting(chain([own], simpler), own.facts.target) if own.facts.unaligned else own).specialization
-    if not any(kernel.stage_bytes[0] or has_product(kernel.source.body) for kernel in first.lowered.kernels):
-        return first.specialization
+        return (
+            _fitting(chain([own], simpler), own.facts.target).variant if own.facts.unaligned else own
+        ).specialization
     try:
-        return _fitting(variants(), TARGETS["sm_90"]).specialization
+        built = _fitting(variants(), TARGETS["sm_90"])
     except UnsupportedError as error:
         pass_over(error, "the portable module has the simplest plan")
         *_, last = variants()
         note = Note("launch", first.lowered.source.name, UNFIT, error.message, error.loc)
-        return replace(last.specialization, program=replace(last.lowered, notes=(*last.lowered.notes, note)))
+        program = replace(last.lowered, notes=(*last.lowered.notes, note))
+        is_miscompiled = isinstance(error.__cause__, ptxas.Miscompiled) and ptxas.is_old()
+        return replace(last.specialization, program=program, needs_new_ptxas=is_miscompiled)
+    is_at_risk = any(ptxas.joins_negations(binary.asm["cubin"], binary.asm["ptx"]) for binary in built)
+    return replace(built.variant.specialization, needs_new_ptxas=is_at_risk)
 
 
 def forms_of(kernel: Kernel, target: Target, options: Options, fit: bool) -> Forms:
@@ -116,7 +120,10 @@ def forms_like(model: Forms, kernel: Kernel, change: Callable[[Specialization], 
     """Another kernel's lowerings, for the same facts as those of `model`."""
 
     def like(form: Specialization | None) -> Any:
-        return form and kernel.variant_for(form.facts, change(form)).specialization
+        if form is None:
+            return None
+        made = kernel.variant_for(form.facts, change(form)).specialization
+        return replace(made, needs_new_ptxas=form.needs_new_ptxas)
 
     return Forms(like(model.plain), like(model.aliased), like(model.usual), kernel.out_idx)
 

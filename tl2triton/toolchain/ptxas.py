@@ -120,8 +120,18 @@ def check_unmended(cubin: bytes, ptx: str) -> None:
     """For code that Triton has assembled by itself, from PTX that `mended` would have changed."""
     if has_products(ptx) or has_packed_adds(ptx):
         verified(cubin, ptx)
-    if negations.at_risk(ptx) and _release(_default()) < (13, 4) and "VIMNMX3" in sass.disassemble(cubin):
+    if joins_negations(cubin, ptx) and is_old():
         raise Miscompiled("ptxas may lose an integer negation in a chain of minima or maxima")
+
+
+def joins_negations(cubin: bytes, ptx: str) -> bool:
+    """Whether code has the chain of minima or maxima that an old ptxas gets wrong."""
+    return bool(negations.at_risk(ptx)) and "VIMNMX3" in sass.disassemble(cubin)
+
+
+def is_old() -> bool:
+    """Whether Triton's own choice for sm_90 is older than 13.4, as it is before Triton 3.9."""
+    return _release(_default()) < (13, 4)
 
 
 def assemble(ptx: str, options: Any, by_default: Callable[[], bytes]) -> bytes:

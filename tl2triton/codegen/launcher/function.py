@@ -35,6 +35,8 @@ class Specialization:
     program: LoweredProgram
     facts: Facts = Facts()
     options: Options = Options()
+    needs_new_ptxas: bool = False
+    """Of portable code: on sm_90 and later, ptxas before 13.4 may make wrong code of it."""
 
 
 def launch_options(kernel: LoweredKernel, options: Options) -> dict[str, Any]:

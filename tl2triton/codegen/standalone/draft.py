@@ -27,6 +27,10 @@ class Forms:
     """For aligned tensors of moderate sizes, where that allows TMA or Gluon's code."""
     out_idx: Sequence[int] = ()
 
+    @property
+    def needs_new_ptxas(self) -> bool:
+        return any(form.needs_new_ptxas for form in (self.plain, self.aliased, self.usual) if form)
+
 
 @dataclass(eq=False)
 class Draft:

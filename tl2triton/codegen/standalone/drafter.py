@@ -28,7 +28,8 @@ from tl2triton.ir.expr import Buffer, Const
 from tl2triton.ir.stmt import Atomic
 from tl2triton.lir.nodes import DescriptorArg, LoweredKernel, PointerArg, ScratchArg
 
-KEEP_SUBNORMALS = "keep_subnormals"
+KEEP_SUBNORMALS, OLD_PTXAS = "keep_subnormals", "has_old_ptxas"
+_MISCOMPILED = "ptxas before 13.4 may miscompile this kernel for this GPU; use Triton 3.9"
 _TRACING = "torch.compiler.is_compiling()"
 
 
@@ -66,6 +67,8 @@ class Drafter:
             call, local = ShortCall(program, forms.out_idx, names, self._helper), _Locals(names)
             facts = [form.facts for form in (forms.plain, forms.aliased, forms.usual) if form]
             lines = [*call.check_arguments(), *call.check_sizes(ranges=any(one.wide for one in facts))]
+            if forms.needs_new_ptxas:
+                lines += call.refusal(f"{self._helper(OLD_PTXAS)}({call.device})", _MISCOMPILED)
             lines += call.allocate([*call.outputs, *call.program.workspaces])
             guards = call.guards()
             served = [guard for guard in guards if any(map(guard.admitted_by, facts))]

@@ -56,3 +56,12 @@ def share_memory(written: list, read: list) -> bool:
 def fitting_stages(device: torch.device, stage_bytes: int, other_bytes: int, num_stages: int) -> int:
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return max(1, min(num_stages, (getattr(gpu, "shared_memory_per_block_optin", 65536) - other_bytes) // stage_bytes))
+
+
+def has_old_ptxas(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    major, minor = torch.cuda.get_device_capability(device)
+    return major >= 9 and tuple(map(int, get_ptxas(10 * major + minor).version.split("."))) < (13, 4)

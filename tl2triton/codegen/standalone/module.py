@@ -13,12 +13,14 @@ from tl2triton.codegen.names import Names
 from tl2triton.codegen.printer import to_source
 from tl2triton.codegen.standalone import autotune, comments, constants, helpers, macros, sources, tidy, trees
 from tl2triton.codegen.standalone.draft import OPTION, Draft, Forms, launches
-from tl2triton.codegen.standalone.drafter import KEEP_SUBNORMALS, Drafter
+from tl2triton.codegen.standalone.drafter import KEEP_SUBNORMALS, OLD_PTXAS, Drafter
 from tl2triton.codegen.standalone.family import Entry, Family, family_of
 
 _HELPERS: dict[str, Any] = {
     **HELPERS,
     **dict(inspect.getmembers(helpers, inspect.isfunction)),
+    # Decorated only in the copy, since the decorator imports Dynamo.
+    OLD_PTXAS: f"@torch.compiler.assume_constant_result\n{inspect.getsource(helpers.has_old_ptxas)}",
     KEEP_SUBNORMALS: f' {KEEP_SUBNORMALS} = {{}} if torch.version.hip else {{"enable_reflect_ftz": False}}',
 }
 
