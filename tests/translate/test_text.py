@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -87,7 +88,7 @@ def test_a_formula_is_found_from_one_change_of_each_name(text):
     base = {"a": 96 if text == "a // b" else 100, "b": 16, "c": 6}
     scope = {
         "cdiv": lambda a, b: -(-a // b),
-        "triton": type("triton", (), {"next_power_of_2": formulas._next_power_of_2}),
+        "triton": triton,
     }
     rows = [base, *({**base, name: base[name] * 2} for name in base)]
     found = formulas.formula([(row, eval(text, scope, row)) for row in rows], list(base), "cdiv")

@@ -6,10 +6,10 @@ Tuning results and the operators in exported graphs go by it, so the text that i
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tl2triton.cache import store
 from tl2triton.cache.code import c_without_comments, python_digest
 from tl2triton.codegen.embed import Carrier
 from tl2triton.codegen.names import Names
@@ -99,7 +99,7 @@ def fingerprint(*items: Any, bare: bool = False) -> str:
 
     described, listing = text(items), _listing(carrier.definitions)
     described += python_digest(listing) if bare and carrier.definitions else listing
-    return hashlib.sha256(described.encode(errors="backslashreplace")).hexdigest()
+    return store.digest(described)
 
 
 def _listing(definitions: Sequence[Any]) -> str:

@@ -11,7 +11,8 @@ from tl2triton.hardware.target import PORTABLE
 from tl2triton.ir import visit
 from tl2triton.ir.expr import Space
 from tl2triton.ir.program import Note
-from tl2triton.ir.stmt import For, Gemm, Store
+from tl2triton.ir.stmt import For, Store
+from tl2triton.passes.analysis.footprint import has_product
 from tl2triton.passes.analysis.trips import constant_trips
 from tl2triton.passes.serialize.skeleton import has_events
 
@@ -100,24 +101,20 @@ def pipelines(subject: Subject, notes: Sequence[Note]) -> Iterator[Problem]:
                 yield Problem(1.3 if stages[1] == "2" else 1.1, fewer, _FIT, loop.loc)
         is_by_hand = any(map(has_events, subject.written.body))
         is_fetched = has_producer or is_by_hand or any(note.decision.endswith(" stages") for note in own)
-        if subject.lowered.backend == "gluon" and not is_fetched and _has_product(loop):
+        if subject.lowered.backend == "gluon" and not is_fetched and has_product(loop.body):
             change = "use T.Pipelined(num_stages=2) or more"
             if loop.stages > 1:
                 change = "copy whole tiles at the top of the loop, from tensors that it does not write, or " + _FIT
             yield Problem(1.6, what, change, loop.loc)
 
 
-def _has_product(loop: For) -> bool:
-    return any(isinstance(stmt, Gemm) for stmt in visit.walk(loop.body))
-
-
 def _gains_by_stages(loop: For) -> bool:
     """Whether it is the innermost loop round a copy to shared memory, and has a product or asks for stages."""
-    inner = set(visit.walk(stmt for stmt in visit.walk(loop.body) if isinstance(stmt, For) and _has_product(stmt)))
+    inner = set(visit.walk(stmt for stmt in visit.walk(loop.body) if isinstance(stmt, For) and has_product(stmt.body)))
     stores = (stmt for stmt in visit.walk(loop.body) if isinstance(stmt, Store) and stmt not in inner)
     loads = any(
         stmt.target.buffer.on_chip and any(load.buffer.space is Space.GLOBAL for load in stmt.value.loads)
         for stmt in stores
     )
     is_long = (constant_trips(loop) or 3) > 2
-    return loads and is_long and not inner and (loop.stages > 1 or _has_product(loop))
+    return loads and is_long and not inner and (loop.stages > 1 or has_product(loop.body))

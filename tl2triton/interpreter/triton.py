@@ -315,7 +315,7 @@ def _as_python(jit: Any) -> Callable[..., Any]:
 
 
 def _call(jit: Any, *args: Any, **keywords: Any) -> Any:
-    is_printer = jit.arg_names == list(inspect.signature(_print_lines).parameters) if len(args) == 6 else False
+    is_printer = len(args) == len(_PRINTER_PARAMS) and jit.arg_names == _PRINTER_PARAMS
     return (_print_lines if is_printer else _as_python(jit))(*args, **keywords)
 
 
@@ -325,6 +325,9 @@ def _print_lines(line: str, label: str, has_value: bool, ptx: str, turn: Any, fi
     turns, *columns = (tile.ravel() for tile in np.broadcast_arrays(*tiles))
     rows = zip(*(column[turns != np.iinfo(np.int32).min].tolist() for column in columns), strict=True)
     sys.stdout.writelines(f"{line % row}\n" for row in rows)
+
+
+_PRINTER_PARAMS = list(inspect.signature(_print_lines).parameters)
 
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor", "lt", "gt")

@@ -67,7 +67,7 @@ def _compound(value: Value, *kinds: str) -> Compound:
     return dtype
 
 
-def _broadcast(*values: Value) -> tuple[int, ...]:
+def broadcast_shape(*values: Value) -> tuple[int, ...]:
     shapes = [value.type.shape for value in values if value.type.shape]
     fits = len(set(map(len, shapes))) <= 1 and all(len(set(sizes) - {1}) <= 1 for sizes in zip(*shapes, strict=True))
     if not fits:
@@ -104,7 +104,7 @@ def elementwise(count: int, kinds: Iterable[str], weak: bool = False) -> Rule:
 
     def rule(*values: Value) -> Type:
         require(len(values) == count, f"it takes {count} operands, not {len(values)}")
-        return Type(_common(values, kinds, weak), _broadcast(*values))
+        return Type(_common(values, kinds, weak), broadcast_shape(*values))
 
     return rule
 
@@ -114,7 +114,7 @@ def _widens(a: Value, b: Value) -> bool:
 
 
 def arithmetic(a: Value, b: Value) -> Type:
-    return Type(INT64, _broadcast(a, b)) if _widens(a, b) else elementwise(2, NUMBERS, weak=True)(a, b)
+    return Type(INT64, broadcast_shape(a, b)) if _widens(a, b) else elementwise(2, NUMBERS, weak=True)(a, b)
 
 
 def extreme(a: Value, b: Value) -> Type:
@@ -136,7 +136,7 @@ def add(a: Value, b: Value) -> Type:
     if not types.is_pointer(a.type.dtype):
         return arithmetic(a, b)
     _of_kind(b, ("int",))
-    return Type(a.type.dtype, _broadcast(a, b))
+    return Type(a.type.dtype, broadcast_shape(a, b))
 
 
 def compare(a: Value, b: Value) -> Type:
@@ -146,7 +146,7 @@ def compare(a: Value, b: Value) -> Type:
     dtypes = [_of_kind(value, ANY) for value in (a, b)]
     literal = isinstance(a, Literal) or isinstance(b, Literal)
     require(literal or dtypes[0] is dtypes[1] or _widens(a, b), f"{a.type} and {b.type} differ in dtype")
-    return Type(BOOL, _broadcast(a, b))
+    return Type(BOOL, broadcast_shape(a, b))
 
 
 def condition(value: Value) -> Type:
@@ -156,7 +156,7 @@ def condition(value: Value) -> Type:
 
 def where(mask: Value, a: Value, b: Value) -> Type:
     _of_kind(mask, ("bool",))
-    return Type(_common((a, b), ANY, weak=True), _broadcast(mask, a, b))
+    return Type(_common((a, b), ANY, weak=True), broadcast_shape(mask, a, b))
 
 
 def bit_count(word: Value) -> Type:
@@ -167,7 +167,7 @@ def bit_count(word: Value) -> Type:
 def philox(seed: Value, c0: Value, c1: Value, c2: Value, c3: Value) -> Type:
     _of_kind(seed, INTEGERS)
     require(all(c.type == Type(UINT32, c0.type.shape) for c in (c0, c1, c2, c3)), "counters are uint32 of one shape")
-    return Type(types.tuple_of(UINT32, 4), _broadcast(seed, c0))
+    return Type(types.tuple_of(UINT32, 4), broadcast_shape(seed, c0))
 
 
 def cast(value: Value, dtype: Value, bitcast: Value | None = None) -> Type:

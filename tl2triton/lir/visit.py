@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from tl2triton.ir.dtypes import INT32, INT64
 from tl2triton.lir.nodes import Assign, Block, Call, Do, If, Items, Loop, Return, Stmt, Symbol, Value, While, parts
 from tl2triton.lir.ops import Effect, Form, Trait, row
 
@@ -26,6 +27,16 @@ _BLOCKS = {Loop: ("body",), While: ("body",), If: ("body", "orelse")}
 
 def op_of(value: Value) -> str | None:
     return value.op if isinstance(value, Call) else None
+
+
+def unconverted(value: Value) -> Value:
+    """The operand of a conversion that has no keyword, such as `bitcast`. Any other value is given back."""
+    return value.args[0] if isinstance(value, Call) and value.op in ("to", "cast") and not value.keywords else value
+
+
+def is_widening(value: Value) -> bool:
+    """Whether a value is a conversion from int32 to int64."""
+    return op_of(value) in ("to", "cast") and value.type.dtype is INT64 and parts(value)[0].type.dtype is INT32
 
 
 def form_of(value: Value) -> Form | None:

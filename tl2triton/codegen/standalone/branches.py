@@ -43,7 +43,7 @@ def alike(first: Sequence[ast.stmt], second: Sequence[ast.stmt], is_host: bool =
 
 def rename_like(first: ast.FunctionDef, second: ast.FunctionDef) -> None:
     """Gives the variables of `first` the names of their likes in `second`. No two get one name."""
-    own = [name for name in trees.assigned(first.body) if name not in {arg.arg for arg in first.args.args}]
+    own = trees.own_variables(first)
     fixed, names = trees.names_in(first).difference(own), dict[str, str]()
     for a, b in alike(first.body, second.body):
         for old, new in zip(trees.targets(a), trees.targets(b), strict=True):

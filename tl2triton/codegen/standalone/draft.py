@@ -28,8 +28,12 @@ class Forms:
     out_idx: Sequence[int] = ()
 
     @property
+    def present(self) -> list[Specialization]:
+        return [form for form in (self.plain, self.aliased, self.usual) if form]
+
+    @property
     def needs_new_ptxas(self) -> bool:
-        return any(form.needs_new_ptxas for form in (self.plain, self.aliased, self.usual) if form)
+        return any(form.needs_new_ptxas for form in self.present)
 
 
 @dataclass(eq=False)
@@ -59,21 +63,25 @@ class Draft:
         """Equal for drafts that differ only in literals and in the names of their kernels' variables."""
 
         def of_kernel(kernel: ast.FunctionDef) -> Any:
-            own = [name for name in trees.assigned(kernel.body) if name not in {arg.arg for arg in kernel.args.args}]
+            own = trees.own_variables(kernel)
             return kernel.name, ast.dump(kernel.args), trees.block_shape(kernel.body, trees.numbering(own))
 
         return tuple(map(of_kernel, self.kernels.values())), tuple(self.params), trees.block_shape(self.launcher)
 
     def host_shape(self) -> Any:
         """The same of the launcher's checks and allocations alone."""
-        rest = (x for x in self.launcher if not hasattr(x, "is_grid") and not any(launches([x])))
-        return trees.block_shape(list(rest))
+        return trees.block_shape([stmt for stmt in self.launcher if not _is_for_a_launch(stmt)])
 
 
 def launches(body: Sequence[ast.stmt]) -> Iterator[Any]:
     """The calls `kernel[grid](...)`."""
     stmts: Iterator[Any] = trees.statements(body)
     return (stmt.value for stmt in stmts if branches.is_launch(stmt))
+
+
+def _is_for_a_launch(stmt: ast.stmt) -> bool:
+    """Whether a statement sets a grid, or holds a launch."""
+    return hasattr(stmt, "is_grid") or any(launches([stmt]))
 
 
 def joined(first: Draft, second: Draft, fork: Fork) -> Draft:
@@ -97,7 +105,7 @@ def _share_flags(*drafts: Draft) -> None:
         for d in drafts
     ]
     for draft, own in zip(drafts, set_by, strict=True):
-        starts = (at for at, stmt in enumerate(draft.launcher) if hasattr(stmt, "is_grid") or any(launches([stmt])))
+        starts = (at for at, stmt in enumerate(draft.launcher) if _is_for_a_launch(stmt))
         start = next(starts, 0)
         for name in sorted(filter(None, set.union(*set_by) - own), reverse=True):
             draft.launcher.insert(start, defined(name, ast.Constant(1 if name.startswith(STAGES) else False)))

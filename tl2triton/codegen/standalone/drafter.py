@@ -65,7 +65,7 @@ class Drafter:
             names.fresh(name)
         with located(program.loc):
             call, local = ShortCall(program, forms.out_idx, names, self._helper), _Locals(names)
-            facts = [form.facts for form in (forms.plain, forms.aliased, forms.usual) if form]
+            facts = [form.facts for form in forms.present]
             lines = [*call.check_arguments(), *call.check_sizes(ranges=any(one.wide for one in facts))]
             if forms.needs_new_ptxas:
                 lines += call.refusal(f"{self._helper(OLD_PTXAS)}({call.device})", _MISCOMPILED)

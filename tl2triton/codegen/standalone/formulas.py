@@ -13,15 +13,12 @@ from functools import reduce
 from typing import Any
 
 from tl2triton.codegen.standalone.trees import constant, filled
+from tl2triton.ir.algebra import padded
 
 Point = tuple[Mapping[str, Any], Any]
 """The value of each name, and the number."""
 
 _MOST_NAMES, _MOST_CANDIDATES = 4, 8
-
-
-def _next_power_of_2(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,14 @@ class _Factor:
 _OF_ONE = (
     _Factor("a", lambda a: a, 0),
     _Factor("a", lambda a: Fraction(1, a), 2, divides=True),
-    _Factor("triton.next_power_of_2(a)", _next_power_of_2, 2),
+    _Factor("triton.next_power_of_2(a)", padded, 2),
     _Factor("a * a", lambda a: a * a, 3),
 )
 _OF_TWO = (
     _Factor("cdiv(a, b)", lambda a, b: -(-a // b), 1),
     _Factor("a + b", lambda a, b: a + b, 2),
     _Factor("a - b", lambda a, b: a - b, 3),
-    _Factor("triton.next_power_of_2(a + b)", lambda a, b: _next_power_of_2(a + b), 3),
+    _Factor("triton.next_power_of_2(a + b)", lambda a, b: padded(a + b), 3),
 )
 _Product = tuple[tuple[_Factor, tuple[str, ...]], ...]
 

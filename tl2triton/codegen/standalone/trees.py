@@ -124,6 +124,12 @@ def assigned(body: Iterable[ast.stmt]) -> list[str]:
     return list(dict.fromkeys(name for stmt in statements(body) for name in targets(stmt)))
 
 
+def own_variables(function: ast.FunctionDef) -> list[str]:
+    """Those that a function assigns, but for its parameters."""
+    params = {arg.arg for arg in function.args.args}
+    return [name for name in assigned(function.body) if name not in params]
+
+
 def names_in(node: ast.AST) -> set[str]:
     parts = list(ast.walk(node))
     return {x.id for x in parts if isinstance(x, ast.Name)} | {x.arg for x in parts if isinstance(x, ast.arg)}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tl2triton.ir.dtypes import FLOAT32, INT32, INT64
+from tl2triton.ir.dtypes import FLOAT32, INT32
 from tl2triton.lir.cleanup.known import Known, Number, number_in
 from tl2triton.lir.nodes import Call, Expand, Literal, Value, parts
 from tl2triton.lir.ops import Trait, call
 from tl2triton.lir.types import is_pointer
-from tl2triton.lir.visit import has_trait, op_of
+from tl2triton.lir.visit import has_trait, is_widening, op_of
 
 _NO_LARGER = ("//", "%", ">>", "&", "cdiv", "minimum", "maximum")
 _PROMOTING = ("+", "-", "*", "<<", "|", "^", *_NO_LARGER)
@@ -50,8 +50,7 @@ def _scalar(value: Value) -> Number | None:
 
 
 def _unwidened(value: Value) -> Value | None:
-    widens = op_of(value) in ("cast", "to") and value.type.dtype is INT64 and parts(value)[0].type.dtype is INT32
-    return parts(value)[0] if widens and not isinstance(parts(value)[0], Literal) else None
+    return parts(value)[0] if is_widening(value) and not isinstance(parts(value)[0], Literal) else None
 
 
 def _with(value: Call, position: int, operand: Value) -> Call:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from tl2triton.ir.dtypes import INT32, INT64
+from tl2triton.ir.dtypes import INT64
 from tl2triton.lir.nodes import Assign, Block, Lowered, Stmt, Symbol, Value, parts
 from tl2triton.lir.ops import call
 from tl2triton.lir.rewrite import map_statements, map_values
-from tl2triton.lir.visit import assigned, map_blocks, op_of, operands, reads_in, values_in, walk
+from tl2triton.lir.visit import assigned, is_widening, map_blocks, operands, reads_in, values_in, walk
 
 
 def fold_copies(lowered: Lowered) -> Lowered:
@@ -58,6 +58,4 @@ def widen_once(lowered: Lowered) -> Lowered:
 
 
 def _widens(value: Value) -> bool:
-    if op_of(value) not in ("to", "cast") or value.type.dtype is not INT64:
-        return False
-    return isinstance(parts(value)[0], Symbol) and parts(value)[0].type.dtype is INT32
+    return is_widening(value) and isinstance(parts(value)[0], Symbol)

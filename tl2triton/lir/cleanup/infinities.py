@@ -26,6 +26,7 @@ from tl2triton.lir.visit import (
     post_order,
     reads_in,
     symbols_in,
+    unconverted,
     values_in,
     walk,
 )
@@ -66,16 +67,15 @@ def drop_infinite_bounds(lowered: Lowered) -> Lowered:
     return replace(lowered, body=map_values(lowered.body, lambda old, new: parts(new)[0] if id(old) in idle else new))
 
 
-def _unconverted(value: Value) -> Value:
+def _float_source(value: Value) -> Value:
     while _converts(value):
         value = parts(value)[0]
     return value
 
 
 def _converts(value: Value) -> bool:
-    if not (isinstance(value, Call) and value.op in ("to", "cast")) or value.keywords:
-        return False
-    return all(x.type.dtype.is_float and x.type.dtype.bits >= 16 for x in (value, value.args[0]))
+    source = unconverted(value)
+    return source is not value and all(x.type.dtype.is_float and x.type.dtype.bits >= 16 for x in (value, source))
 
 
 class _Follower:
@@ -90,7 +90,7 @@ class _Follower:
             self._numbers -= lost
 
     def _is_number(self, value: Value, depth: int = 4) -> bool:
-        value = _unconverted(value)
+        value = _float_source(value)
         if depth and op_of(value) in (*_IDENTITIES, "where"):
             found = (self._is_number(part, depth - 1) for part in parts(value)[-2:])
             return all(found) if op_of(value) == "where" else any(found)
@@ -103,9 +103,9 @@ class _Follower:
         if bound.args[0].type != bound.type:
             return False
         rows: dict[Symbol, _Rows] = {}
-        match _unconverted(bound.args[0]):
+        match _float_source(bound.args[0]):
             case Call("reduce_max" | "reduce_min", _, (tile, Literal(axis))):
-                if isinstance(tile := _unconverted(tile), Symbol):
+                if isinstance(tile := _float_source(tile), Symbol):
                     rows[tile] = _Rows(_Holds.NAN, tuple(n for n in range(len(tile.type.shape)) if n != axis))
         changed: list[Assign] = []
         for stmt in rest[:_MOST_FOLLOWED]:

@@ -12,7 +12,17 @@ from tl2triton.lir.nodes import Assign, Call, Expand, Literal, Loop, Lowered, St
 from tl2triton.lir.ops import Effect, Trait
 from tl2triton.lir.rewrite import map_statements, rewritten
 from tl2triton.lir.types import Compound, is_pointer
-from tl2triton.lir.visit import assigned, effect_of, has_trait, map_operands, op_of, operands, post_order, walk
+from tl2triton.lir.visit import (
+    assigned,
+    effect_of,
+    has_trait,
+    map_operands,
+    op_of,
+    operands,
+    post_order,
+    unconverted,
+    walk,
+)
 
 GENERIC_AXES = frozenset("ijklmnop")
 """What copies and fills call their axes. Such a name says nothing."""
@@ -76,7 +86,7 @@ class _Roles:
                     self._with_ranges.add(stmt)
                 elif isinstance(value, Symbol):
                     self._reader.setdefault(value, stmt)
-                elif isinstance(value, Expand) and isinstance(vector := _unconverted(value.value), Symbol):
+                elif isinstance(value, Expand) and isinstance(vector := unconverted(value.value), Symbol):
                     self._spans.setdefault(vector, set()).add("cols" if value.kept[-1] else "rows")
 
     def assign(self, stmt: Assign) -> list[str]:
@@ -142,7 +152,7 @@ class _Roles:
 
     def _data_names(self, stmt: Assign, subjects: list[str], users: list[str]) -> Iterator[str]:
         value, reader = stmt.value, self._reader.get(stmt.target)
-        whole, source = "tile" if value.type.shape else "value", _unconverted(value)
+        whole, source = "tile" if value.type.shape else "value", unconverted(value)
         if has_trait(source, Trait.LOADS) and subjects:
             yield from (subjects[0].lower(), f"{subjects[0]}_{whole}")
         elif reader and not isinstance(reader, Assign | Loop) and users and _is_stored(stmt.target, reader):
@@ -208,10 +218,6 @@ def _subjects(kind: str, inner: list[_Role]) -> list[str]:
         kinds = ("tensor", *kinds)
     found = (role.subject for wanted in kinds for role in inner if role.kind == wanted and role.subject)
     return list(dict.fromkeys(name.removesuffix("_desc") for name in found))
-
-
-def _unconverted(value: Value) -> Value:
-    return value.args[0] if isinstance(value, Call) and value.op in ("to", "cast") and not value.keywords else value
 
 
 def _is_stored(symbol: Symbol, stmt: Stmt) -> bool:

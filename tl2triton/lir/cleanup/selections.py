@@ -11,6 +11,7 @@ from tl2triton.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from tl2triton.lir.cleanup.known import Known, Number, Term, is_among, number_in, same, terms
 from tl2triton.lir.nodes import Assign, Block, Call, Expand, If, Literal, Lowered, Stmt, Symbol, Value, parts
 from tl2triton.lir.ops import Effect, Trait, call
+from tl2triton.lir.type_rules import broadcast_shape
 from tl2triton.lir.types import Type, is_pointer
 from tl2triton.lir.visit import (
     all_values,
@@ -22,6 +23,7 @@ from tl2triton.lir.visit import (
     op_of,
     operands,
     symbols_in,
+    unconverted,
     values_in,
 )
 
@@ -72,9 +74,8 @@ def _can_pass(stmt: Stmt, others: list[Stmt]) -> bool:
 
 
 def _where(mask: Value, a: Value, b: Value) -> Call:
-    shapes = [x.type.shape for x in (mask, a, b) if x.type.shape]
     typed = b if isinstance(a, Literal) else a
-    return call("where", Type(typed.type.dtype, tuple(map(max, zip(*shapes, strict=True)))), mask, a, b)
+    return call("where", Type(typed.type.dtype, broadcast_shape(mask, a, b)), mask, a, b)
 
 
 def _masked_update(stmt: Stmt) -> tuple[Symbol, Value, Value] | None:
@@ -120,14 +121,12 @@ def _mask_of(found: list[Term], rank: int) -> Value:
 
 
 def both(a: Value, b: Value) -> Value:
-    shapes = [x.type.shape for x in (a, b) if x.type.shape]
-    return call("&", Type(BOOL, tuple(map(max, zip(*shapes, strict=True)))), a, b)
+    return call("&", Type(BOOL, broadcast_shape(a, b)), a, b)
 
 
 def _loaded(value: Value) -> Call | None:
     """The load through plain pointers that a value is, or is a conversion of."""
-    if isinstance(value, Call) and value.op in ("to", "cast") and not value.keywords:
-        value = value.args[0]
+    value = unconverted(value)
     return value if isinstance(value, Call) and value.op == "load" and is_pointer(value.args[0].type.dtype) else None
 
 

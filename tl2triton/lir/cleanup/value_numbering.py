@@ -7,9 +7,9 @@ already holds is replaced by that variable.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from tl2triton.lir.nodes import (
     Assign,
@@ -43,7 +43,6 @@ from tl2triton.lir.visit import (
     with_parts,
 )
 
-_Result = TypeVar("_Result")
 _MAX_SIZE = 1000
 
 
@@ -84,22 +83,18 @@ def own_size(value: Value) -> int:
     return 2 if form_of(value) in (Form.FUNCTION, Form.METHOD) else 1
 
 
-def fold_nodes(root: Node, done: dict[Node, _Result], combine: Callable[[Node, list[_Result]], _Result]) -> _Result:
-    """Combines each node that is not in `done` yet with the results for its children, and enters it there."""
-
-    def finish(node: Node, inner: list[_Result]) -> _Result:
-        done[node] = combine(node, inner)
-        return done[node]
-
-    return fold(root, children_of, done.get, finish)
-
-
 def children_of(node: Node) -> tuple[Node, ...]:
     return node.children
 
 
 def plain(root: Node) -> Value:
-    return fold_nodes(root, {}, lambda node, inner: with_parts(node.value, inner))
+    done: dict[Node, Value] = {}
+
+    def finish(node: Node, inner: list[Value]) -> Value:
+        done[node] = with_parts(node.value, inner)
+        return done[node]
+
+    return fold(root, children_of, done.get, finish)
 
 
 class _Numbering:
