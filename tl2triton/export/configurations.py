@@ -134,7 +134,7 @@ class Builds:
     def _row(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _plain(config.get(name)) for name in self.keywords}
 
-    def _is_tiling(self, name: str) -> bool:
+    def _is_tiling(self, name: str, rows: Sequence[Row]) -> bool:
         """Whether a keyword only says how the work is divided, and so may be chosen for speed.
 
         It is changed in each mix of the keywords that are no integers, since a flag may decide whether it is used.
@@ -142,15 +142,14 @@ class Builds:
         values, trusted = [config.get(name) for config, _ in self.kernels], name in self.recipe.tunable
         if not trusted and any(type(value) is not int for value in values):
             return False
-        flags = (x for x in self.keywords if x not in self.recipe.tunable and len(projected(self._rows, [x])) > 1)
-        switches = [x for x in flags if any(type(row[x]) is not int or row[x] in (0, 1) for row in self._rows)]
+        flags = (x for x in self.keywords if x not in self.recipe.tunable and len(projected(rows, [x])) > 1)
+        switches = [x for x in flags if any(type(row[x]) is not int or row[x] in (0, 1) for row in rows)]
         for (config, kernel), *_ in grouped(self.kernels, lambda pair: projected([self._row(pair[0])], switches)[0]):
-            others = [x for x in dict.fromkeys(map(repr, values)) if x != repr(config.get(name))]
-            choices = [next(x for x in values if repr(x) == text) for text in others[:3]] + other_values(
-                config.get(name)
-            )
+            own = config.get(name)
+            others = [same[0] for same in grouped(values, repr) if repr(same[0]) != repr(own)]
+            choices = others[:3] + other_values(own)
             trials = (self.recipe.surveyed({**config, name: value}, {}) for value in choices)
-            unlike = (pair[1] for pair in self.kernels if repr(pair[0].get(name)) in others)
+            unlike = (pair[1] for pair in self.kernels if repr(pair[0].get(name)) != repr(own))
             other = next((trial[0] for trial in trials if trial), None) or next(unlike, None)
             if other is None or _signature(other) != _signature(kernel):
                 return False
@@ -158,10 +157,6 @@ class Builds:
             if not (trusted or is_same or _divides_otherwise(kernel, other, is_size=0 not in values)):
                 return False
         return True
-
-    @property
-    def _rows(self) -> list[dict[str, Any]]:
-        return [self._row(config) for config, _ in self.kernels]
 
     def entry(self, target: Target, options_of: Callable[[Kernel], Options], fit: bool) -> Entry:
         (first, model), name = self.kernels[0], self.recipe.name
@@ -171,8 +166,8 @@ class Builds:
                     f"{name} has other parameters or outputs with {self._row(config)} than with {self._row(first)}"
                 )
                 raise CompileError(message, kernel.program.loc, "translate each on its own, with -D")
-        tiling = list(filter(self._is_tiling, self.keywords))
-        rows = self._rows
+        rows = [self._row(config) for config, _ in self.kernels]
+        tiling = [keyword for keyword in self.keywords if self._is_tiling(keyword, rows)]
         tuned = tiling if len(projected(rows, tiling)) > 1 else []
 
         def lower(pair: tuple[Any, Kernel]) -> Forms:
